@@ -1,0 +1,67 @@
+"""GPU kernels for LLM serving and training that compile on first call.
+
+Public names are imported when they are first used, so importing the package costs nothing.
+"""
+
+__version__ = "0.1.0"
+
+TYPE_CHECKING = False  # type checkers take this as true; `typing` is too slow to import
+if TYPE_CHECKING:
+    from cake_jit.errors import (
+        BuildError,
+        CakeJitError,
+        NotPrebuiltError,
+        RouteError,
+        ToolchainError,
+    )
+    from cake_jit.ops.dequantize import dequantize
+    from cake_jit.ops.gated_act import (
+        silu_and_mul_mxfp8_quantize,
+        silu_and_mul_mxfp8_quantize_backward,
+    )
+    from cake_jit.quantized import Quantized
+    from cake_jit.routing.dispatch import load
+    from cake_jit.routing.table import Route, route
+
+__all__ = [
+    "BuildError",
+    "CakeJitError",
+    "NotPrebuiltError",
+    "Quantized",
+    "Route",
+    "RouteError",
+    "ToolchainError",
+    "dequantize",
+    "load",
+    "route",
+    "silu_and_mul_mxfp8_quantize",
+    "silu_and_mul_mxfp8_quantize_backward",
+]
+
+_MODULE_OF = {
+    "BuildError": "errors",
+    "CakeJitError": "errors",
+    "NotPrebuiltError": "errors",
+    "RouteError": "errors",
+    "ToolchainError": "errors",
+    "Quantized": "quantized",
+    "dequantize": "ops.dequantize",
+    "silu_and_mul_mxfp8_quantize": "ops.gated_act",
+    "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
+    "load": "routing.dispatch",
+    "Route": "routing.table",
+    "route": "routing.table",
+}
+
+if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'cake_jit' has no attribute {name!r}")
+        module = __import__(f"cake_jit.{_MODULE_OF[name]}", fromlist=[name])
+        globals()[name] = value = getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

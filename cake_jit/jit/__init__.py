@@ -1,0 +1,1 @@
+"""From templates to loaded code. Nothing here knows a kernel family or imports torch."""

@@ -1,0 +1,104 @@
+"""A cache entry: a binary, its sources and its build log, under a manifest that lists them."""
+
+import hashlib
+import json
+import os
+import stat
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+FORMAT_VERSION = 1
+BUILD_DIGITS = 12
+MANIFEST = "manifest.json"
+LOG = "build.log"
+
+_MAX_MANIFEST_BYTES = 1 << 20
+_FIELDS = {
+    **dict.fromkeys(["arch", "hash", "name", "main", "binary", "compiler"], str),
+    **dict.fromkeys(["options", "params", "needs", "files"], dict),
+    "flags": list,
+}
+
+
+class UnusableEntry(Exception):
+    """An entry that is sound, but not for this process."""
+
+
+class CorruptEntry(UnusableEntry):
+    """An entry that nobody should load."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    manifest: Mapping[str, Any]
+
+    @property
+    def binary(self) -> Path:
+        return self.folder / str(self.manifest["binary"])
+
+    def read(self, name: str) -> bytes:
+        """One of the entry's files, checked against the manifest."""
+        data = _read(self.folder / name)
+        if hashlib.sha256(data).hexdigest() != self.manifest["files"].get(name):
+            raise CorruptEntry(f"{name} does not match the manifest")
+        return data
+
+    def verify(self) -> None:
+        for name in self.manifest["files"]:
+            self.read(name)
+
+
+def open_entry(folder: Path) -> Entry:
+    """Reads the manifest of `<arch>/<hash>/<build>`. `Entry.verify` checks the rest."""
+    try:
+        manifest = json.loads(_read(folder / MANIFEST, _MAX_MANIFEST_BYTES))
+    except (ValueError, RecursionError):
+        manifest = None
+    if not isinstance(manifest, dict) or type(manifest.get("version")) is not int:
+        raise CorruptEntry(f"{MANIFEST} is damaged")
+    if manifest["version"] > FORMAT_VERSION:
+        raise UnusableEntry(f"it has format version {manifest['version']}, from a newer cake_jit")
+    if manifest.get("checksum") != _checksum(manifest) or not _is_well_formed(manifest):
+        raise CorruptEntry(f"{MANIFEST} is damaged")
+    if (manifest["arch"], manifest["hash"]) != folder.parts[-3:-1]:
+        raise CorruptEntry(f"it holds {manifest['hash']} for {manifest['arch']}")
+    return Entry(folder, manifest)
+
+
+def seal(folder: Path, names: list[str], fields: Mapping[str, Any]) -> None:
+    """Writes the manifest of a finished build, and takes write access away from other users."""
+    files = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in names}
+    manifest = {"version": FORMAT_VERSION, **fields, "files": files}
+    manifest["checksum"] = _checksum(manifest)
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    for path in (folder, *folder.rglob("*")):
+        if (mode := path.stat().st_mode) & stat.S_IWOTH:
+            path.chmod(stat.S_IMODE(mode) & ~stat.S_IWOTH)
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    fields = {name: value for name, value in manifest.items() if name != "checksum"}
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
+    return (
+        all(isinstance(manifest.get(name), kind) for name, kind in _FIELDS.items())
+        and manifest["binary"] in manifest["files"]
+        and not any(name.startswith("/") or ".." in name.split("/") for name in manifest["files"])
+    )
+
+
+def _read(path: Path, limit: int = -1) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_mode & stat.S_IWOTH:
+                raise CorruptEntry(f"any user can write to {path.name}")
+            return file.read(limit)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        raise CorruptEntry(f"{path.name} is missing") from None
+    except OSError as error:
+        raise UnusableEntry(f"{path.name} cannot be read: {error.strerror}") from None

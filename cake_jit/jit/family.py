@@ -1,0 +1,131 @@
+"""A family's `family.toml`: its sources, forms, options and params."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cake_jit import textfile
+from cake_jit.errors import RouteError, unknown
+from cake_jit.textfile import expect_keys, expect_table
+
+FORMAT_VERSION = 1
+BACKENDS = ("cuda", "cpu")
+
+Value = bool | int | str
+
+# Names and string values end up in generated source, so they are held to this.
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The legal values of an option or param."""
+
+    values: tuple[Value, ...]
+    default: Value
+
+    def admits(self, value: object) -> bool:
+        return type(value) is type(self.default) and value in self.values  # True is not 1
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A family's options, or a backend's params."""
+
+    kind: str
+    by_name: Mapping[str, Choice]
+
+    def check(self, given: Mapping[str, Any]) -> None:
+        for name, value in given.items():
+            if name not in self.by_name:
+                raise ValueError(unknown(self.kind, name, self.by_name))
+            if not self.by_name[name].admits(value):
+                legal = ", ".join(map(literal, self.by_name[name].values))
+                raise ValueError(f"{self.kind} {name} must be one of {legal}, got {value!r}")
+
+    def complete(self, given: Mapping[str, Any]) -> dict[str, Value]:
+        """Checks the given values and fills in the defaults."""
+        self.check(given)
+        return {name: given.get(name, choice.default) for name, choice in self.by_name.items()}
+
+
+@dataclass(frozen=True)
+class Backend:
+    kernel: str
+    params: Choices
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    folder: Path
+    binding: str
+    forms: Mapping[str, Mapping[str, Value]]  # by full name, the constants that make each
+    options: Choices
+    backends: Mapping[str, Backend]
+    workloads: str | None  # the module that makes inputs for `bench`
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+
+def literal(value: Value) -> str:
+    """A checked value as both TOML and C++ spell it."""
+    return f'"{value}"' if isinstance(value, str) else str(value).lower()
+
+
+def read_family(folder: Path) -> Family:
+    file = folder / "family.toml"
+    try:
+        return _parse(folder, textfile.parse_toml(textfile.read_text(file), FORMAT_VERSION))
+    except ValueError as error:
+        raise RouteError(f"{file}: {error}") from None
+
+
+def _parse(folder: Path, document: dict[str, Any]) -> Family:
+    expect_keys(document, ["version", "binding", "forms"], ["options", "workloads", *BACKENDS])
+    forms = {
+        f"{_name(folder.name)}.{_name(form)}": {
+            _name(name): _value(value) for name, value in expect_table(constants, form).items()
+        }
+        for form, constants in expect_table(document["forms"], "forms").items()
+    }
+    backends = {}
+    for name in BACKENDS:
+        if name in document:
+            table = expect_table(document[name], name)
+            expect_keys(table, ["kernel"], ["params"])
+            backends[name] = Backend(str(table["kernel"]), _choices("param", table.get("params")))
+    options = _choices("option", document.get("options"))
+    return Family(
+        folder, str(document["binding"]), forms, options, backends, document.get("workloads")
+    )
+
+
+def _choices(kind: str, table: object) -> Choices:
+    by_name = {}
+    for name, fields in expect_table(table or {}, f"{kind}s").items():
+        expect_keys(expect_table(fields, name), ["values", "default"])
+        if not isinstance(fields["values"], list):
+            raise ValueError(f"the values of {name} must be a list")
+        choice = Choice(tuple(map(_value, fields["values"])), fields["default"])
+        if not all(map(choice.admits, [choice.default, *choice.values])):
+            raise ValueError(f"the values of {name} must be of one type and include its default")
+        by_name[_name(name)] = choice
+    return Choices(kind, by_name)
+
+
+def _name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{name!r} must be made of letters, digits and underscores")
+    return name
+
+
+def _value(value: object) -> Value:
+    if isinstance(value, str):
+        return _name(value)
+    if isinstance(value, int) and abs(value) < 2**31:
+        return value
+    raise ValueError(f"{value!r} must be a Boolean, a 32-bit integer or a name")

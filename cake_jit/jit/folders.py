@@ -1,0 +1,89 @@
+"""Where the caches are, and whether their native code can be trusted."""
+
+import os
+import stat
+from pathlib import Path
+
+from cake_jit import settings
+from cake_jit.errors import BuildError
+
+# The writable cache holds these beside one folder for each architecture.
+LOCKS, LOGS, WORK = "locks", "logs", "tmp"
+
+
+def configured_cache() -> Path | None:
+    """None for a user with no home folder."""
+    if chosen := settings.path("CAKE_JIT_CACHE_DIR"):
+        return chosen
+    base = settings.variable("XDG_CACHE_HOME") or ""
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    return Path(base, "cake_jit") if os.path.isabs(base) else None
+
+
+def writable_cache() -> Path | None:
+    """The cache, or this user's own part of it if anyone can write there."""
+    folder = configured_cache()
+    return folder and (_private_part(folder) if _is_open_to_all(folder) else folder)
+
+
+def prebuilt_caches() -> list[Path]:
+    return settings.split_paths(settings.variable("CAKE_JIT_PREBUILT"))
+
+
+def search_path() -> list[Path]:
+    """Every folder that may hold entries, in the order that they are searched."""
+    roots = []
+    for folder in filter(None, [*prebuilt_caches(), configured_cache()]):
+        roots.append(folder)
+        if _is_open_to_all(folder):  # filled by this user, or by root in an init container
+            roots += [_private_part(folder), folder / "user-0"]
+    return list(dict.fromkeys(roots))
+
+
+def prepare_cache() -> Path:
+    """Creates the writable cache."""
+    advice = "set CAKE_JIT_CACHE_DIR to a folder of your own"
+    root = writable_cache()
+    if root is None:
+        raise BuildError(f"there is no home folder to keep the cache in; {advice}")
+    try:
+        make_folder(root)
+        if reason := distrust(root):
+            raise BuildError(f"the cache {root} is not safe for native code: {reason}; {advice}")
+        for name in (LOCKS, WORK):
+            make_folder(root / name)
+            if not os.access(root / name, os.W_OK):
+                raise BuildError(f"the cache {root} is read-only; {advice}")
+    except OSError as error:
+        raise BuildError(f"cannot write to the cache {root}: {error.strerror}; {advice}") from None
+    return root
+
+
+def make_folder(folder: Path) -> None:
+    """Follows the umask, but never lets every user write."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(0o775, exist_ok=True)
+
+
+def distrust(folder: Path) -> str | None:
+    """Says how any user could have replaced what `folder` holds, or returns None."""
+    if _is_open_to_all(folder):
+        return f"any user can write to {folder}"
+    for path in {folder, Path(os.path.realpath(folder))}:
+        for child in (path, *path.parents[:-1]):
+            if _is_open_to_all(child.parent) and child.lstat().st_uid not in (0, os.geteuid()):
+                return f"{child} belongs to another user, in a folder that any user can write to"
+    return None
+
+
+def _private_part(folder: Path) -> Path:
+    return folder / f"user-{os.geteuid()}"
+
+
+def _is_open_to_all(folder: Path) -> bool:
+    try:
+        return bool(folder.stat().st_mode & stat.S_IWOTH)
+    except OSError:
+        return False

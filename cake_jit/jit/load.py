@@ -1,0 +1,65 @@
+"""Turns a program into a callable, with tvm-ffi."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from cake_jit import errors
+from cake_jit.jit import arch as archs
+from cake_jit.jit import cache
+from cake_jit.jit.entry import Entry, UnusableEntry
+from cake_jit.jit.program import Program
+from cake_jit.settings import log
+
+Binding = Callable[..., None]
+
+_DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_binders: dict[str, Callable[..., Binding]] = {}  # each family's `bind`, by the binding's hash
+
+
+def load_program(program: Program, arch: str, device_index: int) -> Binding:
+    """Builds the program if it must, and binds it to a device."""
+    binding, kernel = program.units(arch)
+    constants = [item for pair in program.constants.items() for item in pair]
+    while True:
+        entries = cache.obtain([kernel] if binding.hash in _binders else [binding, kernel])
+        try:
+            if binding.hash not in _binders:
+                _binders[binding.hash] = _open_binding(entries[0])
+            device_type, code = _DLPACK_DEVICE_TYPES[program.backend], _code(entries[-1], arch)
+            bound = _binders[binding.hash](device_type, device_index, code, *constants)
+        except (RuntimeError, UnusableEntry) as error:
+            if not all(entry.binary.exists() for entry in entries):
+                continue  # pruned since the look-up
+            if isinstance(error, errors.CakeJitError):
+                raise
+            raise errors.CakeJitError(f"cannot load {kernel}: {error}") from None
+        log.info("loaded %s from %s", kernel, entries[-1].folder)
+        return bound
+
+
+def _open_binding(entry: Entry) -> Any:
+    import tvm_ffi
+
+    for error in (errors.CakeJitError, errors.RouteError, errors.ToolchainError):
+        tvm_ffi.register_error(error.__name__, error)
+    return tvm_ffi.load_module(_library_path(entry)).get_function("bind")
+
+
+def _code(entry: Entry, arch: str) -> bytes:
+    if arch == archs.CPU:
+        return os.fsencode(_library_path(entry))
+    return entry.read(entry.binary.name)
+
+
+def _library_path(entry: Entry) -> str:
+    try:
+        noexec = os.statvfs(entry.folder).f_flag & os.ST_NOEXEC
+    except OSError as error:
+        raise UnusableEntry(error.strerror) from None
+    if noexec:
+        raise errors.CakeJitError(
+            f"{entry.folder} is on a file system mounted noexec, so its code cannot be loaded; "
+            "mount it with exec, or move the cache and set CAKE_JIT_CACHE_DIR"
+        )
+    return str(entry.binary)

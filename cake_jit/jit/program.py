@@ -1,0 +1,129 @@
+"""Programs: a form's sources with options and params applied, and the hash that names them."""
+
+import functools
+import hashlib
+import posixpath
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from cake_jit import settings
+from cake_jit.errors import RouteError
+from cake_jit.jit.family import Family, Value, literal
+
+CONFIG_HEADER = "config.h"
+HOST = "host"  # where bindings are filed: they serve every architecture
+HASH_DIGITS = 20
+
+# What toolchain.py asks of each compiler. Change these with its flags, and every hash changes too.
+_SETTINGS = {
+    "cuda": "c++17, optimized, no fast math, no contraction",
+    "cpu": "c++17, optimized, no fast math, no contraction, no traps, openmp",
+    HOST: "c++17, tvm-ffi",
+}
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*"([^"\r\n]+)"', re.MULTILINE)
+_CPP_TYPES = {bool: "bool", int: "int", str: "const char*"}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What one compiler run builds and one cache entry holds."""
+
+    arch: str
+    hash: str
+    name: str  # a form, or the family of a binding
+    main: str
+    files: Mapping[str, bytes] = field(repr=False, compare=False)
+    options: Mapping[str, Value] = field(default_factory=dict, compare=False)
+    params: Mapping[str, Value] = field(default_factory=dict, compare=False)
+
+    @property
+    def key(self) -> str:
+        return f"{self.arch}-{self.hash}"
+
+    def __str__(self) -> str:
+        what = f"the {self.name} binding" if self.arch == HOST else f"{self.name} for {self.arch}"
+        return f"{what} ({self.hash})"
+
+
+class Program:
+    """A kernel and binding pair. Its hash is the same on every machine."""
+
+    def __init__(
+        self,
+        family: Family,
+        form: str,
+        backend: str,
+        options: Mapping[str, Value],
+        params: Mapping[str, Value],
+    ) -> None:
+        self.family, self.form, self.backend = family, form, backend
+        self.options = family.options.complete(options)
+        self.params = family.backends[backend].params.complete(params)
+        self.constants = {**family.forms[form], **self.options, **self.params}
+
+    @functools.cached_property
+    def hash(self) -> str:
+        digest = _sources(self.family, self.backend)[1].copy()
+        _feed(digest, CONFIG_HEADER, self._config_header())
+        return digest.hexdigest()[:HASH_DIGITS]
+
+    def units(self, arch: str) -> tuple[Unit, Unit]:
+        """The binding and the kernel."""
+        family = self.family
+        files, digest = _sources(family, HOST)
+        main = f"{family.name}/{family.binding}"
+        binding = Unit(HOST, digest.hexdigest()[:HASH_DIGITS], family.name, main, files)
+        files = {**_sources(family, self.backend)[0], CONFIG_HEADER: self._config_header()}
+        main = f"{family.name}/{family.backends[self.backend].kernel}"
+        return binding, Unit(arch, self.hash, self.form, main, files, self.options, self.params)
+
+    def _config_header(self) -> bytes:
+        lines = [
+            f"constexpr {_CPP_TYPES[type(value)]} {name} = {literal(value)};\n"
+            for name, value in sorted(self.constants.items())
+        ]
+        return f"#pragma once\n\nnamespace config {{\n{''.join(lines)}}}\n".encode()
+
+    def __repr__(self) -> str:
+        return f"Program({self.form}, {self.backend}, hash={self.hash})"
+
+
+@functools.cache
+def _sources(family: Family, backend: str) -> tuple[dict[str, bytes], "hashlib._Hash"]:
+    """The binding, the backend's kernel and their headers, with a digest of them all.
+
+    They are read once, so a process compiles the very bytes that it hashed.
+    """
+    roots = [family.binding] + ([family.backends[backend].kernel] if backend != HOST else [])
+    files: dict[str, bytes] = {}
+    for root in roots:
+        if not _gather(family, f"{family.name}/{root}", files):
+            raise RouteError(f"{family.folder / 'family.toml'} names {root!r}, which is not there")
+    digest = hashlib.sha256()
+    _feed(digest, "settings", _SETTINGS[backend].encode())
+    for name in sorted(files):
+        _feed(digest, name, files[name])
+    return files, digest
+
+
+def _gather(family: Family, name: str, files: dict[str, bytes]) -> bool:
+    """Adds a file of the family or of `common/`, and what it includes. False if there is none."""
+    name = posixpath.normpath(name)
+    top, _, rest = name.partition("/")
+    folder = {"common": settings.TEMPLATES / "common", family.name: family.folder}.get(top)
+    if name in files:
+        return True
+    if folder is None or not (folder / rest).is_file():
+        return False
+    files[name] = (folder / rest).read_bytes()
+    for match in _INCLUDE.finditer(files[name]):
+        included = match[1].decode(errors="replace")
+        if not _gather(family, posixpath.join(posixpath.dirname(name), included), files):
+            _gather(family, included, files)
+    return True
+
+
+def _feed(digest: "hashlib._Hash", name: str, data: bytes) -> None:
+    digest.update(f"{name}\0{len(data)}\0".encode())
+    digest.update(data)

@@ -1,0 +1,201 @@
+"""The routing table: which program serves a form on an architecture at a size."""
+
+import bisect
+import fnmatch
+import functools
+import heapq
+import operator
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from cake_jit import settings
+from cake_jit.errors import RouteError, unknown
+from cake_jit.jit import arch as archs
+from cake_jit.jit.family import Family, Value, read_family
+from cake_jit.jit.program import Program
+from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, read_records
+
+
+@dataclass(frozen=True)
+class Route:
+    """The program that a record chose, and that record's `min_size` and place."""
+
+    program: Program
+    min_size: int
+    source: str
+
+    @property
+    def params(self) -> Mapping[str, Value]:
+        return self.program.params
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A form's routes on one architecture: `routes[i]` serves from `starts[i]` up to the next."""
+
+    starts: list[int]
+    routes: list[Route]
+
+    def at(self, size: int) -> Route:
+        return self.routes[bisect.bisect_right(self.starts, size) - 1]
+
+
+class Layer:
+    """Records of one origin, by form and arch. No two of them can tie."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._records: dict[tuple[str, str], list[Record]] = defaultdict(list)
+        rivals: dict[tuple[str, str, int, bool], list[Record]] = defaultdict(list)
+        for record in records:
+            for arch in record.archs:
+                equals = rivals[record.form, arch, record.min_size, bool(record.when)]
+                for other in equals:
+                    if other.admits(record.when):
+                        raise RouteError(
+                            f"{other.source} and {record.source} both route {record.form} on "
+                            f"{arch} from size {record.min_size}; remove one or change its min_size"
+                        )
+                equals.append(record)
+                self._records[record.form, arch].append(record)
+
+    def records(self, form: str, arch: str) -> list[Record]:
+        return self._records.get((form, arch), [])
+
+
+class Table:
+    """The user's records over the shipped ones. A family's files are read when it is first used."""
+
+    def __init__(self, user_paths: Sequence[Path] = ()) -> None:
+        self._families: dict[str, Family] = {}
+        self._shipped: dict[str, Layer] = {}
+        self._spans: dict[tuple[Value, ...], Spans] = {}
+        self.user_files = _route_files(user_paths)
+        self._user = Layer(
+            record for file in self.user_files for record in read_records(file, self.family_of)
+        )
+
+    def forms(self) -> list[str]:
+        return [form for name in _shipped_families() for form in self._family(name).forms]
+
+    def matching(self, patterns: str | Iterable[str]) -> list[str]:
+        """The forms that match globs. The family's name may be left out of one."""
+        forms, chosen = self.forms(), set()
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            found = fnmatch.filter(forms, pattern) or fnmatch.filter(forms, f"*.{pattern}")
+            if not found:
+                raise ValueError(unknown("form", pattern, forms))
+            chosen.update(found)
+        return [form for form in forms if form in chosen]
+
+    def family_of(self, form: str) -> Family:
+        if not isinstance(form, str):
+            raise TypeError(f"form must be a string, got {form!r}")
+        name = form.partition(".")[0]
+        if name in _shipped_families() and form in self._family(name).forms:
+            return self._family(name)
+        raise ValueError(unknown("form", form, self.forms()))
+
+    def spans(self, form: str, arch: str, options: Mapping[str, Value]) -> Spans:
+        family = self.family_of(form)
+        options = family.options.complete(options)
+        key = (form, arch, *options.values())
+        if key not in self._spans:
+            self._spans[key] = self._resolve(family, form, arch, options)
+        return self._spans[key]
+
+    def _resolve(self, family: Family, form: str, arch: str, options: Mapping[str, Value]) -> Spans:
+        names = [arch] if arch == archs.CPU else [arch, ANY_GPU]
+        layers = [
+            [record for record in layer.records(form, name) if record.admits(options)]
+            for layer in (self._user, self._shipped_layer(family))
+            for name in names
+        ]
+        spans = Spans([], [])
+        for start, record in _winners(layers):
+            if record is None:
+                raise RouteError(f"no record routes {form} on {arch} at size {start}")
+            program = Program(family, form, archs.backend(arch), options, record.params)
+            spans.starts.append(start)
+            spans.routes.append(Route(program, record.min_size, record.source))
+        return spans
+
+    def _family(self, name: str) -> Family:
+        if name not in self._families:
+            self._families[name] = read_family(settings.TEMPLATES / name)
+        return self._families[name]
+
+    def _shipped_layer(self, family: Family) -> Layer:
+        if family.name not in self._shipped:
+            file = settings.ROUTES / f"{family.name}.toml"
+            self._shipped[family.name] = Layer(read_records(file, self.family_of))
+        return self._shipped[family.name]
+
+
+def _winners(layers: list[list[Record]]) -> Iterable[tuple[int, Record | None]]:
+    """Sweeps the sizes upwards, and yields each one at which another record takes over."""
+    starting: dict[int, list[tuple[int, int, bool, Record]]] = defaultdict(list, {0: []})
+    for depth, layer in enumerate(layers):
+        for record in layer:
+            starting[record.min_size].append((depth, -record.min_size, not record.when, record))
+            starting.setdefault(record.max_size + 1, [])
+    starting.pop(MAX_SIZE + 1, None)
+    live: list[tuple[int, int, bool, Record]] = []  # a heap, with the best first
+    previous = None
+    for size in sorted(starting):
+        for ranked in starting[size]:
+            heapq.heappush(live, ranked)
+        while live and live[0][-1].max_size < size:
+            heapq.heappop(live)
+        winner = live[0][-1] if live else None
+        if winner is None or winner is not previous:
+            yield size, winner
+        previous = winner
+
+
+@functools.cache
+def _shipped_families() -> list[str]:
+    return sorted(file.parent.name for file in settings.TEMPLATES.glob("*/family.toml"))
+
+
+def _route_files(paths: Sequence[Path]) -> list[Path]:
+    files: dict[str, Path] = {}  # by real path, so that one named twice is read once
+    for path in paths:
+        try:
+            members = sorted(path.iterdir()) if path.is_dir() else None
+        except OSError as error:
+            raise RouteError(f"{path}: cannot be read: {error.strerror}") from None
+        for file in [path] if members is None else filter(_is_route_file, members):
+            files.setdefault(os.path.realpath(file), file)
+    return list(files.values())
+
+
+def _is_route_file(file: Path) -> bool:
+    return file.suffix.lower() == ".toml" and not file.name.startswith(".")
+
+
+def current_table() -> Table:
+    """The table for `CAKE_JIT_ROUTES`. Its files are read once a process."""
+    return _table(settings.variable("CAKE_JIT_ROUTES"))
+
+
+@functools.cache
+def _table(variable: str | None) -> Table:
+    return Table(settings.split_paths(variable))
+
+
+def check_size(size: int) -> int:
+    try:
+        size = operator.index(size)
+    except TypeError:
+        raise TypeError(f"size must be an integer, got {size!r}") from None
+    if size < 0:
+        raise ValueError(f"size must be at least 0, got {size}")
+    return size
+
+
+def route(form: str, arch: str, size: int, **options: Value) -> Route:
+    """The route that a call of `form` takes on `arch` at `size`. Builds nothing."""
+    return current_table().spans(form, archs.parse(arch), options).at(check_size(size))

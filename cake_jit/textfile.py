@@ -1,0 +1,84 @@
+"""Reads the text files that people edit, however their editor saved them."""
+
+import codecs
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from cake_jit.errors import unknown
+
+MAX_BYTES = 4 << 20
+MAX_NESTING = 8
+
+
+def decode(data: bytes) -> str:
+    """Decodes UTF-8 or UTF-16, with or without a byte-order mark, to text with plain newlines."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {encoding.upper()}; save it as UTF-8") from None
+    # Files that were concatenated have marks in the middle too.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    """Raises `ValueError`, without the path, for any file that cannot be read."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return decode(data)
+
+
+def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
+    """Parses a document that states its format's `version`."""
+    too_deep = f"nests deeper than the limit of {MAX_NESTING} levels"
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(too_deep) from None
+    level: list[Any] = [document]
+    for _ in range(MAX_NESTING):
+        children = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [child for each in children for child in each if isinstance(child, dict | list)]
+    if level:
+        raise ValueError(too_deep)
+    check_version(document.get("version"), newest_version)
+    return document
+
+
+def check_version(version: object, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"must begin with `version = {newest}`")
+    if version > newest:
+        raise ValueError(
+            f"has format version {version}, but this cake_jit reads up to {newest}; upgrade it"
+        )
+
+
+def expect_table(value: object, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a table, got {value!r}")
+    return value
+
+
+def expect_keys(
+    table: Mapping[str, Any], required: Collection[str], optional: Collection[str] = ()
+) -> None:
+    for key in table:
+        if key not in required and key not in optional:
+            raise ValueError(unknown("key", key, [*required, *optional]))
+    for key in required:
+        if key not in table:
+            raise ValueError(f"`{key}` is missing")
