@@ -1,0 +1,38 @@
+"""Checks that must pass before outputs can be allocated. The binding makes the rest."""
+
+import torch
+from torch import Tensor
+
+
+def expect_tensor(name: str, value: object, *dtypes: torch.dtype) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        wanted = " or ".join(map(_dtype_name, dtypes))
+        raise TypeError(f"{name} must have dtype {wanted}, got {_dtype_name(value.dtype)}")
+    if value.layout is not torch.strided or value.is_nested:
+        got = "a nested one" if value.is_nested else value.layout
+        raise TypeError(f"{name} must be a dense tensor, got {got}")
+
+
+def expect_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, got {tensor.device}")
+
+
+def refuse_shape(name: str, tensor: Tensor, must: str) -> ValueError:
+    return ValueError(f"{name} must have {must}, got shape {list(tensor.shape)}")
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are dense and evenly spaced, else a copy."""
+    if tensor.is_contiguous():
+        return tensor
+    *leading, (_, step) = zip(tensor.shape, tensor.stride(), strict=True)
+    spaced = [(size, stride) for size, stride in leading if size > 1]
+    even = all(spaced[i - 1][1] == spaced[i][0] * spaced[i][1] for i in range(1, len(spaced)))
+    return tensor if step == 1 and even else tensor.contiguous()
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,41 @@
+"""`torch.ops.cake_jit`, and when a call has to go through it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _is_torch_function_mode_enabled,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
+from torch.compiler import is_compiling
+
+_LIBRARY = torch.library.Library("cake_jit", "FRAGMENT")
+
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """Registers an op that has no gradient, and returns it."""
+    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+    name = _LIBRARY.define(schema, tags=tags)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"cake_jit::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.cake_jit, name).default
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a mode or the profiler needs to see the op.
+
+    Otherwise a call on plain tensors skips the dispatcher, which costs as much as the launch.
+    """
+    return bool(
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _profiler_enabled()
+        or _are_functorch_transforms_active()
+        or _get_tracing_state()
+    )

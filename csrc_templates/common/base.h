@@ -1,0 +1,94 @@
+// The vocabulary of kernels and bindings. NVRTC has no standard headers, so this includes none.
+#pragma once
+
+#ifdef __CUDACC__
+#define CAKE_INLINE __host__ __device__ __forceinline__
+#define CAKE_DEVICE __device__ __forceinline__
+#else
+#define CAKE_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace cake {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr int kWarpSize = 32;
+
+template <class T>
+CAKE_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+CAKE_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T, class U>
+CAKE_INLINE constexpr T ceil_div(T a, U b) {
+  return (a + b - 1) / b;
+}
+
+template <class T, class U>
+CAKE_INLINE constexpr T round_up(T a, U b) {
+  return ceil_div(a, b) * b;
+}
+
+CAKE_INLINE constexpr bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)) == 0; }
+
+// Compares a string option or param at compile time.
+CAKE_INLINE constexpr bool same(const char* a, const char* b) {
+  return *a == *b && (*a == '\0' || same(a + 1, b + 1));
+}
+
+#ifdef __CUDACC__
+CAKE_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
+CAKE_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
+CAKE_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+#define CAKE_KERNEL_INLINE CAKE_DEVICE
+#else
+CAKE_INLINE u32 bits_of(float x) {
+  u32 bits;
+  __builtin_memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+CAKE_INLINE float float_from(u32 bits) {
+  float x;
+  __builtin_memcpy(&x, &bits, sizeof x);
+  return x;
+}
+CAKE_INLINE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+#define CAKE_KERNEL_INLINE CAKE_INLINE
+#endif
+
+// A CUDA launch's geometry.
+struct BlockShape {
+  int threads;
+  int shared_bytes;
+};
+
+struct Grid {
+  static constexpr u64 kMaxX = (1u << 31) - 1, kMaxYZ = 65535;
+
+  u64 x, y = 1, z = 1;
+
+  // One CTA a tile, in row-major order. Tile rows beyond y's limit spill into z, so a few CTAs may
+  // lie below the last one.
+  static CAKE_INLINE constexpr Grid of_tiles(u64 down, u64 across) {
+    const u64 layers = ceil_div(down, kMaxYZ);
+    return {across, ceil_div(down, layers), layers};
+  }
+
+#ifdef __CUDACC__
+  static CAKE_DEVICE u32 tile_row() { return blockIdx.z * gridDim.y + blockIdx.y; }
+  static CAKE_DEVICE u32 tile_col() { return blockIdx.x; }
+  static CAKE_DEVICE u64 cta() { return u64(tile_row()) * gridDim.x + tile_col(); }
+  static CAKE_DEVICE u64 ctas() { return u64(gridDim.z * gridDim.y) * gridDim.x; }
+#endif
+};
+
+}  // namespace cake

@@ -1,0 +1,124 @@
+// Named wrappers for the PTX that the kernels use. A `bf16x2` is two BF16 values in one register.
+#pragma once
+
+#include "common/base.h"
+
+namespace cake::ptx {
+
+using bf16x2 = u32;
+
+// Arithmetic
+
+CAKE_DEVICE float exp2_approx(float x) {  // flushes subnormal results
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+CAKE_DEVICE float reciprocal_approx(float x) {  // flushes subnormal results
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+CAKE_DEVICE float fma_saturated(float a, float b, float c) {  // clamps to [0, 1]; NaN gives 0
+  asm("fma.rn.sat.f32 %0, %0, %1, %2;" : "+f"(a) : "f"(b), "f"(c));
+  return a;
+}
+
+CAKE_DEVICE float low(bf16x2 pair) { return float_from(pair << 16); }
+CAKE_DEVICE float high(bf16x2 pair) { return float_from(pair & 0xFFFF0000); }
+CAKE_DEVICE bf16x2 swap_halves(bf16x2 pair) { return __byte_perm(pair, 0, 0x1032); }
+
+CAKE_DEVICE bf16x2 round_to_bf16x2(float low, float high) {
+  bf16x2 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+CAKE_DEVICE bf16x2 multiply_add(bf16x2 a, bf16x2 b, bf16x2 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+CAKE_DEVICE bf16x2 multiply(bf16x2 a, bf16x2 b) { return multiply_add(a, b, 0x80008000); }  // + -0
+
+CAKE_DEVICE bf16x2 magnitude(bf16x2 pair) { return pair & 0x7FFF7FFF; }
+
+// The larger magnitude in each half, or NaN if either is. The result's signs mean nothing.
+template <int kArch>
+CAKE_DEVICE bf16x2 max_magnitude(bf16x2 a, bf16x2 b) {
+  if constexpr (kArch >= 860) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(a) : "r"(magnitude(a)), "r"(magnitude(b)));
+  }
+  return a;
+}
+
+// Four codes, the first in the lowest byte. From sm_89.
+CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
+  u32 codes;
+  asm("{ .reg .b16 first, second;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 first, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 second, %4, %3;\n"
+      "mov.b32 %0, {first, second}; }"
+      : "=r"(codes)
+      : "f"(low(first)), "f"(high(first)), "f"(low(second)), "f"(high(second)));
+  return codes;
+}
+
+// Memory
+
+// What one thread loads or stores at once.
+template <int N>
+struct alignas(4 * N < 16 ? 4 * N : 16) Words {
+  u32 word[N];
+};
+
+// A streaming load's line is the first to leave the L2. That spares what the L2 held before, but
+// costs bandwidth once the data is several times its size.
+template <bool kStreaming>
+CAKE_DEVICE Words<4> load_read_only(const void* address) {
+  Words<4> v;
+  if constexpr (kStreaming) {
+    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                 : "l"(address));
+  }
+  return v;
+}
+
+// Predicated stores. An `if` would become a branch, which the scheduler does not work across.
+CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b8 [%1], %2; }" ::"r"(+live),
+               "l"(address), "r"(+byte));
+}
+
+CAKE_DEVICE void store_if(bool live, void* address, Words<2> v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(+live),
+      "l"(address), "r"(v.word[0]), "r"(v.word[1]));
+}
+
+CAKE_DEVICE void store_if(bool live, void* address, Words<4> v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          +live),
+      "l"(address), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
+}
+
+// Reads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r gives the address of
+// row r of matrix m. Lane 4c + q receives rows 2q and 2q + 1 of column c, one word a matrix.
+CAKE_DEVICE Words<4> load_matrices_transposed(const void* row) {
+  Words<4> v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "r"(u32(__cvta_generic_to_shared(row)))
+               : "memory");
+  return v;
+}
+
+}  // namespace cake::ptx

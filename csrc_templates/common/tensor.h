@@ -1,0 +1,220 @@
+// A binding's tensor arguments, and the checks that they must pass before a launch.
+#pragma once
+
+#include <tvm/ffi/any.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+
+#include <initializer_list>
+#include <string>
+
+#include "common/base.h"
+#include "common/errors.h"
+
+namespace cake {
+
+constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
+constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
+constexpr DLDataType kE8M0{kDLFloat8_e8m0fnu, 8, 1};
+constexpr DLDataType kUInt8{kDLUInt, 8, 1};
+
+// A shape or strides: the leading dimensions of some tensor, if any, and one or two more.
+class Dims {
+ public:
+  Dims(const int64_t* leading, int count, i64 last)
+      : leading_(leading), count_(count), tail_{last} {}
+  Dims(i64 only) : Dims(nullptr, 0, only) {}
+  Dims(i64 first, i64 last) : tail_{first, last}, tail_count_(2) {}
+
+  int size() const { return count_ + tail_count_; }
+  i64 operator[](int i) const { return i < count_ ? leading_[i] : tail_[i - count_]; }
+
+  std::string str() const {
+    std::string text;
+    for (int i = 0; i < size(); ++i) text += (i ? ", " : "[") + std::to_string((*this)[i]);
+    return text + "]";
+  }
+
+ private:
+  const int64_t* leading_ = nullptr;
+  int count_ = 0;
+  i64 tail_[2];
+  int tail_count_ = 1;
+};
+
+inline std::string device_name(DLDevice device) {
+  if (device.device_type == kDLCPU) return "cpu";
+  if (device.device_type == kDLCUDA) return "cuda:" + std::to_string(device.device_id);
+  return "a device of DLPack type " + std::to_string(device.device_type);
+}
+
+// A named tensor. Every `expect` raises an error that gives the name, what it is and what it must
+// be.
+class Tensor {
+ public:
+  Tensor(const char* name, tvm::ffi::AnyView value) : name_(name) {
+    const auto tensor = value.try_cast<DLTensor*>();
+    if (!tensor) fail("TypeError", "%s must be a tensor, got %s", name, value.GetTypeKey().c_str());
+    tensor_ = *tensor;
+  }
+
+  const char* name() const { return name_; }
+  int rank() const { return tensor_->ndim; }
+  i64 width() const { return tensor_->shape[rank() - 1]; }
+  i64 rows() const { return product(0, rank() - 1); }  // the leading dimensions, flattened
+  bool empty() const { return product(0, rank()) == 0; }
+  Dims shape_with_width(i64 width) const { return {tensor_->shape, rank() - 1, width}; }
+
+  template <class T>
+  T* data() const {
+    return reinterpret_cast<T*>(static_cast<char*>(tensor_->data) + tensor_->byte_offset);
+  }
+
+  // Elements from one row to the next, once `expect_rows` has passed.
+  i64 row_stride() const {
+    for (int i = rank() - 2; i >= 0; --i) {
+      if (tensor_->shape[i] > 1) return stride(i);
+    }
+    return width();
+  }
+
+  const Tensor& expect_device(DLDevice device) const {
+    const DLDevice mine = tensor_->device;
+    const bool same_index = device.device_type == kDLCPU || mine.device_id == device.device_id;
+    if (mine.device_type != device.device_type || !same_index) {
+      refuse("ValueError", "be on " + device_name(device), device_name(mine));
+    }
+    return *this;
+  }
+
+  const Tensor& expect_dtype(std::initializer_list<DLDataType> dtypes) const {
+    for (const DLDataType& dtype : dtypes) {
+      if (dtype == tensor_->dtype) return expect_aligned_elements();
+    }
+    std::string names;
+    for (const DLDataType& dtype : dtypes) names += (names.empty() ? "" : " or ") + name_of(dtype);
+    refuse("TypeError", "have dtype " + names, name_of(tensor_->dtype));
+  }
+
+  const Tensor& expect_min_rank(int least) const {
+    if (rank() < least) {
+      refuse("ValueError", "have at least " + std::to_string(least) + " dimensions", shape_str());
+    }
+    return *this;
+  }
+
+  const Tensor& expect_shape(const Dims& shape) const {
+    bool matches = rank() == shape.size();
+    for (int i = 0; matches && i < rank(); ++i) matches = tensor_->shape[i] == shape[i];
+    if (!matches) refuse("ValueError", "have shape " + shape.str(), shape_str());
+    return *this;
+  }
+
+  // Rows are dense and evenly spaced; there may be gaps between them.
+  const Tensor& expect_rows() const {
+    if (row_stride() < 0 || !has_rows_every(row_stride())) {
+      refuse("ValueError", "have dense, evenly spaced rows", strides_str());
+    }
+    return *this;
+  }
+
+  const Tensor& expect_contiguous() const {
+    if (!has_rows_every(width())) refuse("ValueError", "be contiguous", strides_str());
+    return *this;
+  }
+
+  const Tensor& expect_strides(const Dims& strides) const {
+    for (int i = 0; i < rank() && !empty(); ++i) {
+      if (tensor_->shape[i] > 1 && stride(i) != strides[i]) {
+        refuse("ValueError", "have strides " + strides.str(), strides_str());
+      }
+    }
+    return *this;
+  }
+
+  void expect_empty(const char* reason) const {
+    if (!empty()) refuse("ValueError", std::string("be None or zero-size ") + reason, shape_str());
+  }
+
+  // Compares the ranges from first byte to last, gaps included.
+  bool overlaps(const Tensor& other) const {
+    return data<char>() < other.end() && other.data<char>() < end() && !empty() && !other.empty();
+  }
+
+ private:
+  static std::string name_of(DLDataType dtype) { return tvm::ffi::DLDataTypeToString(dtype); }
+
+  i64 product(int first, int last) const {
+    i64 n = 1;
+    for (int i = first; i < last; ++i) n *= tensor_->shape[i];
+    return n;
+  }
+
+  i64 stride(int i) const {
+    return tensor_->strides ? tensor_->strides[i] : product(i + 1, rank());
+  }
+  int element_bytes() const { return tensor_->dtype.bits / 8; }
+
+  const char* end() const {
+    i64 last = 0;
+    for (int i = 0; i < rank(); ++i) last += (tensor_->shape[i] - 1) * stride(i);
+    return data<char>() + (last + 1) * element_bytes();
+  }
+
+  bool has_rows_every(i64 step) const {
+    if (empty()) return true;
+    for (int i = rank() - 2; i >= 0; step *= tensor_->shape[i--]) {
+      if (tensor_->shape[i] > 1 && stride(i) != step) return false;
+    }
+    return width() == 1 || stride(rank() - 1) == 1;
+  }
+
+  const Tensor& expect_aligned_elements() const {
+    if (reinterpret_cast<u64>(data<char>()) & (element_bytes() - 1)) {
+      fail("ValueError", "%s must start at a multiple of %d bytes, got address %p", name_,
+           element_bytes(), data<void>());
+    }
+    return *this;
+  }
+
+  std::string shape_str() const {
+    return "shape " + (rank() ? shape_with_width(width()).str() : "[]");
+  }
+  std::string strides_str() const {
+    return "strides " + Dims(tensor_->strides, rank() - 1, stride(rank() - 1)).str();
+  }
+
+  [[noreturn]] void refuse(const char* kind, const std::string& must,
+                           const std::string& got) const {
+    fail(kind, "%s must %s, got %s", name_, must.c_str(), got.c_str());
+  }
+
+  const char* name_;
+  const DLTensor* tensor_;
+};
+
+// Refuses an output that shares memory with an input or with another output.
+class OverlapCheck {
+ public:
+  // Inputs may overlap each other, so they are added first.
+  void add_input(const Tensor& input) { seen_[count_++].tensor = input; }
+
+  void add_output(const Tensor& output) {
+    for (int i = 0; i < count_; ++i) {
+      if (output.overlaps(seen_[i].tensor)) {
+        fail("ValueError", "%s must not overlap %s in memory", output.name(),
+             seen_[i].tensor.name());
+      }
+    }
+    add_input(output);
+  }
+
+ private:
+  union Slot {
+    Slot() {}
+    Tensor tensor;
+  } seen_[16];
+  int count_ = 0;
+};
+
+}  // namespace cake

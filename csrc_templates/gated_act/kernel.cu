@@ -1,0 +1,172 @@
+// Fused SwiGLU + MXFP8 quantization, forward and backward, with one tile a CTA.
+#include "common/global_memory.cuh"
+#include "common/mxfp8.cuh"
+#include "common/transposer.cuh"
+#include "config.h"
+#include "gated_act/problem.h"
+#include "gated_act/swiglu.h"
+
+namespace cake::gated_act {
+
+constexpr Form kForm{config::backward, config::rowwise, config::colwise};
+constexpr Tile kTile{config::tile_rows, config::tile_cols, config::rows_per_thread};
+static_assert(kTile.flaw(kForm) == nullptr, "impossible tile: see Tile::flaw");
+
+constexpr int kArch = config::software_fp8 ? 800 : __CUDA_ARCH__;
+constexpr int kParts = kForm.parts(), kThreads = kTile.block(kForm).threads;
+constexpr int kRows = kTile.rows, kCols = kTile.cols, kPasses = kTile.rows_per_thread;
+constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.threads_down();
+// Rows of a column that a thread quantizes at once: 16 where it has as many, for 16-byte stores.
+constexpr int kColumnRun = kRows >= 64 && kPasses * kParts >= 2 ? 16 : 8;
+
+// Eight columns of one row.
+struct Inputs {
+  Words<4> gate, up, grad;
+};
+struct Results {
+  Words<4> part[kParts];
+};
+
+// 1 / (1 + 2^t), correctly rounded, with no branch for very negative gates.
+CAKE_DEVICE float sigmoid(float gate) {
+  const float d = 1.0f + ptx::exp2_approx(gate * kMinusLog2E);
+  // The factors keep the estimate out of the range that the instruction flushes to zero.
+  const float estimate = 0.25f * ptx::reciprocal_approx(0.25f * d);
+  // One Newton step. An infinite d makes it NaN, which saturates to the right answer, 0.
+  return ptx::fma_saturated(estimate, fused_multiply_add(-d, estimate, 1.0f), estimate);
+}
+
+CAKE_DEVICE Results activate(const Inputs& in) {
+  Results out;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const auto compute = [&](auto half) {
+      const float gate = half(in.gate.word[i]);
+      return swiglu<config::backward>(gate, sigmoid(gate), half(in.up.word[i]),
+                                      half(in.grad.word[i]));
+    };
+    const Parts low = compute(ptx::low), high = compute(ptx::high);
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) {
+      out.part[p].word[i] = ptx::round_to_bf16x2(low.value[p], high.value[p]);
+    }
+  }
+  return out;
+}
+
+template <class Memory>
+class Cta {
+ public:
+  CAKE_DEVICE explicit Cta(const Args& args) : args_(args) {}
+
+  CAKE_DEVICE void run() const {
+    const u32 chunk = threadIdx.x % kThreadsAcross, first_row = threadIdx.x / kThreadsAcross;
+    Inputs inputs[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) inputs[i] = load(first_row + i * kThreadsDown, 8 * chunk);
+
+    if (__builtin_expect((args_.rows | width_) % 128 != 0, false)) zero_scale_padding();
+
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const u32 row = first_row + i * kThreadsDown;
+      const Results results = activate(inputs[i]);
+#pragma unroll
+      for (int p = 0; p < kParts; ++p) {
+        if constexpr (config::colwise) transposer(p).put(row, chunk, results.part[p]);
+        if constexpr (config::rowwise) {
+          row_writer(p).write(row, 8 * chunk, mxfp8::quantize<kArch>(results.part[p]));
+        }
+      }
+    }
+    if constexpr (config::colwise) quantize_columns();
+    if constexpr (config::gather_scales) flush_scales();
+  }
+
+ private:
+  using Columns = Transposer<kRows, kCols, kColumnRun>;
+  using RowWriter = mxfp8::TileWriter<Memory, kRows, kCols, config::gather_scales>;
+  using ColumnWriter = mxfp8::TileWriter<Memory, kCols, kRows, config::gather_scales>;
+
+  // Threads past an edge read the last row or chunk again. A repeat changes no block's maximum.
+  CAKE_DEVICE Inputs load(u32 row, u32 col) const {
+    row = lesser(top_ + row, args_.rows - 1);
+    col = lesser(left_ + col, args_.cols - 8);
+    const auto read = [&](const Input& input) {
+      return Memory::template load<config::streaming_loads>(input.data +
+                                                            (row * input.stride + col));
+    };
+    return {read(args_.gate), read(args_.up), config::backward ? read(args_.grad) : Words<4>{}};
+  }
+
+  // Runs while the loads are in flight.
+  CAKE_DEVICE void zero_scale_padding() const {
+    const u64 worker = Grid::cta() * kThreads + threadIdx.x, workers = Grid::ctas() * kThreads;
+    if (config::rowwise) row_scales().zero_padding(worker, workers, Memory::zero_word);
+    if (config::colwise) col_scales().zero_padding(worker, workers, Memory::zero_word);
+  }
+
+  // A warp works down a chunk before it moves across, so that its stores complete whole lines.
+  CAKE_DEVICE void quantize_columns() const {
+    constexpr int kStrips = ceil_div(kRows, Columns::kStripRows);
+    constexpr int kStripsPerWarp = kPasses * kParts * 8 / kColumnRun;
+    const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kStripsPerWarp; ++i) {
+      const u32 strip = warp * kStripsPerWarp + i, row = strip % kStrips * Columns::kStripRows;
+      const u32 chunk = strip / kStrips % Columns::kChunks;
+      const u32 part = strip / kStrips / Columns::kChunks % kParts;
+      col_writer(part).write(8 * chunk + lane / 4, row + lane % 4 * kColumnRun,
+                             mxfp8::quantize<kArch>(transposer(part).take(row, chunk)));
+    }
+  }
+
+  CAKE_DEVICE void flush_scales() const {
+    __syncthreads();
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) {
+      if constexpr (config::rowwise) row_writer(p).template flush_scales<kThreads>();
+      if constexpr (config::colwise) col_writer(p).template flush_scales<kThreads>();
+    }
+  }
+
+  static CAKE_DEVICE Columns transposer(u32 part) {
+    extern __shared__ Words<4> tiles[];
+    return {tiles + part * kRows * Columns::kChunks};
+  }
+
+  CAKE_DEVICE RowWriter row_writer(u32 part) const {
+    __shared__ u8 gathered[kParts][RowWriter::kScales];
+    return {args_.rowwise.codes,       width_,     row_scales(), top_,
+            part * args_.cols + left_, live_rows_, live_cols_,   gathered[part]};
+  }
+
+  CAKE_DEVICE ColumnWriter col_writer(u32 part) const {
+    __shared__ u8 gathered[kParts][ColumnWriter::kScales];
+    return {args_.colwise.codes, args_.rows, col_scales(),  part * args_.cols + left_, top_,
+            live_cols_,          live_rows_, gathered[part]};
+  }
+
+  CAKE_DEVICE mxfp8::SwizzledScales row_scales() const {
+    return {args_.rowwise.scales, args_.rows, width_};
+  }
+  CAKE_DEVICE mxfp8::SwizzledScales col_scales() const {
+    return {args_.colwise.scales, width_, args_.rows};
+  }
+
+  const Args& args_;
+  const u32 width_ = kParts * args_.cols;
+  const u32 top_ = Grid::tile_row() * kRows, left_ = Grid::tile_col() * kCols;
+  const int live_rows_ = args_.rows - top_, live_cols_ = args_.cols - left_;
+};
+
+extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8(const Args args) {
+  Cta<Aligned>(args).run();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8_unaligned(const Args args) {
+  Cta<Unaligned>(args).run();
+}
+
+}  // namespace cake::gated_act

@@ -1,0 +1,151 @@
+"""Streams, graphs, launches and memory safety on the GPU."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+from support import (
+    BWD_BOTH,
+    FWD_BOTH,
+    FWD_ROW,
+    ROOT,
+    assert_same,
+    every_form,
+    needs,
+    normals,
+    python,
+    run,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def gpu_activity(call):
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+@every_form
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_one_launch_and_no_allocation_but_the_outputs(form):
+    x, grad = normals(320, 96, "cuda")
+    assert gpu_activity(lambda: form.call(x[::2], grad[::2])) == ["gated_act_mxfp8"]
+    assert gpu_activity(lambda: form.call(x[:0], grad[:0])) == []
+
+    def allocations():
+        return torch.cuda.memory_stats()["allocation.all.allocated"]
+
+    before = allocations()
+    q = form.call(x, grad)
+    form.call(x, grad, out=q)
+    assert allocations() - before == 2 * (form.rowwise + form.colwise)
+
+
+def test_runs_on_the_current_stream_without_synchronising():
+    source, grad = normals(512, 512, "cuda")
+    x, stream = torch.zeros_like(source), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda.synchronize()
+        q = BWD_BOTH.call(x, grad)
+        torch.cuda._sleep(10**9)
+        x.copy_(source)
+        BWD_BOTH.call(x, grad, out=q)
+        assert not stream.query()
+    stream.synchronize()
+    assert_same(q, BWD_BOTH.expected(source, grad))
+
+
+@every_form
+def test_a_graph_replays_on_new_input(form):
+    x, grad = normals(200, 256, "cuda")
+    form.call(x, grad)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        q = form.call(x, grad)
+    for seed in (1, 2):
+        torch._foreach_copy_([x, grad], normals(200, 256, "cuda", seed))
+        graph.replay()
+        assert_same(q, form.expected(x, grad))
+
+
+def test_the_first_call_and_a_new_size_may_come_during_capture(tmp_path):
+    python(
+        """
+        import torch
+        from support import FWD_BOTH, assert_same, normals
+
+        for rows in (8, 16384):
+            x, _ = normals(rows, 8192, "cuda")
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                q = FWD_BOTH.call(x * 2, None)
+            graph.replay()
+            assert_same(q, FWD_BOTH.expected(x * 2, None))
+        """,
+        cwd=ROOT / "tests",
+        env={"CAKE_JIT_CACHE_DIR": tmp_path},
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_inductors_cuda_graphs():
+    compiled = torch.compile(
+        lambda x: FWD_BOTH.call(x + 1, None), fullgraph=True, mode="reduce-overhead"
+    )
+    for seed in range(4):
+        x, _ = normals(160, 128, "cuda", seed)
+        assert_same(compiled(x), FWD_BOTH.expected(x + 1, None))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_tensor_on_a_device_that_is_not_current():
+    x, _ = normals(64, 64, "cuda:1")
+    assert_same(FWD_ROW.call(x, None), FWD_ROW.expected(x, None))
+    assert torch.cuda.current_device() == 0
+
+
+def test_between_kernels_with_programmatic_dependent_launch():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper or later")
+    from dependent_launch import copy
+
+    x, _ = normals(512, 1024, "cuda")
+    sources = [normals(512, 1024, "cuda", seed)[0] for seed in range(3)]
+    expected = [FWD_BOTH.call(source, None) for source in sources]
+    source, q = x.clone(), FWD_BOTH.call(x, None)
+    copies = [torch.empty_like(t) for t in q]
+
+    def chain():
+        copy(source, x, delay=2000)
+        FWD_BOTH.call(x, None, out=q)
+        for produced, target in zip(q, copies, strict=True):
+            copy(produced, target, delay=0)
+
+    chain()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        chain()
+    for replay in range(400):
+        source.copy_(sources[replay % 3])
+        graph.replay()
+        assert_same(copies, expected[replay % 3], f"in replay {replay}")
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer(tool):
+    needs(shutil.which("compute-sanitizer"), "compute-sanitizer")
+    script = ROOT / "tests/run_every_program.py"
+    run(sys.executable, script)  # builds
+    result = run(
+        *("compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"),
+        # A new thread has no context, and finding that out is no fault.
+        *("--report-api-errors=no", "--kernel-name=kns=gated_act", sys.executable, script),
+        env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+    )
+    assert "launched" in result.stdout
+    assert "0 errors" in result.stdout
