@@ -1,0 +1,5 @@
+import sys
+
+from cake_jit.cli import main
+
+sys.exit(main())

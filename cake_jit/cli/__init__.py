@@ -1,0 +1,62 @@
+"""The `cake-jit` command. Each subcommand is a module with `configure(parser)`."""
+
+import argparse
+import importlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import cake_jit
+from cake_jit.errors import CakeJitError
+
+_COMMANDS = {
+    "bench": "time the routed programs against a copy of the same bytes",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes `--json` at every level, and leaves errors to `main`."""
+
+    def __init__(self, **keywords: object) -> None:
+        super().__init__(allow_abbrev=False, **keywords)  # type: ignore[arg-type]
+        self.add_argument(
+            "--json", action="store_true", default=argparse.SUPPRESS, help="print JSON"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise argparse.ArgumentError(None, f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _Parser(prog="cake-jit", description="Build, inspect and measure cake_jit's kernels.")
+    parser.add_argument("--version", action="version", version=cake_jit.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        importlib.import_module(f"cake_jit.cli.{name}").configure(command)
+
+    try:
+        args = parser.parse_args(argv, argparse.Namespace(json=False))
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        return _fail("interrupted", 128 + signal.SIGINT, argv)
+    except argparse.ArgumentError as error:
+        return _fail(str(error), 2, argv)
+    except (CakeJitError, ValueError, OSError, ImportError) as error:
+        return _fail(str(error), 1, argv)
+
+
+def _fail(message: str, status: int, argv: Sequence[str]) -> int:
+    if "--json" in argv:
+        print(json.dumps({"error": message}))
+    print(f"cake-jit: {message}", file=sys.stderr)
+    return status

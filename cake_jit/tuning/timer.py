@@ -1,0 +1,97 @@
+"""Times calls against each other, in turns, from a cold cache."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from cake_jit.errors import CakeJitError
+
+Call = Callable[[], object]
+
+_CPU_FLUSH_BYTES = 128 << 20
+_TRACE_ATTEMPTS = 3  # CUPTI now and then drops records
+_FLUSH_KERNEL = "FillFunctor<short>"  # no timed call fills int16, so it marks where each begins
+
+
+class Timing(NamedTuple):
+    microseconds: float  # the median
+    spread: float  # the interquartile range over the median
+
+
+def method(device: torch.device) -> str:
+    if device.type == "cuda":
+        return "median of summed CUPTI kernel time, L2 flushed before each call"
+    return "median wall time, caches flushed before each call"
+
+
+def copy_of(total_bytes: int, device: torch.device) -> Call:
+    """The floor: a copy that reads and writes `total_bytes` between them."""
+    source = torch.randint(256, (total_bytes // 2,), dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    return lambda: target.copy_(source)
+
+
+def time_calls(calls: Sequence[Call], device: torch.device, rounds: int) -> list[Timing]:
+    """Each round runs every call once, so that drift in clocks or load hits all alike."""
+    for call in calls:
+        call()
+    sequence = list(calls) * rounds
+    samples = _gpu_samples(sequence, device) if device.type == "cuda" else _cpu_samples(sequence)
+    return [_summary(samples[i :: len(calls)]) for i in range(len(calls))]
+
+
+def _summary(samples: list[float]) -> Timing:
+    low, median, high = statistics.quantiles(samples * 2, method="inclusive")
+    return Timing(median, (high - low) / median if median else 0.0)
+
+
+def _cpu_samples(sequence: list[Call]) -> list[float]:
+    flush = torch.empty(_CPU_FLUSH_BYTES, dtype=torch.uint8)
+    samples = []
+    for call in sequence:
+        flush.add_(1)
+        start = time.perf_counter()
+        call()
+        samples.append((time.perf_counter() - start) * 1e6)
+    return samples
+
+
+def _gpu_samples(sequence: list[Call], device: torch.device) -> list[float]:
+    l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    flush = torch.empty(4 * l2_bytes // 2, dtype=torch.int16, device=device)
+    for _ in range(_TRACE_ATTEMPTS):
+        samples: list[float] = []
+        for name, nanoseconds in _trace(sequence, flush):
+            if _FLUSH_KERNEL in name:
+                samples.append(0.0)
+            elif samples:
+                samples[-1] += nanoseconds / 1000
+        if len(samples) == len(sequence) and all(samples):
+            return samples
+    raise CakeJitError(
+        f"CUPTI traced {sum(map(bool, samples))} of {len(sequence)} calls; is another profiler on?"
+    )
+
+
+def _trace(sequence: list[Call], flush: torch.Tensor) -> list[tuple[str, int]]:
+    """The name and duration of all that the GPU ran, in order."""
+    torch.cuda.synchronize(flush.device)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # advice on profiling in cycles
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+            for call in sequence:
+                flush.fill_(1)
+                call()
+            torch.cuda.synchronize(flush.device)
+    assert trace.profiler is not None
+    events = [
+        event
+        for event in trace.profiler.kineto_results.events()
+        if event.device_type().name == "CUDA" and not event.is_user_annotation()
+    ]
+    events.sort(key=lambda event: event.start_ns())
+    return [(event.name(), event.duration_ns()) for event in events]
