@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 
 from cake_jit.cli import common
 from cake_jit.errors import CakeJitError
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> int:
             try:
                 result = bench.bench(form, shape, device, args.rounds)
             except RuntimeError as error:
-                if not isinstance(error, torch.OutOfMemoryError) and "allocate" not in str(error):
+                # On the CPU, torch has no exception of its own for this.
+                if not re.search("out of memory|allocate memory|overflow", str(error)):
                     raise
                 if args.shape:
                     raise CakeJitError(f"{form} at {label} does not fit in memory") from None

@@ -86,7 +86,8 @@ class Table:
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             found = fnmatch.filter(forms, pattern) or fnmatch.filter(forms, f"*.{pattern}")
             if not found:
-                raise ValueError(unknown("form", pattern, forms))
+                names = forms if "." in pattern else [form.partition(".")[2] for form in forms]
+                raise ValueError(unknown("form", pattern, names))
             chosen.update(found)
         return [form for form in forms if form in chosen]
 

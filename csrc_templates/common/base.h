@@ -65,6 +65,14 @@ CAKE_INLINE float fused_multiply_add(float a, float b, float c) { return __built
 #define CAKE_KERNEL_INLINE CAKE_INLINE
 #endif
 
+// How well a call suits a tiled kernel. A program holds a kernel for each, and the binding picks
+// the first that applies.
+enum class Fit {
+  kWhole,    // aligned, and no tile crosses an edge
+  kAligned,  // every access is whole and naturally aligned, and the grid has one layer
+  kAny,
+};
+
 // A CUDA launch's geometry.
 struct BlockShape {
   int threads;
@@ -76,17 +84,23 @@ struct Grid {
 
   u64 x, y = 1, z = 1;
 
-  // One CTA a tile, in row-major order. Tile rows beyond y's limit spill into z, so a few CTAs may
-  // lie below the last one.
-  static CAKE_INLINE constexpr Grid of_tiles(u64 down, u64 across) {
-    const u64 layers = ceil_div(down, kMaxYZ);
-    return {across, ceil_div(down, layers), layers};
+  // One CTA a tile. CTAs start in order: down a band of `band` tile rows, across, and on to the
+  // next band. Bands beyond y's limit spill into z. A few CTAs may lie below the last tile row.
+  static CAKE_INLINE constexpr Grid of_tiles(u64 down, u64 across, u32 band) {
+    const u64 bands = ceil_div(down, band), layers = ceil_div(bands, kMaxYZ);
+    return {across * band, ceil_div(bands, layers), layers};
   }
 
 #ifdef __CUDACC__
-  static CAKE_DEVICE u32 tile_row() { return blockIdx.z * gridDim.y + blockIdx.y; }
-  static CAKE_DEVICE u32 tile_col() { return blockIdx.x; }
-  static CAKE_DEVICE u64 cta() { return u64(tile_row()) * gridDim.x + tile_col(); }
+  // Reading gridDim is a constant-cache miss, which shows in the time of the smallest calls.
+  static CAKE_DEVICE u32 band_index(Fit fit) {
+    return fit == Fit::kAny ? blockIdx.z * gridDim.y + blockIdx.y : blockIdx.y;
+  }
+  static CAKE_DEVICE u32 tile_row(Fit fit, u32 band) {
+    return band_index(fit) * band + blockIdx.x % band;
+  }
+  static CAKE_DEVICE u32 tile_col(u32 band) { return blockIdx.x / band; }
+  static CAKE_DEVICE u64 cta(Fit fit) { return u64(band_index(fit)) * gridDim.x + blockIdx.x; }
   static CAKE_DEVICE u64 ctas() { return u64(gridDim.z * gridDim.y) * gridDim.x; }
 #endif
 };

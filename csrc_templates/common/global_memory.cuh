@@ -1,5 +1,4 @@
-// How a kernel reaches global memory. Kernels are compiled for both of these types, and the binding
-// picks one at each call.
+// How a kernel reaches global memory, for each `Fit` of a call.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -8,11 +7,12 @@ namespace cake {
 
 using ptx::Words;
 
-// Every access is whole and naturally aligned.
-struct Aligned {
-  template <bool kStreaming>
-  static CAKE_DEVICE Words<4> load(const u16* values) {
-    return ptx::load_read_only<kStreaming>(values);
+// Every access is whole and naturally aligned. A load may be given a cache policy.
+template <Fit kFit>
+struct GlobalMemory {
+  template <int N, class... Policy>
+  static CAKE_DEVICE Words<N> load(const u16* values, Policy... policy) {
+    return ptx::load_read_only(reinterpret_cast<const Words<N>*>(values), policy...);
   }
 
   // Stores `v` if `room`, the bytes that are left in its row, is positive.
@@ -25,13 +25,14 @@ struct Aligned {
 };
 
 // An access may start anywhere, and a store may be cut short by the end of its row.
-struct Unaligned {
-  template <bool kStreaming>
-  static CAKE_DEVICE Words<4> load(const u16* values) {
-    if (u64(values) % 16 == 0) return ptx::load_read_only<kStreaming>(values);
-    Words<4> v;
+template <>
+struct GlobalMemory<Fit::kAny> {
+  template <int N, class... Policy>
+  static CAKE_DEVICE Words<N> load(const u16* values, Policy... policy) {
+    if (u64(values) % (4 * N) == 0) return GlobalMemory<Fit::kAligned>::load<N>(values, policy...);
+    Words<N> v;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) v.word[i] = values[2 * i] | u32(values[2 * i + 1]) << 16;
+    for (int i = 0; i < N; ++i) v.word[i] = values[2 * i] | u32(values[2 * i + 1]) << 16;
     return v;
   }
 

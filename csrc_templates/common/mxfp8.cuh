@@ -63,13 +63,13 @@ struct TileWriter {
   template <int N>
   CAKE_DEVICE void write(int row, int col, const QuantizedRun<N>& run) const {
     const int room = row < live_rows ? live_cols - col : 0;
-    Memory::store(codes + (u64(top + row) * width + (left + col)), run.codes, room);
     const bool starts_block = u32(col) % kBlock == 0;
     if constexpr (kGatherScales) {
       if (starts_block) gathered[row * kBlocks + u32(col) / kBlock] = run.scale;
     } else {
       write_scale(starts_block && room > 0, row, u32(col) / kBlock, run.scale);
     }
+    Memory::store(codes + (u64(top + row) * width + (left + col)), run.codes, room);
   }
 
   // Writes the gathered scales in the order of their addresses, so that a warp's stores fall in few

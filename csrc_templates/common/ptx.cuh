@@ -74,20 +74,47 @@ struct alignas(4 * N < 16 ? 4 * N : 16) Words {
   u32 word[N];
 };
 
-// A streaming load's line is the first to leave the L2. That spares what the L2 held before, but
-// costs bandwidth once the data is several times its size.
-template <bool kStreaming>
-CAKE_DEVICE Words<4> load_read_only(const void* address) {
+// How long the L2 keeps the lines that an access brings in.
+struct CachePolicy {
+  u64 bits;
+};
+
+CAKE_DEVICE CachePolicy evict_first_if(bool first) {
+  u64 early, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(early));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return {first ? early : normal};
+}
+
+CAKE_DEVICE Words<2> load_read_only(const Words<2>* address) {
+  Words<2> v;
+  asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];"
+               : "=r"(v.word[0]), "=r"(v.word[1])
+               : "l"(address));
+  return v;
+}
+
+CAKE_DEVICE Words<4> load_read_only(const Words<4>* address) {
   Words<4> v;
-  if constexpr (kStreaming) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-                 : "l"(address));
-  } else {
-    asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-                 : "l"(address));
-  }
+  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address));
+  return v;
+}
+
+CAKE_DEVICE Words<2> load_read_only(const Words<2>* address, CachePolicy policy) {
+  Words<2> v;
+  asm volatile("ld.global.nc.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
+               : "=r"(v.word[0]), "=r"(v.word[1])
+               : "l"(address), "l"(policy.bits));
+  return v;
+}
+
+CAKE_DEVICE Words<4> load_read_only(const Words<4>* address, CachePolicy policy) {
+  Words<4> v;
+  asm volatile("ld.global.nc.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(address), "l"(policy.bits));
   return v;
 }
 
@@ -95,6 +122,11 @@ CAKE_DEVICE Words<4> load_read_only(const void* address) {
 CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b8 [%1], %2; }" ::"r"(+live),
                "l"(address), "r"(+byte));
+}
+
+CAKE_DEVICE void store_if(bool live, void* address, Words<1> v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(+live),
+               "l"(address), "r"(v.word[0]));
 }
 
 CAKE_DEVICE void store_if(bool live, void* address, Words<2> v) {

@@ -13,7 +13,11 @@ struct Transposer {
 
   ptx::Words<4>* chunks;
 
-  CAKE_DEVICE void put(u32 row, u32 chunk, ptx::Words<4> values) const { *at(row, chunk) = values; }
+  template <int N>
+  CAKE_DEVICE void put(u32 row, u32 chunk, ptx::Words<N> values) const {
+    static_assert(N == 4, "a chunk is 8 columns");
+    *at(row, chunk) = values;
+  }
 
   CAKE_DEVICE ptx::Words<kRun / 2> take(u32 first_row, u32 chunk) const {
     // ldmatrix hands lane q rows 2q and 2q + 1 of each matrix. Choosing the matrices' rows like

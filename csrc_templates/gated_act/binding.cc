@@ -29,7 +29,7 @@ class Call {
     const Tensor x("gated_input", values[0]);
     x.expect_min_rank(2);
     const i64 rows = x.rows(), cols = x.width() / 2, width = form.parts() * cols;
-    args_.gate = input(x);
+    args_.gated = input(x);
     if (x.width() % (2 * mxfp8::kBlock)) {
       fail("ValueError", "gated_input must have 2K columns with K a multiple of 32, got %lld",
            x.width());
@@ -38,7 +38,6 @@ class Call {
       fail("ValueError", "gated_input must have at most %lld rows and columns, got %lld x %lld",
            kMaxExtent, rows, x.width());
     }
-    args_.up = {args_.gate.data + cols, args_.gate.stride};
     args_.rows = rows;
     args_.cols = cols;
     if (form.backward) {
@@ -96,33 +95,24 @@ class Call {
   Args args_{};
 };
 
-// Whether every 16-byte access of the fast kernel would be aligned.
-bool is_aligned(const Args& args) {
-  u64 bits = args.colwise.codes ? args.rows : 0;
-  for (const Input& input : {args.gate, args.up, args.grad}) {
-    bits |= u64(input.data) | input.stride * sizeof(u16);
-  }
-  for (const mxfp8::Side& side : {args.rowwise, args.colwise}) {
-    bits |= u64(side.codes) | u64(side.scales);
-  }
-  return bits % 16 == 0;
-}
-
 class CudaKernels {
  public:
   CudaKernels(const Program& program, Form form)
-      : tile_(checked_tile(program, form)),
-        aligned_(program, "gated_act_mxfp8", tile_.block(form)),
-        unaligned_(program, "gated_act_mxfp8_unaligned", tile_.block(form)) {}
+      : form_(form),
+        tile_(checked_tile(program, form)),
+        by_fit_{{program, "gated_act_mxfp8_whole", tile_.block(form)},
+                {program, "gated_act_mxfp8_aligned", tile_.block(form)},
+                {program, "gated_act_mxfp8_any", tile_.block(form)}} {}
 
   void launch(const Args& args) const {
-    (is_aligned(args) ? aligned_ : unaligned_).launch(tile_.grid(args), args);
+    by_fit_[int(tile_.fit(form_, args))].launch(tile_.grid(args), args);
   }
 
  private:
   static Tile checked_tile(const Program& program, Form form) {
     const Tile tile{program.constant<int>("tile_rows"), program.constant<int>("tile_cols"),
-                    program.constant<int>("rows_per_thread")};
+                    program.constant<int>("rows_per_thread"),
+                    program.constant<int>("cols_per_thread"), program.constant<int>("band_tiles")};
     if (const char* flaw = tile.flaw(form)) {
       fail("RouteError", "a tile of %d x %d with %d rows a thread is impossible: %s", tile.rows,
            tile.cols, tile.rows_per_thread, flaw);
@@ -130,8 +120,9 @@ class CudaKernels {
     return tile;
   }
 
+  Form form_;
   Tile tile_;
-  CudaKernel<Args> aligned_, unaligned_;
+  CudaKernel<Args> by_fit_[3];
 };
 
 class Binding {

@@ -9,7 +9,8 @@
 namespace cake::gated_act {
 
 constexpr Form kForm{config::backward, config::rowwise, config::colwise};
-constexpr Tile kTile{config::tile_rows, config::tile_cols, config::rows_per_thread};
+constexpr Tile kTile{config::tile_rows, config::tile_cols, config::rows_per_thread,
+                     config::cols_per_thread, config::band_tiles};
 static_assert(kTile.flaw(kForm) == nullptr, "impossible tile: see Tile::flaw");
 
 constexpr int kArch = config::software_fp8 ? 800 : __CUDA_ARCH__;
@@ -19,12 +20,14 @@ constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.thre
 // Rows of a column that a thread quantizes at once: 16 where it has as many, for 16-byte stores.
 constexpr int kColumnRun = kRows >= 64 && kPasses * kParts >= 2 ? 16 : 8;
 
-// Eight columns of one row.
+// What a thread holds of one row.
+constexpr int kChunkCols = kTile.cols_per_thread, kChunkWords = kChunkCols / 2;
+using Chunk = Words<kChunkWords>;
 struct Inputs {
-  Words<4> gate, up, grad;
+  Chunk gate, up, grad;
 };
 struct Results {
-  Words<4> part[kParts];
+  Chunk part[kParts];
 };
 
 // 1 / (1 + 2^t), correctly rounded, with no branch for very negative gates.
@@ -39,7 +42,7 @@ CAKE_DEVICE float sigmoid(float gate) {
 CAKE_DEVICE Results activate(const Inputs& in) {
   Results out;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < kChunkWords; ++i) {
     const auto compute = [&](auto half) {
       const float gate = half(in.gate.word[i]);
       return swiglu<config::backward>(gate, sigmoid(gate), half(in.up.word[i]),
@@ -54,7 +57,7 @@ CAKE_DEVICE Results activate(const Inputs& in) {
   return out;
 }
 
-template <class Memory>
+template <Fit kFit>
 class Cta {
  public:
   CAKE_DEVICE explicit Cta(const Args& args) : args_(args) {}
@@ -63,9 +66,12 @@ class Cta {
     const u32 chunk = threadIdx.x % kThreadsAcross, first_row = threadIdx.x / kThreadsAcross;
     Inputs inputs[kPasses];
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) inputs[i] = load(first_row + i * kThreadsDown, 8 * chunk);
+    for (int i = 0; i < kPasses; ++i)
+      inputs[i] = load(first_row + i * kThreadsDown, chunk * kChunkCols);
 
-    if (__builtin_expect((args_.rows | width_) % 128 != 0, false)) zero_scale_padding();
+    // This runs while the loads are in flight. Whole tiles have no padding, but without the branch
+    // ptxas would delay later passes' loads to save registers.
+    if ((kEdges || kPasses > 1) && has_padding(kForm, args_)) zero_scale_padding();
 
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
@@ -75,7 +81,7 @@ class Cta {
       for (int p = 0; p < kParts; ++p) {
         if constexpr (config::colwise) transposer(p).put(row, chunk, results.part[p]);
         if constexpr (config::rowwise) {
-          row_writer(p).write(row, 8 * chunk, mxfp8::quantize<kArch>(results.part[p]));
+          row_writer(p).write(row, chunk * kChunkCols, mxfp8::quantize<kArch>(results.part[p]));
         }
       }
     }
@@ -84,24 +90,38 @@ class Cta {
   }
 
  private:
+  static constexpr bool kEdges = kFit != Fit::kWhole;
+  static constexpr int kFar = 1 << 30;  // a distance to an edge that lets the checks fold away
+  using Memory = GlobalMemory<kFit>;
   using Columns = Transposer<kRows, kCols, kColumnRun>;
   using RowWriter = mxfp8::TileWriter<Memory, kRows, kCols, config::gather_scales>;
   using ColumnWriter = mxfp8::TileWriter<Memory, kCols, kRows, config::gather_scales>;
 
   // Threads past an edge read the last row or chunk again. A repeat changes no block's maximum.
   CAKE_DEVICE Inputs load(u32 row, u32 col) const {
-    row = lesser(top_ + row, args_.rows - 1);
-    col = lesser(left_ + col, args_.cols - 8);
-    const auto read = [&](const Input& input) {
-      return Memory::template load<config::streaming_loads>(input.data +
-                                                            (row * input.stride + col));
-    };
-    return {read(args_.gate), read(args_.up), config::backward ? read(args_.grad) : Words<4>{}};
+    row = kEdges ? lesser(top_ + row, args_.rows - 1) : top_ + row;
+    col = kEdges ? lesser(left_ + col, args_.cols - kChunkCols) : left_ + col;
+    const u16* const gate = args_.gated.at(row, col);
+    return {read(gate), read(gate + args_.cols),
+            config::backward ? read(args_.grad.at(row, col)) : Chunk{}};
   }
 
-  // Runs while the loads are in flight.
+  // Lines marked evict-first leave the L2 to the outputs, which then need not reach memory before
+  // the next kernel reads them. But an L2 full of dirty lines slows the stream, so only its end is
+  // marked.
+  CAKE_DEVICE Chunk read(const u16* values) const {
+    constexpr u64 kBytes = u64(config::evict_first_mib) << 20;
+    if constexpr (kBytes == 0) {
+      return Memory::template load<kChunkWords>(values);
+    } else {
+      constexpr u64 kElements = kBytes / sizeof(u16) / (config::backward ? 3 : 2);
+      const bool near_end = u64(args_.rows - top_) * args_.cols <= kElements;
+      return Memory::template load<kChunkWords>(values, ptx::evict_first_if(near_end));
+    }
+  }
+
   CAKE_DEVICE void zero_scale_padding() const {
-    const u64 worker = Grid::cta() * kThreads + threadIdx.x, workers = Grid::ctas() * kThreads;
+    const u64 worker = Grid::cta(kFit) * kThreads + threadIdx.x, workers = Grid::ctas() * kThreads;
     if (config::rowwise) row_scales().zero_padding(worker, workers, Memory::zero_word);
     if (config::colwise) col_scales().zero_padding(worker, workers, Memory::zero_word);
   }
@@ -157,16 +177,22 @@ class Cta {
 
   const Args& args_;
   const u32 width_ = kParts * args_.cols;
-  const u32 top_ = Grid::tile_row() * kRows, left_ = Grid::tile_col() * kCols;
-  const int live_rows_ = args_.rows - top_, live_cols_ = args_.cols - left_;
+  const u32 top_ = Grid::tile_row(kFit, config::band_tiles) * kRows;
+  const u32 left_ = Grid::tile_col(config::band_tiles) * kCols;
+  const int live_rows_ = kEdges ? args_.rows - top_ : kFar;
+  const int live_cols_ = kEdges ? args_.cols - left_ : kFar;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8(const Args args) {
-  Cta<Aligned>(args).run();
+extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8_whole(const Args args) {
+  Cta<Fit::kWhole>(args).run();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8_unaligned(const Args args) {
-  Cta<Unaligned>(args).run();
+extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8_aligned(const Args args) {
+  Cta<Fit::kAligned>(args).run();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8_any(const Args args) {
+  Cta<Fit::kAny>(args).run();
 }
 
 }  // namespace cake::gated_act

@@ -41,9 +41,8 @@ const SigmoidTable sigmoid;
 
 // Computes `count` results of one row into each part of a tile.
 void activate(const Args& args, i64 row, i64 col, int count, u16* __restrict out) {
-  const u16* const gate = args.gate.data + row * args.gate.stride + col;
-  const u16* const up = args.up.data + row * args.up.stride + col;
-  const u16* const grad = config::backward ? args.grad.data + row * args.grad.stride + col : up;
+  const u16 *gate = args.gated.at(row, col), *up = gate + args.cols;
+  const u16* grad = config::backward ? args.grad.at(row, col) : up;
   float s[kCols];
 #pragma GCC unroll 8
   for (int i = 0; i < count; ++i) s[i] = sigmoid.of[gate[i]];

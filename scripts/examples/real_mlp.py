@@ -30,10 +30,12 @@ def capture(name, layer, text):
     """One MLP's gate and up, and the gradient of the language-model loss at their product."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
-    tokens = AutoTokenizer.from_pretrained(name)(
-        text, return_tensors="pt", truncation=True
-    ).input_ids
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except OSError as error:
+        sys.exit(f"cannot fetch {name}: {error}")
+    tokens = tokenizer(text, return_tensors="pt", truncation=True).input_ids
     if not 0 <= layer < len(model.model.layers):
         sys.exit(f"--layer must be from 0 to {len(model.model.layers) - 1}, got {layer}")
     if tokens.numel() < 2:

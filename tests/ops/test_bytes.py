@@ -6,8 +6,8 @@ import pytest
 import torch
 from support import (
     BWD_BOTH,
+    FORMS,
     FWD_BOTH,
-    FWD_ROW,
     SHIPPED,
     Guarded,
     as_bytes,
@@ -20,7 +20,6 @@ from support import (
 )
 
 from cake_jit import dequantize
-from cake_jit.reference.mxfp8 import unswizzle
 from cake_jit.routing.devices import target_of
 
 RAGGED = [(1, 32), (160, 2880), (31, 96), (33, 160), (129, 224), (257, 1056), (16, 64), (130, 32)]
@@ -70,7 +69,7 @@ def isolate(values):
 
 
 def cases(device):
-    yield "normals", normals(256, 512, device)
+    yield "normals", normals(1024, 512, device)
     yield "blocks scaled by up to 2^8", tuple(block_scaled(device, 8))
     yield "blocks scaled by up to 2^70", tuple(block_scaled(device, 70))
     yield "special values", special_values(device)
@@ -108,8 +107,9 @@ def is_possible(form, params):
     rows, cols, passes = (params.get(n, 1) for n in ("tile_rows", "tile_cols", "rows_per_thread"))
     if "rows_per_thread" not in params:
         return True
-    fits = not form.colwise or (rows >= 32 and rows * cols <= 16384)
-    return fits and rows >= passes and 32 <= rows * cols // 8 // passes <= 1024
+    per_thread = params["cols_per_thread"]
+    fits = not form.colwise or (rows >= 32 and rows * cols <= 16384 and per_thread == 8)
+    return fits and rows >= passes and 32 <= rows * cols // per_thread // passes <= 1024
 
 
 @every_form
@@ -120,7 +120,7 @@ def test_params_never_change_a_bit(form, device):
         params = {name: generator.choice(choice.values) for name, choice in choices.items()}
         if is_possible(form, params):
             programs.append(form.program(target_of(device).arch, **params))
-    shapes = [*RAGGED, (384, 2304), (272, 2080)]
+    shapes = [*RAGGED, (2048, 2048), (384, 2304), (272, 2080)]
     check_programs(form, programs, device, [(s, normals(*s, device)) for s in shapes])
 
 
@@ -172,30 +172,53 @@ def test_a_nan_or_infinity_spoils_its_own_block_only(device, poison):
     assert_same(spoilt, clean)
 
 
+def check_first_and_last_rows(form, q, x, grad):
+    """For inputs too large for the reference."""
+    rows, width = len(x), x.shape[1] if form.backward else x.shape[1] // 2
+    for start, stop in [(0, 256), (rows // 128 * 128 - 128, rows)]:
+        expected = form.expected(x[start:stop], grad[start:stop])
+        actual = [q.row_output[start:stop], q.col_output[start:stop]]
+        actual += [q.row_scales[start : stop + -stop % 128], q.col_scales]
+        if form.colwise:
+            tiles = as_bytes(q.col_scales).view(-(-width // 128), -1, 512)
+            actual[3] = tiles[:, start // 128 : -(-stop // 128)].flatten()
+        assert_same(actual, expected, f"in rows {start} to {stop}")
+
+
+@pytest.fixture
+def large_gpu():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    yield torch.device("cuda")
+    torch.cuda.empty_cache()
+
+
 @pytest.mark.gpu
 @every_form
-def test_more_than_65535_row_tiles_and_a_very_wide_row(form):
+def test_a_very_wide_row(form):
     device = torch.device("cuda")
-    programs = shipped_programs(form, device)
-    rows = 65536 * max(program.params["tile_rows"] for program in programs) + 48
-    shapes = [(rows, 32), (1, 2**20)]
-    check_programs(form, programs, device, ((s, normals(*s, device)) for s in shapes))
+    inputs = [("one row", normals(1, 2**20, device))]
+    check_programs(form, shipped_programs(form, device), device, inputs)
 
 
 @pytest.mark.gpu
-@over(FWD_ROW, FWD_BOTH, BWD_BOTH)
-def test_past_2_to_the_31_elements(form):
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("needs 16 GiB of GPU memory")
-    rows, k = 65664, 16384
-    x, grad = normals(rows, k, "cuda")
-    whole, last = form.call(x, grad), form.call(x[-128:], grad[-128:])
-    tail = [whole.row_output[-128:], whole.col_output[-128:], whole.row_scales[-128:]]
-    for part, expected in zip(tail, last, strict=False):
-        assert torch.equal(as_bytes(part), as_bytes(expected))
-    if form.colwise:
-        width = whole.col_output.shape[1]
-        assert torch.equal(
-            unswizzle(as_bytes(whole.col_scales), width, rows)[:, -4:],
-            unswizzle(as_bytes(last.col_scales), width, 128),
-        )
+def test_more_than_65535_rows_of_tiles(large_gpu):
+    for form in FORMS:
+        programs = shipped_programs(form, large_gpu)
+        for program, binding in zip(programs, bind_all(programs, large_gpu), strict=True):
+            band_rows = program.params["tile_rows"] * program.params["band_tiles"]
+            x, grad = normals(65536 * band_rows + 48, 32, large_gpu)
+            q = form.call(x, grad)
+            for tensor in q:
+                as_bytes(tensor).fill_(0xFF)
+            binding(*form.inputs(x, grad), *q)
+            check_first_and_last_rows(form, q, x, grad)
+            del x, grad, q
+
+
+@pytest.mark.gpu
+def test_past_2_to_the_31_elements(large_gpu):
+    x, grad = normals(65664, 16384, large_gpu)
+    for form in FORMS:
+        check_first_and_last_rows(form, form.call(x, grad), x, grad)

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+from support import FWD_ROW, cli
+
+import cake_jit
+from cake_jit.routing.devices import target_of
+
+
+def test_json(device):
+    arguments = ["--form", "*fwd_row", "--shape", "256x512", "--rounds", 3, "--device", device]
+    (result,) = json.loads(cli("bench", *arguments, "--json").stdout)["results"]
+    assert (result["form"], result["shape"]) == (FWD_ROW.name, [256, 512])
+    route = cake_jit.route(FWD_ROW.name, target_of(device).arch, 256 * 512)
+    assert result["hash"] == route.program.hash
+    moved = result["gigabytes_per_second"] * result["microseconds"] * 1000
+    assert moved == pytest.approx(256 * 512 * (4 + 1 + 1 / 32))
+    assert result["share_of_floor"] == result["floor_microseconds"] / result["microseconds"]
+
+
+def test_table():
+    lines = cli("bench", "--shape", "32x64", "--rounds", 1, "--device", "cpu").stdout.splitlines()
+    assert len(lines) == 2 + 6
+    assert all("32 x 64" in line and line.endswith("%") for line in lines[2:])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--shape", "big"], 2, "must be like 4096x7168"),
+        (["--shape", "4x33"], 1, "K a multiple of 32"),
+        (["--form", "mxfp8_fwd_rwo"], 1, "did you mean"),
+        (["--device", "tpu"], 1, "device must be"),
+        (["--device", "cpu", "--shape", "2000000000x2000000000"], 1, "does not fit in memory"),
+    ],
+)
+def test_errors_are_one_line(arguments, status, words):
+    result = cli("bench", *arguments, "--json", status=status)
+    assert words in json.loads(result.stdout)["error"]
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
