@@ -21,21 +21,28 @@ if TYPE_CHECKING:
     )
     from cake_jit.quantized import Quantized
     from cake_jit.routing.dispatch import load
+    from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
+    from cake_jit.routing.support import Support, is_supported
     from cake_jit.routing.table import Route, route
 
 __all__ = [
     "BuildError",
     "CakeJitError",
     "NotPrebuiltError",
+    "Prewarmed",
     "Quantized",
     "Route",
     "RouteError",
+    "Support",
     "ToolchainError",
     "dequantize",
+    "is_supported",
     "load",
+    "prewarm",
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
+    "warmup",
 ]
 
 _MODULE_OF = {
@@ -49,6 +56,11 @@ _MODULE_OF = {
     "silu_and_mul_mxfp8_quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
     "load": "routing.dispatch",
+    "Prewarmed": "routing.prewarm",
+    "prewarm": "routing.prewarm",
+    "warmup": "routing.prewarm",
+    "Support": "routing.support",
+    "is_supported": "routing.support",
     "Route": "routing.table",
     "route": "routing.table",
 }

@@ -12,14 +12,16 @@ MAX_BYTES = 4 << 20
 MAX_NESTING = 8
 
 
+def encoding_of(data: bytes) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark."""
+    if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
+        return "utf-16-be"
+    return "utf-16-le" if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0" else "utf-8"
+
+
 def decode(data: bytes) -> str:
-    """Decodes UTF-8 or UTF-16, with or without a byte-order mark, to text with plain newlines."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
+    """Returns text with plain newlines."""
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,5 +1,6 @@
 """The peers' versions of forward SwiGLU + MXFP8. Each is optional."""
 
+import functools
 import importlib
 import importlib.util
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 
 
+@functools.cache
 def sglang():
     """`silu_mul_mxfp8`, or None. `pip install --no-deps sglang` is enough."""
     spec = importlib.util.find_spec("sglang")

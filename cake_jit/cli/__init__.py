@@ -13,6 +13,10 @@ import cake_jit
 from cake_jit.errors import CakeJitError
 
 _COMMANDS = {
+    "doctor": "check devices, compilers, caches and route files",
+    "prewarm": "build programs into the cache, with no need of a GPU",
+    "cache": "inspect and trim the cache",
+    "show": "describe a program: its sources, flags and resources",
     "bench": "time the routed programs against a copy of the same bytes",
 }
 
@@ -36,9 +40,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=cake_jit.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(name, help=summary, description=summary)
         importlib.import_module(f"cake_jit.cli.{name}").configure(command)
 
+    # Container builds are cancelled with SIGTERM, which must clean up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         args = parser.parse_args(argv, argparse.Namespace(json=False))
         status: int = args.run(args)

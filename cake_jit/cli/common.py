@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Sequence
 
 
 def positive(text: str) -> int:
@@ -25,6 +26,12 @@ def add_form(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="forms to take, such as '*fwd*'; may be repeated (default: all)",
     )
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def print_json(value: object) -> None:

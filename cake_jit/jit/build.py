@@ -7,82 +7,104 @@ import re
 import shlex
 import shutil
 import signal
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from cake_jit.errors import BuildError
-from cake_jit.jit import cache, entry, folders, host, locks, ninja
+from cake_jit.errors import BuildError, ToolchainError
+from cake_jit.jit import cache, entry, folders, host, locks, ninja, scratch
 from cake_jit.jit.jobs import job_limit
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import Recipe, recipe_for
 from cake_jit.settings import log
 
-# Told of each unit when it is settled: whether this process built it, and its error if it failed.
-Report = Callable[[Unit, bool, BuildError | None], None]
+# Told of each unit when it is in the cache, and whether this process built it.
+Progress = Callable[[Unit, bool], None]
 
 _BATCH = 128  # each unit of a batch holds a lock file open
 _DIAGNOSTIC = re.compile(r"\b(error|fatal|Killed|No space left)\b", re.IGNORECASE)
 
 
-def build(units: Sequence[Unit], jobs: int | None, report: Report) -> None:
-    """Builds those of `units` that no other process has built by the time their locks are held."""
-    root = folders.prepare_cache()
+def build(units: Sequence[Unit], jobs: int | None = None, progress: Progress | None = None) -> None:
+    """Builds those of `units` that no other process has built by the time their locks are held.
+
+    A failure is raised at the end, so that all else is kept.
+    """
+    failures = try_build(units, jobs, progress)
+    if failures:
+        others = f"\n{len(failures) - 1} more failed." if len(failures) > 1 else ""
+        raise BuildError(f"{next(iter(failures.values()))}{others}")
+
+
+def try_build(
+    units: Sequence[Unit], jobs: int | None = None, progress: Progress | None = None
+) -> dict[Unit, str]:
+    """Like `build`, but returns why each unit that did not compile failed."""
+    folders.usable_cache()
     recipes = {unit: recipe_for(unit) for unit in units}
-    jobs = jobs or job_limit()
+    builder = _Builder(folders.prepare_cache(), recipes, jobs or job_limit(), progress)
     ordered = sorted(recipes, key=lambda unit: unit.key)  # one order for all, so no deadlock
-    for start in range(0, len(ordered), _BATCH):
-        with contextlib.ExitStack() as held:
-            steps = []
-            for unit in ordered[start : start + _BATCH]:
-                held.enter_context(locks.holding(root, unit.key, unit))
-                if cache.look_up(unit).entry:
-                    report(unit, False, None)
-                else:
-                    steps.append((unit, recipes[unit]))
-            try:
-                if steps:
-                    _compile(root, steps, jobs, report)
-            except OSError as error:
-                raise BuildError(
-                    f"cannot write to the cache {root}: {error.strerror}; make room, or set "
-                    "CAKE_JIT_CACHE_DIR to another folder"
-                ) from error
-
-
-@contextlib.contextmanager
-def work_folder(root: Path) -> Iterator[Path]:
-    """A private folder on the cache's file system."""
-    folder = Path(tempfile.mkdtemp(prefix="build-", dir=root / folders.WORK))
     try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        for start in range(0, len(ordered), _BATCH):
+            builder.run(ordered[start : start + _BATCH])
+    except OSError as error:
+        raise BuildError(
+            f"cannot write to the cache {builder.root}: {error.strerror}; make room, or set "
+            "CAKE_JIT_CACHE_DIR to another folder"
+        ) from error
+    return builder.failures
 
 
-def _compile(root: Path, steps: list[tuple[Unit, Recipe]], jobs: int, report: Report) -> None:
-    started = time.monotonic()
+@dataclass
+class _Builder:
+    root: Path
+    recipes: dict[Unit, Recipe]
+    jobs: int
+    progress: Progress | None
+    failures: dict[Unit, str] = field(default_factory=dict)
 
-    def finished(step: int, status: int) -> None:
-        unit, recipe = steps[step]
-        folder = work / str(step)
-        if status != 0 or not (folder / recipe.binary).is_file():
-            report(unit, True, _failure(root, folder, unit, recipe, status))
-            return
-        _seal(folder, unit, recipe)
-        _publish(folder, root / unit.arch / unit.hash / recipe.build_id)
-        log.info("built %s with %s in %.2f s", unit, recipe.compiler, time.monotonic() - started)
-        report(unit, True, None)
+    def run(self, batch: list[Unit]) -> None:
+        with contextlib.ExitStack() as stack:
+            locked: dict[Unit, bool] = {}
+            for unit in batch:
+                has_lock = stack.enter_context(locks.holding(self.root, unit.key, unit))
+                if cache.look_up(unit, self.recipes[unit].cuda_major).entry:
+                    self._report(unit, built=False)
+                else:
+                    locked[unit] = has_lock
+            if locked:
+                first = next(iter(locked))
+                work = stack.enter_context(scratch.work_folder(self.root, first.key, locked[first]))
+                self._compile(work, list(locked))
 
-    with work_folder(root) as work:
-        for step, (unit, recipe) in enumerate(steps):
-            log.debug("compiling %s: %s", unit, shlex.join(recipe.command))
+    def _compile(self, work: Path, units: list[Unit]) -> None:
+        started = time.monotonic()
+
+        def finished(step: int, status: int) -> None:
+            unit, folder = units[step], work / str(step)
+            recipe = self.recipes[unit]
+            if status != 0 or not (folder / recipe.binary).is_file():
+                self.failures[unit] = _failure(self.root, folder, unit, recipe, status)
+                return
+            _seal(folder, unit, recipe)
+            _publish(self.root, folder, unit, recipe)
+            log.info(
+                "built %s with %s in %.2f s", unit, recipe.compiler, time.monotonic() - started
+            )
+            self._report(unit, built=True)
+
+        for step, unit in enumerate(units):
+            log.debug("compiling %s: %s", unit, shlex.join(self.recipes[unit].command))
             for name, data in unit.files.items():
                 file = work / str(step) / "src" / name
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(data)
-        ninja.run(work, [recipe.command for _, recipe in steps], jobs, finished)
+        ninja.run(work, [self.recipes[unit].command for unit in units], self.jobs, finished)
+
+    def _report(self, unit: Unit, built: bool) -> None:
+        if self.progress:
+            self.progress(unit, built)
 
 
 def _seal(folder: Path, unit: Unit, recipe: Recipe) -> None:
@@ -95,44 +117,51 @@ def _seal(folder: Path, unit: Unit, recipe: Recipe) -> None:
         "name": unit.name,
         "options": unit.options,
         "params": unit.params,
-        "main": f"src/{unit.main}",
+        "sources": [f"src/{name}" for name in unit.sources],
         "binary": recipe.binary,
         "compiler": recipe.compiler,
         "flags": recipe.flags,
         "needs": needs,
     }
     entry.seal(folder, [recipe.binary, entry.LOG, *(f"src/{name}" for name in unit.files)], fields)
+    if reason := host.unmet(needs):
+        # Typically a conda Python, whose libstdc++ is older than the system compiler's.
+        raise ToolchainError(
+            f"{recipe.compiler} built {unit}, but it cannot be used here: {reason}. Set CXX to a "
+            "compiler of this environment, or update the environment's libstdc++."
+        )
 
 
-def _publish(folder: Path, target: Path) -> None:
+def _publish(root: Path, folder: Path, unit: Unit, recipe: Recipe) -> None:
+    target = root / unit.arch / unit.hash / recipe.build_id
     for _ in range(4):
         try:
             folders.make_folder(target.parent)
+            if reason := folders.distrust_contents(target.parent):
+                raise BuildError(f"the cache {root} is not safe for native code: {reason}")
             folder.rename(target)
         except FileNotFoundError:
             continue  # a prune removed the empty parent
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise
-            if not _set_aside_if_corrupt(target, folder.with_name(f"{folder.name}.corrupt")):
+            if _is_sound(target):
                 return  # a builder with no lock got there first
+            with contextlib.suppress(FileNotFoundError):
+                scratch.set_aside(root, unit.key, target)
         else:
             return
 
 
-def _set_aside_if_corrupt(target: Path, aside: Path) -> bool:
+def _is_sound(folder: Path) -> bool:
     try:
-        cache.checked(target)
-    except entry.CorruptEntry:
-        with contextlib.suppress(FileNotFoundError):
-            target.rename(aside)
-        return True
+        cache.checked(folder)
     except entry.UnusableEntry:
-        pass
-    return False
+        return False
+    return True
 
 
-def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) -> BuildError:
+def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) -> str:
     output = ""
     with contextlib.suppress(OSError):
         output = (folder / entry.LOG).read_text(errors="replace")
@@ -152,4 +181,4 @@ def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) 
         where = f"The log is {kept}"
     except OSError as error:
         where = f"The log could not be kept: {error.strerror}"
-    return BuildError(f"building {unit} failed: {cause or f'exit status {status}'}\n{where}")
+    return f"building {unit} failed: {cause or f'exit status {status}'}\n{where}"

@@ -2,18 +2,26 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit import settings
 from cake_jit.errors import BuildError, NotPrebuiltError, ToolchainError
 from cake_jit.jit import folders, host
-from cake_jit.jit.entry import CorruptEntry, Entry, UnusableEntry, open_entry
-from cake_jit.jit.program import Unit
+from cake_jit.jit.entry import (
+    BUILD_NAME,
+    CorruptEntry,
+    Entry,
+    UnusableEntry,
+    identity_of,
+    open_entry,
+)
+from cake_jit.jit.family import assignments
+from cake_jit.jit.program import HOST, Unit
 from cake_jit.settings import log
 
-_ATTEMPTS = 4  # a prune can remove an entry between its build and its use
+_ATTEMPTS = 20  # a prune can remove an entry between its build and its use
 _reported: set[Path] = set()
 
 
@@ -34,8 +42,11 @@ def checked(folder: Path) -> Entry:
     return entry
 
 
-def look_up(unit: Unit) -> Lookup:
-    """The first build of `unit`, in any cache, that this host can run."""
+def look_up(unit: Unit, newest_cuda: int | None = None) -> Lookup:
+    """The first build of `unit`, in any cache, that this host can run.
+
+    `newest_cuda` also passes over cubins from a later major release than that.
+    """
     rejected = []
     for root in folders.search_path():
         parent = root / unit.arch / unit.hash
@@ -45,58 +56,79 @@ def look_up(unit: Unit) -> Lookup:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 rejected.append(f"{parent}: {error.strerror}")
             continue
-        for folder in (parent / name for name in builds if not name.startswith(".")):
+        for folder in (parent / name for name in builds if BUILD_NAME.fullmatch(name)):
+            identity = identity_of(folder)
             try:
                 entry = checked(folder)
-                if reason := host.unmet(entry.manifest["needs"]):
+                if reason := host.unmet(entry.manifest["needs"], newest_cuda):
                     raise UnusableEntry(reason)
                 return Lookup(entry, rejected)
             except UnusableEntry as error:
+                if identity is None or identity != identity_of(folder):
+                    continue  # pruned under our feet
                 rejected.append(f"{folder}: {error}")
-                if isinstance(error, CorruptEntry) and folder not in _reported and folder.exists():
+                if isinstance(error, CorruptEntry) and folder not in _reported:
                     _reported.add(folder)
                     log.warning("ignoring the cache entry %s: %s", folder, error)
     return Lookup(None, rejected)
 
 
 def obtain(units: Sequence[Unit]) -> list[Entry]:
-    """The entries of a program's units, the kernel last. Builds those that are missing."""
-    for attempt in range(_ATTEMPTS):
-        lookups = [look_up(unit) for unit in units]
-        missing = [unit for unit, found in zip(units, lookups, strict=True) if not found.entry]
+    """The entry of each unit. Builds those that are missing, in parallel."""
+    for _ in range(_ATTEMPTS):
+        lookups = {unit: look_up(unit) for unit in units}
+        missing = {unit: found.rejected for unit, found in lookups.items() if not found.entry}
         if not missing:
-            return [found.entry for found in lookups if found.entry]
-        rejected = "".join(f"\nPassed over {line}" for each in lookups for line in each.rejected)
-        if attempt and rejected and all(found.entry or found.rejected for found in lookups):
-            raise ToolchainError(f"{missing[0]} was built, but cannot be used here.{rejected}")
-        if settings.flag("CAKE_JIT_NO_COMPILE"):
-            raise NotPrebuiltError(
-                f"{missing[-1]} is not in any cache, and CAKE_JIT_NO_COMPILE is set. Build it "
-                f"with `{_prewarm_command(units[-1])}`, and name that cache in CAKE_JIT_PREBUILT "
-                f"or CAKE_JIT_CACHE_DIR.\nSearched: {_searched()}{rejected}"
-            )
-        _build(missing, rejected)
-    raise BuildError(f"{missing[0]} is removed from the cache as fast as it is built")
+            return [entry for unit in units if (entry := lookups[unit].entry)]
+        refuse_if_forbidden(missing, units)
+        _build(missing)
+    raise BuildError(f"{next(iter(missing))} is removed from the cache as fast as it is built")
 
 
-def _build(units: list[Unit], rejected: str) -> None:
+def refuse_if_forbidden(missing: Mapping[Unit, list[str]], wanted: Sequence[Unit]) -> None:
+    if settings.flag("CAKE_JIT_NO_COMPILE"):
+        raise not_prebuilt(missing, wanted, ", and CAKE_JIT_NO_COMPILE is set")
+
+
+def not_prebuilt(
+    missing: Mapping[Unit, list[str]], wanted: Sequence[Unit], because: str = ""
+) -> NotPrebuiltError:
+    """`missing` gives the builds of each unit that were passed over."""
+    kernels = [unit for unit in missing if unit.arch != HOST] or [wanted[-1]]
+    first = kernels[0] if kernels[0] in missing else next(iter(missing))
+    what = f"{first} is" if len(missing) == 1 else f"{first} and {len(missing) - 1} more are"
+    commands = "".join(f"\n  {command}" for command in _prewarm_commands(kernels))
+    searched = ", ".join(map(str, folders.search_path())) or "nothing, for want of a home folder"
+    return NotPrebuiltError(
+        f"{what} not in any cache{because}. On a host with a compiler, run{commands}\n"
+        f"and name that cache in CAKE_JIT_PREBUILT or CAKE_JIT_CACHE_DIR. Searched {searched}."
+        + _passed_over(missing)
+    )
+
+
+def _build(missing: Mapping[Unit, list[str]]) -> None:
     from cake_jit.jit.build import build  # a hit does without its imports
 
-    errors: list[BuildError | None] = []
     try:
-        build(units, None, lambda unit, built, error: errors.append(error))
+        build(list(missing))
     except ToolchainError as error:
-        raise ToolchainError(f"{error}{rejected}") from None
-    for failure in filter(None, errors):
-        raise failure
+        raise ToolchainError(f"{error}{_passed_over(missing)}") from None
 
 
-def _prewarm_command(kernel: Unit) -> str:
-    words = ["cake-jit", "prewarm", "--arch", kernel.arch, "--form", kernel.name]
-    for name, value in kernel.options.items():
-        words += ["--option", f"{name}={str(value).lower() if isinstance(value, bool) else value}"]
-    return shlex.join(words)
+def _passed_over(missing: Mapping[Unit, list[str]]) -> str:
+    lines = [line for rejected in missing.values() for line in rejected]
+    return "".join(f"\nPassed over {line}" for line in lines[:3])
 
 
-def _searched() -> str:
-    return ", ".join(map(str, folders.search_path())) or "nothing, since there is no home folder"
+def _prewarm_commands(kernels: list[Unit]) -> list[str]:
+    forms: dict[tuple[str, ...], dict[str, None]] = {}
+    for kernel in kernels:
+        forms.setdefault((kernel.arch, *assignments(kernel.options)), {})[kernel.name] = None
+    commands = []
+    for (arch, *options), names in forms.items():
+        words = ["cake-jit", "prewarm", "--arch", arch]
+        words += [word for name in names for word in ("--form", name)]
+        commands.append(
+            shlex.join(words + [word for each in options for word in ("--option", each)])
+        )
+    return commands

@@ -3,22 +3,23 @@
 import hashlib
 import json
 import os
+import re
 import stat
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 BUILD_DIGITS = 12
+BUILD_NAME = re.compile(f"[0-9a-f]{{{BUILD_DIGITS}}}")
 MANIFEST = "manifest.json"
 LOG = "build.log"
 
 _MAX_MANIFEST_BYTES = 1 << 20
 _FIELDS = {
-    **dict.fromkeys(["arch", "hash", "name", "main", "binary", "compiler"], str),
+    **dict.fromkeys(["arch", "hash", "name", "binary", "compiler"], str),
     **dict.fromkeys(["options", "params", "needs", "files"], dict),
-    "flags": list,
+    **dict.fromkeys(["sources", "flags"], list),
 }
 
 
@@ -30,10 +31,14 @@ class CorruptEntry(UnusableEntry):
     """An entry that nobody should load."""
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     folder: Path
     manifest: Mapping[str, Any]
+    identity: tuple[int, int] | None
+
+    def is_gone(self) -> bool:
+        """Whether it has been pruned, and perhaps built anew, since it was opened."""
+        return identity_of(self.folder) != self.identity
 
     @property
     def binary(self) -> Path:
@@ -51,8 +56,17 @@ class Entry:
             self.read(name)
 
 
+def identity_of(folder: Path) -> tuple[int, int] | None:
+    try:
+        status = folder.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
 def open_entry(folder: Path) -> Entry:
     """Reads the manifest of `<arch>/<hash>/<build>`. `Entry.verify` checks the rest."""
+    identity = identity_of(folder)
     try:
         manifest = json.loads(_read(folder / MANIFEST, _MAX_MANIFEST_BYTES))
     except (ValueError, RecursionError):
@@ -65,7 +79,7 @@ def open_entry(folder: Path) -> Entry:
         raise CorruptEntry(f"{MANIFEST} is damaged")
     if (manifest["arch"], manifest["hash"]) != folder.parts[-3:-1]:
         raise CorruptEntry(f"it holds {manifest['hash']} for {manifest['arch']}")
-    return Entry(folder, manifest)
+    return Entry(folder, manifest, identity)
 
 
 def seal(folder: Path, names: list[str], fields: Mapping[str, Any]) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cake_jit import textfile
 from cake_jit.errors import RouteError, unknown
@@ -19,8 +19,7 @@ Value = bool | int | str
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """The legal values of an option or param."""
 
     values: tuple[Value, ...]
@@ -30,8 +29,7 @@ class Choice:
         return type(value) is type(self.default) and value in self.values  # True is not 1
 
 
-@dataclass(frozen=True)
-class Choices:
+class Choices(NamedTuple):
     """A family's options, or a backend's params."""
 
     kind: str
@@ -45,14 +43,21 @@ class Choices:
                 legal = ", ".join(map(literal, self.by_name[name].values))
                 raise ValueError(f"{self.kind} {name} must be one of {legal}, got {value!r}")
 
+    def read(self, name: str, text: str) -> Value:
+        """A value as it is typed on a command line or in a usage record."""
+        values = self.by_name[name].values if name in self.by_name else ()
+        typed = text.strip().strip("\"'").lower()
+        value = next((each for each in values if spelling(each).lower() == typed), text)
+        self.check({name: value})
+        return value
+
     def complete(self, given: Mapping[str, Any]) -> dict[str, Value]:
         """Checks the given values and fills in the defaults."""
         self.check(given)
         return {name: given.get(name, choice.default) for name, choice in self.by_name.items()}
 
 
-@dataclass(frozen=True)
-class Backend:
+class Backend(NamedTuple):
     kernel: str
     params: Choices
 
@@ -64,6 +69,7 @@ class Family:
     forms: Mapping[str, Mapping[str, Value]]  # by full name, the constants that make each
     options: Choices
     backends: Mapping[str, Backend]
+    ops: str | None  # the module that registers its torch ops
     workloads: str | None  # the module that makes inputs for `bench`
 
     @property
@@ -71,9 +77,17 @@ class Family:
         return self.folder.name
 
 
+def spelling(value: Value) -> str:
+    return value if isinstance(value, str) else str(value).lower()
+
+
+def assignments(values: Mapping[str, Value]) -> list[str]:
+    return [f"{name}={spelling(value)}" for name, value in values.items()]
+
+
 def literal(value: Value) -> str:
     """A checked value as both TOML and C++ spell it."""
-    return f'"{value}"' if isinstance(value, str) else str(value).lower()
+    return f'"{value}"' if isinstance(value, str) else spelling(value)
 
 
 def read_family(folder: Path) -> Family:
@@ -85,7 +99,9 @@ def read_family(folder: Path) -> Family:
 
 
 def _parse(folder: Path, document: dict[str, Any]) -> Family:
-    expect_keys(document, ["version", "binding", "forms"], ["options", "workloads", *BACKENDS])
+    expect_keys(
+        document, ["version", "binding", "forms"], ["options", "ops", "workloads", *BACKENDS]
+    )
     forms = {
         f"{_name(folder.name)}.{_name(form)}": {
             _name(name): _value(value) for name, value in expect_table(constants, form).items()
@@ -99,9 +115,12 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
             expect_keys(table, ["kernel"], ["params"])
             backends[name] = Backend(str(table["kernel"]), _choices("param", table.get("params")))
     options = _choices("option", document.get("options"))
-    return Family(
-        folder, str(document["binding"]), forms, options, backends, document.get("workloads")
-    )
+    modules = [_module(document.get(key)) for key in ("ops", "workloads")]
+    return Family(folder, str(document["binding"]), forms, options, backends, *modules)
+
+
+def _module(name: object) -> str | None:
+    return None if name is None else ".".join(map(_name, str(name).split(".")))
 
 
 def _choices(kind: str, table: object) -> Choices:

@@ -8,7 +8,9 @@ from cake_jit import settings
 from cake_jit.errors import BuildError
 
 # The writable cache holds these beside one folder for each architecture.
-LOCKS, LOGS, WORK = "locks", "logs", "tmp"
+LOCKS, LOGS, WORK, CORRUPT = "locks", "logs", "tmp", "corrupt"
+
+_ADVICE = "set CAKE_JIT_CACHE_DIR to a folder of your own"
 
 
 def configured_cache() -> Path | None:
@@ -41,23 +43,40 @@ def search_path() -> list[Path]:
     return list(dict.fromkeys(roots))
 
 
-def prepare_cache() -> Path:
-    """Creates the writable cache."""
-    advice = "set CAKE_JIT_CACHE_DIR to a folder of your own"
+def usable_cache() -> Path:
+    """The writable cache, if builds could go there. Writes nothing."""
     root = writable_cache()
     if root is None:
-        raise BuildError(f"there is no home folder to keep the cache in; {advice}")
-    try:
-        make_folder(root)
-        if reason := distrust(root):
-            raise BuildError(f"the cache {root} is not safe for native code: {reason}; {advice}")
-        for name in (LOCKS, WORK):
-            make_folder(root / name)
-            if not os.access(root / name, os.W_OK):
-                raise BuildError(f"the cache {root} is read-only; {advice}")
-    except OSError as error:
-        raise BuildError(f"cannot write to the cache {root}: {error.strerror}; {advice}") from None
+        raise BuildError(f"there is no home folder to keep the cache in; {_ADVICE}")
+    for folder in (root / WORK, root / LOCKS):
+        nearest = nearest_existing(folder)
+        if not os.access(nearest, os.W_OK | os.X_OK) or not nearest.is_dir():
+            raise BuildError(f"cannot write to the cache {root}, at {nearest}; {_ADVICE}")
+    if root.exists() and (reason := distrust(root)):
+        raise BuildError(f"the cache {root} is not safe for native code: {reason}; {_ADVICE}")
     return root
+
+
+def prepare_cache() -> Path:
+    """Creates the writable cache."""
+    root = usable_cache()
+    try:
+        make_folder(root / LOCKS)
+        make_folder(root / WORK)
+    except OSError as error:
+        raise BuildError(f"cannot write to the cache {root}: {error.strerror}; {_ADVICE}") from None
+    return usable_cache()  # another user may have been quicker
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.exists(path))
+
+
+def is_noexec(path: Path) -> bool:
+    try:
+        return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
+    except OSError:
+        return False
 
 
 def make_folder(folder: Path) -> None:
@@ -71,6 +90,11 @@ def distrust(folder: Path) -> str | None:
     """Says how any user could have replaced what `folder` holds, or returns None."""
     if _is_open_to_all(folder):
         return f"any user can write to {folder}"
+    return distrust_contents(folder)
+
+
+def distrust_contents(folder: Path) -> str | None:
+    """The same, for things in `folder` that are this user's own."""
     for path in {folder, Path(os.path.realpath(folder))}:
         for child in (path, *path.parents[:-1]):
             if _is_open_to_all(child.parent) and child.lstat().st_uid not in (0, os.geteuid()):

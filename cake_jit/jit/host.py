@@ -78,13 +78,15 @@ def runtime_needs(library: bytes) -> dict[str, str]:
     return {name: dotted(version) for name, version in versions.items()}
 
 
-def unmet(needs: Mapping[str, str]) -> str | None:
+def unmet(needs: Mapping[str, str], newest_cuda: int | None = None) -> str | None:
     """Says why this host cannot run a build with these needs, or returns None if it can."""
     for name, needed in needs.items():
         if name == "cuda":
             driver = driver_version()
             if driver and driver[0] < int(needed):
                 return f"it needs a driver for CUDA {needed}, and this one is for {dotted(driver)}"
+            if newest_cuda and newest_cuda < int(needed):
+                return f"it needs a driver for CUDA {needed}, and CUDA {newest_cuda} is wanted"
         elif name in ("GLIBC", "GLIBCXX", "CXXABI"):
             if not _provides(name, needed):
                 library = "glibc" if name == "GLIBC" else "libstdc++"

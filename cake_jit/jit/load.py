@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from cake_jit import errors
 from cake_jit.jit import arch as archs
-from cake_jit.jit import cache
-from cake_jit.jit.entry import Entry, UnusableEntry
+from cake_jit.jit import cache, folders
+from cake_jit.jit.entry import Entry
 from cake_jit.jit.program import Program
 from cake_jit.settings import log
 
@@ -28,9 +29,9 @@ def load_program(program: Program, arch: str, device_index: int) -> Binding:
                 _binders[binding.hash] = _open_binding(entries[0])
             device_type, code = _DLPACK_DEVICE_TYPES[program.backend], _code(entries[-1], arch)
             bound = _binders[binding.hash](device_type, device_index, code, *constants)
-        except (RuntimeError, UnusableEntry) as error:
-            if not all(entry.binary.exists() for entry in entries):
-                continue  # pruned since the look-up
+        except Exception as error:
+            if any(entry.is_gone() for entry in entries):
+                continue
             if isinstance(error, errors.CakeJitError):
                 raise
             raise errors.CakeJitError(f"cannot load {kernel}: {error}") from None
@@ -53,13 +54,13 @@ def _code(entry: Entry, arch: str) -> bytes:
 
 
 def _library_path(entry: Entry) -> str:
-    try:
-        noexec = os.statvfs(entry.folder).f_flag & os.ST_NOEXEC
-    except OSError as error:
-        raise UnusableEntry(error.strerror) from None
-    if noexec:
-        raise errors.CakeJitError(
-            f"{entry.folder} is on a file system mounted noexec, so its code cannot be loaded; "
-            "mount it with exec, or move the cache and set CAKE_JIT_CACHE_DIR"
-        )
+    check_executable(entry.folder)
     return str(entry.binary)
+
+
+def check_executable(folder: Path) -> None:
+    if folders.is_noexec(folder):
+        raise errors.CakeJitError(
+            f"{folder} is on a file system mounted noexec, so its code cannot be loaded; mount it "
+            "with exec, or move the cache and set CAKE_JIT_CACHE_DIR"
+        )

@@ -1,11 +1,13 @@
-"""The file locks that let one process build an entry while the others wait."""
+"""The file locks that let one process build an entry while the others wait.
+
+A lock only saves work: builds are private and published by rename, so they are safe without one.
+Lock files are never deleted, since that would admit a second holder.
+"""
 
 import contextlib
-import inspect
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
@@ -15,30 +17,46 @@ from cake_jit.settings import log
 REPORT_SECONDS = 10.0
 GIVE_UP_SECONDS = 600.0
 
-# Newer filelocks can delete the file or fall back to a lock that outlives a killed holder.
-_STRICT: dict[str, Any] = {
-    name: value
-    for name, value in {"fallback_to_soft": False, "preserve_lock_file": True}.items()
-    if name in inspect.signature(filelock.FileLock.__init__).parameters
-}
 _lockless: set[Path] = set()
 
 
-@contextlib.contextmanager
-def holding(root: Path, key: str, what: object) -> Iterator[None]:
-    """Holds the lock of an entry, if it can be had.
+def lock_file(root: Path, key: str) -> Path:
+    return root / folders.LOCKS / f"{key}.lock"
 
-    A lock only saves work: builds are private and published by rename, so they are safe without.
-    """
-    lock = filelock.FileLock(root / folders.LOCKS / f"{key}.lock", **_STRICT)
+
+@contextlib.contextmanager
+def holding(root: Path, key: str, what: object) -> Iterator[bool]:
+    """Waits for the lock of an entry. Yields False where it has to go on without."""
+    with _new_lock(root, key) as lock:
+        try:
+            if root not in _lockless:
+                _wait_for(lock, what)
+        except OSError as error:
+            _lockless.add(root)
+            log.warning("cannot lock files in %s (%s), so processes may build twice", root, error)
+        yield lock.is_locked
+
+
+@contextlib.contextmanager
+def holding_if_free(root: Path, key: str) -> Iterator[bool | None]:
+    """Yields True with the lock held, False if it is taken, or None if files cannot be locked."""
+    with _new_lock(root, key) as lock:
+        held: bool | None = True
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            held = False
+        except OSError:
+            held = None
+        yield held
+
+
+@contextlib.contextmanager
+def _new_lock(root: Path, key: str) -> Iterator[filelock.BaseFileLock]:
+    # A soft lock would outlive a killed holder.
+    lock = filelock.FileLock(lock_file(root, key), fallback_to_soft=False, preserve_lock_file=True)
     try:
-        if root not in _lockless:
-            _wait_for(lock, what)
-    except (OSError, NotImplementedError) as error:
-        _lockless.add(root)
-        log.warning("cannot lock files in %s (%s), so processes may build twice", root, error)
-    try:
-        yield
+        yield lock
     finally:
         with contextlib.suppress(OSError):
             lock.release()

@@ -32,7 +32,7 @@ class Unit:
     arch: str
     hash: str
     name: str  # a form, or the family of a binding
-    main: str
+    sources: tuple[str, ...]  # the file to compile, then the other one of the pair
     files: Mapping[str, bytes] = field(repr=False, compare=False)
     options: Mapping[str, Value] = field(default_factory=dict, compare=False)
     params: Mapping[str, Value] = field(default_factory=dict, compare=False)
@@ -71,12 +71,10 @@ class Program:
     def units(self, arch: str) -> tuple[Unit, Unit]:
         """The binding and the kernel."""
         family = self.family
-        files, digest = _sources(family, HOST)
-        main = f"{family.name}/{family.binding}"
-        binding = Unit(HOST, digest.hexdigest()[:HASH_DIGITS], family.name, main, files)
+        binding = binding_of(family)
+        pair = (f"{family.name}/{family.backends[self.backend].kernel}", *binding.sources)
         files = {**_sources(family, self.backend)[0], CONFIG_HEADER: self._config_header()}
-        main = f"{family.name}/{family.backends[self.backend].kernel}"
-        return binding, Unit(arch, self.hash, self.form, main, files, self.options, self.params)
+        return binding, Unit(arch, self.hash, self.form, pair, files, self.options, self.params)
 
     def _config_header(self) -> bytes:
         lines = [
@@ -87,6 +85,12 @@ class Program:
 
     def __repr__(self) -> str:
         return f"Program({self.form}, {self.backend}, hash={self.hash})"
+
+
+def binding_of(family: Family) -> Unit:
+    files, digest = _sources(family, HOST)
+    source = f"{family.name}/{family.binding}"
+    return Unit(HOST, digest.hexdigest()[:HASH_DIGITS], family.name, (source,), files)
 
 
 @functools.cache

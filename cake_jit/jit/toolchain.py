@@ -28,15 +28,19 @@ class Recipe:
     needs: dict[str, str]
 
     @property
+    def cuda_major(self) -> int | None:
+        return int(self.needs["cuda"]) if "cuda" in self.needs else None
+
+    @property
     def build_id(self) -> str:
         """Tells apart the builds of one hash by toolchain and ABI."""
-        abi = None if "cuda" in self.needs else os.confstr("CS_GNU_LIBC_VERSION")
+        abi = None if self.cuda_major else os.confstr("CS_GNU_LIBC_VERSION")
         identity = [entry.FORMAT_VERSION, self.compiler, self.flags, self.needs, abi]
         return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[: entry.BUILD_DIGITS]
 
 
 def recipe_for(unit: Unit) -> Recipe:
-    source = f"src/{unit.main}"
+    source = f"src/{unit.sources[0]}"
     if unit.arch == HOST:
         return _binding(source)
     return _cpu_kernel(source) if unit.arch == archs.CPU else _cubin(source, unit.arch)

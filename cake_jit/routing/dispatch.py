@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from cake_jit.jit.family import Value
 from cake_jit.jit.load import Binding, load_program
 from cake_jit.jit.program import Program
+from cake_jit.routing import usage
 from cake_jit.routing.devices import Target, target_of
 from cake_jit.routing.table import check_size, current_table
 
@@ -31,4 +32,5 @@ def load(form: str, device: Device, size: int, **options: Value) -> Binding:
     """
     target = target_of(device)
     route = current_table().spans(form, target.arch, options).at(check_size(size))
+    usage.note(route.program)
     return bind(route.program, target)

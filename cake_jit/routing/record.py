@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cake_jit import textfile
 from cake_jit.errors import RouteError
@@ -19,8 +18,7 @@ MAX_SIZE = 2**63 - 1
 _POWER = re.compile(r"2\s*(?:\^|\*\*)\s*(\d{1,2})")
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     form: str
     archs: tuple[str, ...]
     min_size: int

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from cake_jit import settings
 from cake_jit.errors import RouteError, unknown
@@ -32,8 +33,7 @@ class Route:
         return self.program.params
 
 
-@dataclass(frozen=True)
-class Spans:
+class Spans(NamedTuple):
     """A form's routes on one architecture: `routes[i]` serves from `starts[i]` up to the next."""
 
     starts: list[int]

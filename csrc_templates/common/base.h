@@ -79,6 +79,13 @@ struct BlockShape {
   int shared_bytes;
 };
 
+#ifdef __CUDACC__
+// Instantiating this puts the block's shape in the compiler's report, where `cake-jit show` reads
+// it.
+template <int kThreads, int kSharedBytes>
+__global__ void declare_block() {}
+#endif
+
 struct Grid {
   static constexpr u64 kMaxX = (1u << 31) - 1, kMaxYZ = 65535;
 

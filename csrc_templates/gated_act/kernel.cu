@@ -14,7 +14,8 @@ constexpr Tile kTile{config::tile_rows, config::tile_cols, config::rows_per_thre
 static_assert(kTile.flaw(kForm) == nullptr, "impossible tile: see Tile::flaw");
 
 constexpr int kArch = config::software_fp8 ? 800 : __CUDA_ARCH__;
-constexpr int kParts = kForm.parts(), kThreads = kTile.block(kForm).threads;
+constexpr BlockShape kBlock = kTile.block(kForm);
+constexpr int kParts = kForm.parts(), kThreads = kBlock.threads;
 constexpr int kRows = kTile.rows, kCols = kTile.cols, kPasses = kTile.rows_per_thread;
 constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.threads_down();
 // Rows of a column that a thread quantizes at once: 16 where it has as many, for 16-byte stores.
@@ -196,3 +197,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) gated_act_mxfp8_any(const
 }
 
 }  // namespace cake::gated_act
+
+template __global__ void
+cake::declare_block<cake::gated_act::kBlock.threads, cake::gated_act::kBlock.shared_bytes>();

@@ -1,13 +1,12 @@
 """The shipped routes compile for every architecture, with both compilers."""
 
-import re
-
 import pytest
 from support import BWD_BOTH, FORMS, FWD_ROW, SHIPPED, Guarded, needs, normals
 
 import cake_jit
 from cake_jit.jit import cache, compilers
 from cake_jit.jit.entry import LOG
+from cake_jit.jit.resources import read_resources
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a"]
 
@@ -22,7 +21,8 @@ def need_compiler(arch):
 def check_cubin(entry):
     log = entry.read(LOG).decode()
     assert entry.read("kernel.cubin").startswith(b"\x7fELF")
-    assert re.findall(r"(\d+) bytes (?:stack frame|spill)", log) == ["0"] * 9, log  # three kernels
+    assert "spill stores" in log
+    assert [(each.stack_bytes, each.spill_bytes) for each in read_resources(log)] == [(0, 0)] * 3
     assert "warning" not in log
 
 

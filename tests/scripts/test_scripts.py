@@ -5,6 +5,8 @@ import os
 import re
 import sys
 
+import pytest
+import torch
 from support import ROOT, needs, run
 
 SCRIPTS = ROOT / "scripts"
@@ -16,8 +18,8 @@ def test_demo(device):
 
 
 def test_a_real_models_tensors(device):
-    """With no network, name a file made by the example's --save in CAKE_JIT_TEST_TENSORS."""
-    saved = os.environ.get("CAKE_JIT_TEST_TENSORS")
+    """With no network, name a file made by the example's --save in TEST_MLP_TENSORS."""
+    saved = os.environ.get("TEST_MLP_TENSORS")
     needs(saved or importlib.util.find_spec("transformers"), "transformers")
     arguments = ["--device", device, *(["--load", saved] if saved else [])]
     result = run(sys.executable, SCRIPTS / "examples/real_mlp.py", *arguments, status=None)
@@ -31,6 +33,8 @@ def test_a_real_models_tensors(device):
 
 def test_peer_benchmark():
     needs(importlib.util.find_spec("torchao"), "torchao")
+    if torch.__version__ < "2.13":
+        pytest.skip("Inductor cannot compile torchao's MXFP8 for the CPU in this torch")
     parts = ["--part=kernels", "--part=scaled", "--part=host"]
     command = [SCRIPTS / "bench_peers.py", *parts, "--shape=128x128", "--rounds=1", "--device=cpu"]
     output = run(sys.executable, *command).stdout

@@ -1,0 +1,154 @@
+"""`cake-jit doctor`"""
+
+import argparse
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+
+import cake_jit
+from cake_jit import settings
+from cake_jit.cli import common
+from cake_jit.errors import CakeJitError, ToolchainError, unknown
+from cake_jit.jit import compilers, folders, host, inventory
+from cake_jit.jit.jobs import job_limit
+from cake_jit.routing.devices import target_of
+from cake_jit.routing.support import is_supported
+from cake_jit.routing.table import current_table
+
+_SUFFIXES = ["CACHE_DIR", "PREBUILT", "NO_COMPILE", "RECORD", "ROUTES", "COMPILER", "NVRTC", "LOG"]
+_VARIABLES = [f"CAKE_JIT_{suffix}" for suffix in _SUFFIXES]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    report = _Report()
+    for section in (_versions, _variables, _compilers, _caches, _routes, _devices):
+        report.section = report.facts[section.__name__.lstrip("_")] = {}
+        with report.failures_as(report.problems):
+            section(report)
+    problems = list(dict.fromkeys(report.problems))
+    warnings = [each for each in dict.fromkeys(report.warnings) if each not in problems]
+    if args.json:
+        common.print_json({**report.facts, "warnings": warnings, "problems": problems})
+    else:
+        for title, facts in report.facts.items():
+            if facts:
+                print(
+                    f"{title.capitalize()}\n{common.table([['', *row] for row in facts.items()])}"
+                )
+        for label, messages in (("Warning", warnings), ("Problem", problems)):
+            for message in messages:
+                print(f"\n{label}: {message}")
+        if not problems:
+            print("\nNo problem found.")
+    return 1 if problems else 0
+
+
+class _Report:
+    """A problem stops calls from working. A warning may come to."""
+
+    def __init__(self) -> None:
+        self.facts: dict[str, dict[str, str]] = {}
+        self.section: dict[str, str] = {}
+        self.warnings: list[str] = []
+        self.problems: list[str] = []
+
+    @contextlib.contextmanager
+    def failures_as(self, messages: list[str]) -> Iterator[None]:
+        try:
+            yield
+        except (CakeJitError, OSError, ImportError) as error:
+            messages.append(str(error))
+
+    def needed_to_compile(self) -> contextlib.AbstractContextManager[None]:
+        """Whether its lack is a problem shows at the devices, whose programs may all be cached."""
+        return self.failures_as([] if settings.flag("CAKE_JIT_NO_COMPILE") else self.warnings)
+
+
+def _versions(report: _Report) -> None:
+    report.section.update(cake_jit=cake_jit.__version__, python=platform.python_version())
+    driver = host.driver_version()
+    report.section["driver"] = f"CUDA {host.dotted(driver)}" if driver else "none"
+    import torch
+    import tvm_ffi
+
+    report.section.update({"torch": torch.__version__, "tvm-ffi": tvm_ffi.__version__})
+
+
+def _variables(report: _Report) -> None:
+    for name in sorted(os.environ):
+        ours = name.startswith("CAKE_JIT_")
+        if (ours or name in ("CUDA_HOME", "CXX", "MAX_JOBS")) and (
+            value := settings.variable(name)
+        ):
+            report.section[name] = value
+            if ours and name not in _VARIABLES:
+                report.warnings.append(unknown("variable", name, _VARIABLES))
+
+
+def _compilers(report: _Report) -> None:
+    report.section.update({"C++": "none", "ninja": "none"})
+    with report.needed_to_compile():
+        cxx = compilers.find_host_compiler()
+        report.section["C++"] = f"{cxx.description} at {cxx.command[0]}"
+    with report.needed_to_compile():
+        report.section["ninja"] = compilers.find_ninja()
+    with report.needed_to_compile():
+        for number, (name, path) in enumerate(compilers.cuda_candidates(), 1):
+            try:
+                found = f"{compilers.probe_cuda(name, path).description} at {path}"
+            except ToolchainError as error:
+                found = str(error)
+            report.section[f"CUDA {number}"] = found
+    report.section["jobs"] = str(job_limit())
+
+
+def _caches(report: _Report) -> None:
+    for folder in folders.prebuilt_caches():
+        if not os.access(folder, os.R_OK | os.X_OK):
+            report.problems.append(f"CAKE_JIT_PREBUILT names {folder}, which cannot be read")
+    writable = folders.writable_cache()
+    for root in folders.search_path():
+        with report.failures_as(report.warnings):
+            count = sum(1 for _ in inventory.items(root))
+            if count or root == writable or root in folders.prebuilt_caches():
+                role = "builds go here" if root == writable else "searched"
+                report.section[str(root)] = f"{count} entries, {role}"
+    with report.needed_to_compile():
+        folders.usable_cache()
+
+
+def _routes(report: _Report) -> None:
+    report.section[str(settings.ROUTES)] = "shipped"
+    report.section.update(dict.fromkeys(map(str, current_table().user_files), "yours"))
+
+
+def _devices(report: _Report) -> None:
+    import torch
+
+    gpus = [
+        f"cuda:{index}"
+        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    ]
+    if host.driver_version() and not gpus:
+        report.warnings.append(
+            f"there is a CUDA driver, but torch {torch.__version__} sees no GPU; check "
+            "CUDA_VISIBLE_DEVICES, and that torch is a CUDA build that the driver supports"
+        )
+    forms = current_table().forms()
+    for device in [*gpus, "cpu"]:
+        name = host.cpu_name() if device == "cpu" else torch.cuda.get_device_name(device)
+        report.section[device] = name
+        with report.failures_as(report.problems):
+            arch = host.cpu_level() if device == "cpu" else target_of(device).arch
+            lacking = [form for form in forms if not is_supported(device, form)]
+            report.section[device] += f", {arch}: {len(forms) - len(lacking)} of {len(forms)} forms"
+            if lacking and (device in gpus or not gpus):
+                # An image may hold just the forms that its server uses.
+                partly = len(lacking) < len(forms)
+                messages = report.warnings if partly else report.problems
+                messages.append(str(is_supported(device, lacking).reason))

@@ -1,0 +1,83 @@
+"""`cake-jit prewarm`"""
+
+import argparse
+import dataclasses
+import itertools
+
+from cake_jit.cli import common
+from cake_jit.cli.progress import Progress
+from cake_jit.jit import arch as archs
+from cake_jit.jit import folders
+from cake_jit.jit.family import Value
+from cake_jit.routing.prewarm import prewarm_units
+from cake_jit.routing.selection import select, units_of
+from cake_jit.routing.table import current_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        required=True,
+        action="extend",
+        nargs="+",
+        metavar="LIST",
+        help="such as '9.0,10.0', sm_90a or cpu",
+    )
+    common.add_form(parser)
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="K=V",
+        help="set an option; with several values for one option, each is built",
+    )
+    parser.add_argument(
+        "--from",
+        dest="record",
+        action="append",
+        metavar="FILE",
+        help="build what this usage record (CAKE_JIT_RECORD) names; may be repeated",
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="build nothing; fail if any is missing"
+    )
+    parser.add_argument("-j", "--jobs", type=common.positive, metavar="N", help="compilers at once")
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    forms = args.form or "*"
+    variants = _variants(args.option, current_table().matching(forms))
+    uses = [use for options in variants for use in select(forms, args.record, options)]
+    units = units_of(uses, archs.parse_list(args.arch))
+    with Progress(len(units)) as progress:
+        if not args.check:
+            progress.say("building what is missing")
+        result = prewarm_units(
+            units,
+            args.check,
+            args.jobs,
+            lambda unit, built: progress.advance(f"built {unit}" if built else None),
+        )
+    if args.json:
+        common.print_json({"cache": folders.writable_cache(), **dataclasses.asdict(result)})
+    elif result.built:
+        print(
+            f"{len(result.built)} built in {folders.writable_cache()}, {len(result.cached)} cached"
+        )
+    else:
+        print(f"all {len(result.cached)} entries are cached")
+    return 0
+
+
+def _variants(assignments: list[str], forms: list[str]) -> list[dict[str, Value]]:
+    """Every combination of the values given."""
+    choices = [current_table().family_of(form).options for form in forms]
+    values: dict[str, list[Value]] = {}
+    for assignment in assignments:
+        name, equals, texts = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise ValueError(f"--option must be like dtype=bf16, got {assignment!r}")
+        owner = next((each for each in choices if name in each.by_name), choices[0])
+        values.setdefault(name, []).extend(owner.read(name, text) for text in texts.split(","))
+    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]

@@ -1,0 +1,69 @@
+"""Which programs a choice of forms, options and usage records stands for."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from cake_jit.errors import unknown
+from cake_jit.jit.family import Value
+from cake_jit.jit.inventory import Item
+from cake_jit.jit.program import HOST, Program, Unit, binding_of
+from cake_jit.routing.table import current_table
+from cake_jit.routing.usage import Use, read_uses
+
+Forms = str | Iterable[str]
+File = str | os.PathLike[str]
+Records = File | Iterable[File] | None
+
+
+def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[Use]:
+    """The lines of `record`, or else all forms, that match `forms`.
+
+    Each of `options` is set for the forms that have it.
+    """
+    table = current_table()
+    chosen = table.matching(forms)
+    uses = [Use(form, {}) for form in chosen]
+    if record is not None:
+        files = [
+            Path(each) for each in ([record] if isinstance(record, str | os.PathLike) else record)
+        ]
+        uses = [use for file in files for use in read_uses(file, table) if use.form in chosen]
+        if not uses:
+            raise ValueError(f"record {', '.join(map(str, files))} names none of the chosen forms")
+    if not uses:
+        raise ValueError("forms must name at least one form")
+
+    known = {use.form: table.family_of(use.form).options.by_name for use in uses}
+    for name in options:
+        if not any(name in names for names in known.values()):
+            raise ValueError(unknown("option", name, sorted(set().union(*known.values()))))
+    return [
+        Use(form, {**given, **{name: options[name] for name in options if name in known[form]}})
+        for form, given in uses
+    ]
+
+
+def programs_of(uses: Sequence[Use], arch: str) -> list[Program]:
+    """The program of every size route."""
+    table = current_table()
+    routes = (route for form, options in uses for route in table.spans(form, arch, options).routes)
+    return list({route.program.hash: route.program for route in routes}.values())
+
+
+def units_of(uses: Sequence[Use], archs: Iterable[str]) -> list[Unit]:
+    programs = [(arch, program) for arch in archs for program in programs_of(uses, arch)]
+    return list(dict.fromkeys(unit for arch, program in programs for unit in program.units(arch)))
+
+
+def is_routed(item: Item) -> bool:
+    """Whether some size of today's table leads to a cache entry."""
+    table, manifest = current_table(), item.manifest or {}
+    if item.arch == HOST:
+        families = {table.family_of(form) for form in table.forms()}
+        return any(binding_of(family).hash == item.hash for family in families)
+    try:
+        routes = table.spans(manifest["name"], item.arch, manifest["options"]).routes
+    except ValueError:  # its form or an option is no more
+        return False
+    return any(route.program.hash == item.hash for route in routes)

@@ -1,0 +1,88 @@
+"""Usage records: the forms and options that a run used, a line each.
+
+    # cake_jit usage record, version 1
+    gated_act.mxfp8_fwd_row dtype=bf16
+
+The first line is a comment, so files may be concatenated, and one without it is version 1.
+"""
+
+import contextlib
+import fcntl
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from cake_jit import settings, textfile
+from cake_jit.jit.family import Value, assignments
+from cake_jit.jit.program import Program
+from cake_jit.routing.table import Table
+from cake_jit.settings import log
+
+FORMAT_VERSION = 1
+
+_HEADER = re.compile(r"\s*cake_jit usage record, version (\d{1,9})")
+_noted: set[tuple[Path, str]] = set()
+
+
+class Use(NamedTuple):
+    form: str
+    options: Mapping[str, Value]
+
+
+def note(program: Program) -> None:
+    """Adds a program's form and options to `CAKE_JIT_RECORD`. A failure is only a warning."""
+    file = settings.path("CAKE_JIT_RECORD")
+    if file is None:
+        return
+    line = " ".join([program.form, *assignments(program.options)])
+    if (file, line) not in _noted:
+        _noted.add((file, line))
+        try:
+            _append_once(file, line)
+        except (OSError, ValueError) as error:
+            log.warning("cannot add %r to CAKE_JIT_RECORD=%s: %s", line, file, error)
+
+
+def read_uses(file: Path, table: Table) -> list[Use]:
+    where, uses = str(file), []
+    try:
+        for number, line in enumerate(textfile.read_text(file).split("\n"), 1):
+            where = f"{file}, line {number}"
+            uses += _parse(line, table)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    return uses
+
+
+def _parse(line: str, table: Table) -> list[Use]:
+    text, _, comment = line.partition("#")
+    if header := _HEADER.match(comment):
+        textfile.check_version(int(header[1]), FORMAT_VERSION)
+    words = "=".join(part.strip() for part in text.split("=")).replace(",", " ").split()
+    if not words:
+        return []
+    pairs = [word.partition("=") for word in words[1:]]
+    for name, equals, _ in pairs:
+        if not equals:
+            raise ValueError(f"expected NAME=VALUE after the form, got {name!r}")
+    if len({name for name, _, _ in pairs}) < len(pairs):
+        raise ValueError("an option is given twice; use a line for each value")
+    return [
+        Use(form, {name: table.family_of(form).options.read(name, text) for name, _, text in pairs})
+        for form in table.matching(words[0])
+    ]
+
+
+def _append_once(file: Path, line: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with open(file, "a+b", buffering=0) as stream:
+        with contextlib.suppress(OSError):  # without a lock, at worst a line is there twice
+            fcntl.flock(stream, fcntl.LOCK_EX)
+        stream.seek(0)
+        data = stream.read(textfile.MAX_BYTES)
+        text = textfile.decode(data)
+        if line.split() not in (each.partition("#")[0].split() for each in text.split("\n")):
+            header = "" if text else f"# cake_jit usage record, version {FORMAT_VERSION}"
+            start = "" if text.endswith("\n") else "\n"
+            stream.write(f"{header}{start}{line}\n".encode(textfile.encoding_of(data)))
