@@ -48,7 +48,7 @@ def kernels(device, args):
             }
             if sglang and not colwise:
                 calls["sglang"] = functools.partial(sglang, x)
-            if torchao:
+            if torchao and rows >= 128:  # each shape takes seconds to compile
                 torch.compiler.reset()
                 calls["torchao"] = functools.partial(torch.compile(torchao, dynamic=False), x)
             rounds = args.rounds * (8 if rows * k < 2**22 else 1)  # CUPTI ticks every 32 ns

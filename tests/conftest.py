@@ -1,9 +1,14 @@
 import os
+import shutil
 
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support")
+from cake_jit.jit import cache
+
+pytest.register_assert_rewrite("support", "processes")
+from processes import SpiedCompiler  # noqa: E402
+from support import FWD_ROW  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -37,3 +42,27 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture(scope="session")
+def only_the_binding(shared_cache, tmp_path_factory):
+    """A prebuilt cache that spares a test the slowest step."""
+    (entry,) = cache.obtain(FWD_ROW.program("cpu").units("cpu")[:1])
+    root = tmp_path_factory.mktemp("binding")
+    shutil.copytree(entry.folder, root.joinpath(*entry.folder.parts[-3:]))
+    return root
+
+
+@pytest.fixture
+def quick_cache(empty_cache, only_the_binding, monkeypatch):
+    """An empty cache that needs only kernels."""
+    monkeypatch.setenv("CAKE_JIT_PREBUILT", str(only_the_binding))
+    return empty_cache
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    spy = SpiedCompiler(tmp_path / "spy")
+    monkeypatch.setenv("CXX", spy.command)
+    yield spy
+    spy.release()

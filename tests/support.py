@@ -1,9 +1,6 @@
-"""Inputs, comparisons and processes that the tests share."""
+"""Forms, inputs and comparisons that the tests share."""
 
 import os
-import subprocess
-import sys
-import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -116,35 +113,6 @@ def bind_all(programs, device):
     target = target_of(device)
     cache.obtain(list({unit: None for program in programs for unit in program.units(target.arch)}))
     return [bind(program, target) for program in programs]
-
-
-def start(*command, env=None, **keywords):
-    """Starts a process with these variables added, and those that are None removed."""
-    merged = {**os.environ, **(env or {})}
-    merged = {name: str(value) for name, value in merged.items() if value is not None}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(list(map(str, command)), env=merged, **(pipes | keywords))
-
-
-def finish(process, status=0, timeout=300):
-    try:
-        stdout, stderr = process.communicate(timeout=timeout)
-    finally:
-        process.kill()
-    assert status is None or process.returncode == status, f"{stdout}\n{stderr}"
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
-
-
-def run(*command, status=0, **keywords):
-    return finish(start(*command, **keywords), status)
-
-
-def python(code, *arguments, **keywords):
-    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **keywords)
-
-
-def cli(*arguments, **keywords):
-    return run(sys.executable, "-m", "cake_jit", *arguments, **keywords)
 
 
 def needs(available, what):

@@ -5,7 +5,8 @@ import sys
 import zipfile
 
 import pytest
-from support import FWD_ROW, ROOT, python, run
+from processes import python, run
+from support import FWD_ROW, ROOT
 
 import cake_jit
 

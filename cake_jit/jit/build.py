@@ -100,7 +100,11 @@ class _Builder:
                 file = work / str(step) / "src" / name
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(data)
-        ninja.run(work, [self.recipes[unit].command for unit in units], self.jobs, finished)
+        try:
+            ninja.run(work, [self.recipes[unit].command for unit in units], self.jobs, finished)
+        except BuildError:
+            _raise_if_full(work)
+            raise
 
     def _report(self, unit: Unit, built: bool) -> None:
         if self.progress:
@@ -161,15 +165,20 @@ def _is_sound(folder: Path) -> bool:
     return True
 
 
+def _raise_if_full(folder: Path) -> None:
+    """On a full disk, the log that would say so is cut short too."""
+    if shutil.disk_usage(folder).free < 1 << 16:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
 def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) -> str:
+    _raise_if_full(folder)
     output = ""
     with contextlib.suppress(OSError):
         output = (folder / entry.LOG).read_text(errors="replace")
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     if status == 128 + signal.SIGKILL or "Killed signal" in output:
         cause = "the compiler was killed, probably for memory; free some, or lower MAX_JOBS"
-    elif shutil.disk_usage(folder).free < 1 << 16:
-        cause = f"the disk of {root} is full"
     else:
         cause = next(filter(_DIAGNOSTIC.search, lines), None) or "\n".join(lines[:3])
     kept = root / folders.LOGS / f"{unit.key}.log"

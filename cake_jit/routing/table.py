@@ -83,7 +83,10 @@ class Table:
     def matching(self, patterns: str | Iterable[str]) -> list[str]:
         """The forms that match globs. The family's name may be left out of one."""
         forms, chosen = self.forms(), set()
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+        for pattern in patterns if several else [patterns]:
+            if not isinstance(pattern, str):
+                raise TypeError(f"forms must be names or globs, got {pattern!r}")
             found = fnmatch.filter(forms, pattern) or fnmatch.filter(forms, f"*.{pattern}")
             if not found:
                 names = forms if "." in pattern else [form.partition(".")[2] for form in forms]

@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from support import FWD_ROW, cli
+from processes import cli
+from support import FWD_ROW
 
 import cake_jit
 from cake_jit.routing.devices import target_of

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from processes import python
 from support import (
     BWD_BOTH,
     FWD_BOTH,
@@ -16,7 +17,6 @@ from support import (
     every_form,
     normals,
     over,
-    python,
 )
 
 import cake_jit

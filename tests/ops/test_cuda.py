@@ -5,18 +5,8 @@ import sys
 
 import pytest
 import torch
-from support import (
-    BWD_BOTH,
-    FWD_BOTH,
-    FWD_ROW,
-    ROOT,
-    assert_same,
-    every_form,
-    needs,
-    normals,
-    python,
-    run,
-)
+from processes import python, run
+from support import BWD_BOTH, FWD_BOTH, FWD_ROW, ROOT, assert_same, every_form, needs, normals
 
 pytestmark = pytest.mark.gpu
 

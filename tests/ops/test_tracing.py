@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from processes import python
 from support import (
     BWD_BOTH,
     FWD_BOTH,
@@ -13,7 +14,6 @@ from support import (
     every_form,
     normals,
     over,
-    python,
 )
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode

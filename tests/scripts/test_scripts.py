@@ -7,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, needs, run
+from processes import run
+from support import ROOT, needs
 
 SCRIPTS = ROOT / "scripts"
 

@@ -1,0 +1,182 @@
+"""Finding compilers, and saying what is wrong with them or the driver."""
+
+import json
+import os
+import re
+import sys
+
+import pytest
+from processes import PREWARM_ONE, cli, entries, python, run, script
+from support import FIXTURES, needs
+
+from cake_jit import ToolchainError
+from cake_jit.jit import compilers
+from cake_jit.jit.jobs import job_limit
+
+PREWARM_GPU = ("prewarm", "--arch=8.9", "--form=mxfp8_fwd_row")
+
+
+@pytest.fixture(scope="module")
+def mock_driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source, library = FIXTURES / "mock_driver.cc", folder / "libcuda.so.1"
+    run("g++", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library)
+    return {"LD_LIBRARY_PATH": folder, "MOCK_CUDA_VERSION": 99000}
+
+
+@pytest.fixture
+def nvrtc():
+    found = [path for name, path in compilers.cuda_candidates() if name == "nvrtc"]
+    needs(found, "NVRTC")
+    return found[0]
+
+
+def test_prewarming_needs_no_torch_no_gpu_and_no_activated_environment(
+    quick_cache, mock_driver, nvrtc
+):
+    python(
+        """
+        import sys, cake_jit
+        assert cake_jit.prewarm("8.9", "mxfp8_fwd_row").built
+        assert not {"torch", "tvm_ffi"} & set(sys.modules)
+        """,
+        env={**mock_driver, "MOCK_FORBID_INIT": 1, "PATH": "/missing", "CUDA_HOME": None},
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "folder"),
+    [("CONDA_PREFIX", "lib"), ("CUDA_HOME", "lib64"), ("CAKE_JIT_NVRTC", "nvidia/cu13/lib")],
+)
+def test_nvrtc_is_found_in_each_layout(tmp_path, monkeypatch, nvrtc, variable, folder):
+    root = tmp_path / "with space$"
+    (root / folder).parent.mkdir(parents=True)
+    (root / folder).symlink_to(nvrtc.parent)
+    monkeypatch.setattr(
+        sys, "path", [each for each in sys.path if not os.path.isdir(f"{each}/nvidia")]
+    )
+    for name in ("CAKE_JIT_NVRTC", "CUDA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(root))
+    assert compilers.find_cuda_compiler("sm_90a").path == root / folder / nvrtc.name
+
+
+def test_nvcc_takes_over_from_an_nvrtc_that_does_not_run(tmp_path, monkeypatch):
+    needs(any(name == "nvcc" for name, _ in compilers.cuda_candidates()), "nvcc")
+    (tmp_path / "libnvrtc.so.13").write_text("not a library")
+    monkeypatch.setenv("CAKE_JIT_NVRTC", str(tmp_path))
+    assert compilers.find_cuda_compiler("sm_90a").name == "nvcc"
+
+
+def test_a_compiler_that_is_too_old(tmp_path, monkeypatch):
+    old = script(
+        tmp_path / "nvcc", "echo Cuda compilation tools, release 12.4, V12.4.131 compute_90"
+    )
+    monkeypatch.setattr(compilers, "cuda_candidates", lambda: [("nvcc", old)])
+    words = r"nvcc 12.4 at .* too old: sm_100a needs CUDA 12.8 or later\n.*pip install"
+    with pytest.raises(ToolchainError, match=words):
+        compilers.find_cuda_compiler("sm_100a")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "words"),
+    [
+        (PREWARM_ONE, {"PATH": "/missing"}, "no C\\+\\+17 compiler was found; install g"),
+        (PREWARM_ONE, {"CXX": "/missing/g++ -O2"}, "CXX=.* names no program"),
+        (PREWARM_ONE, {"CXX": "false"}, "does not run"),
+        (PREWARM_ONE, {"CXX": "g++ 'x"}, "cannot be split"),
+        (PREWARM_ONE, {"MAX_JOBS": "many"}, "MAX_JOBS must be a positive integer"),
+        (PREWARM_GPU, {"CAKE_JIT_COMPILER": "clang"}, "must be nvrtc or nvcc, got 'clang'"),
+        (PREWARM_GPU, {"CAKE_JIT_NVRTC": "/missing"}, "CAKE_JIT_NVRTC=/missing is not"),
+    ],
+)
+def test_a_bad_toolchain_is_named(quick_cache, arguments, env, words):
+    assert re.search(words, cli(*arguments, env=env, status=1).stderr)
+
+
+def test_a_driver_too_old_for_the_binary(quick_cache, mock_driver, nvrtc):
+    cli(*PREWARM_GPU)
+    major = json.loads((entries(quick_cache)[0] / "manifest.json").read_text())["needs"]["cuda"]
+    old = {**mock_driver, "MOCK_CUDA_VERSION": 11080}
+    passed_over = f"it needs a driver for CUDA {major}, and this one is for 11.8"
+    assert passed_over in cli(*PREWARM_GPU, "--check", env=old, status=1).stderr
+    message = python("import cake_jit; cake_jit.prewarm('8.9')", env=old, status=1).stderr
+    assert re.search("ToolchainError.*\n.* this one is for 11.8; upgrade the driver", message)
+
+
+def test_naming_an_older_compiler_adds_builds_for_older_drivers(quick_cache, tmp_path):
+    real = [path for name, path in compilers.cuda_candidates() if name == "nvcc"]
+    needs(real, "nvcc")
+    script(
+        tmp_path / "bin/nvcc",
+        f'[ "$1" != --version ] || exec echo release 12.8; exec {real[0]} "$@"',
+    )
+    cli(*PREWARM_GPU)
+    before = len(entries(quick_cache))
+    if '"cuda": "12"' in (entries(quick_cache)[0] / "manifest.json").read_text():
+        pytest.skip("the default compiler is already CUDA 12")
+    cli(*PREWARM_GPU, env={"CUDA_HOME": tmp_path, "CAKE_JIT_COMPILER": "nvcc"})
+    assert len(entries(quick_cache)) == 2 * before
+
+
+def test_each_tensors_device_gets_its_own_architecture_and_context(quick_cache, mock_driver, nvrtc):
+    """Two different GPUs, behind a mock driver."""
+    code = """
+        import ctypes, os, pytest, torch, tvm_ffi, cake_jit
+        from cake_jit.reference import silu_and_mul_mxfp8_quantize
+
+        torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
+        torch.cuda.get_device_capability = [(8, 0), (9, 0)].__getitem__
+
+        def on(index, tensor):
+            capsule = torch.utils.dlpack.to_dlpack(tensor)
+            pointer = ctypes.pythonapi.PyCapsule_GetPointer
+            pointer.restype, pointer.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+            (ctypes.c_int * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = 2, index
+            return tvm_ffi.from_dlpack(capsule)
+
+        x = torch.ones(128, 512).bfloat16()
+        tensors = [x, *silu_and_mul_mxfp8_quantize(x)]
+        driver, current = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        driver.cuCtxPushCurrent_v2(ctypes.c_long(1))  # device 0
+        for index in (0, 1):
+            binding = cake_jit.load("gated_act.mxfp8_fwd_row", index, 1)
+            binding(*(on(index, tensor) for tensor in tensors))
+        with pytest.raises(ValueError, match="gated_input must be on cuda:1, got cuda:0"):
+            binding(on(0, x), *(on(1, tensor) for tensor in tensors[1:]))
+        os.environ["MOCK_FAIL_LAUNCH"] = "1"
+        with pytest.raises(cake_jit.CakeJitError, match="cuLaunchKernel .* 700: a mock failure"):
+            binding(*(on(1, tensor) for tensor in tensors))
+        assert driver.cuCtxGetDevice(ctypes.byref(current)) == 0 and current.value == 0
+    """
+    launches = python(code, env=mock_driver).stdout.splitlines()
+    assert launches == [f"gated_act_mxfp8_whole on device {index}" for index in (0, 1, 1)]
+    assert {folder.parts[-3] for folder in entries(quick_cache)} == {"sm_80", "sm_90a"}
+
+
+GIB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("files", "jobs"),
+    [
+        ({}, 64),
+        ({"proc/meminfo": "MemTotal: 99999999 kB\nMemAvailable: 2097152 kB"}, 4),
+        ({"pod/app/cpu.max": "250000 100000"}, 3),
+        ({"pod/app/cpu.max": "max 100000", "pod/cpu.max": "500000 100000"}, 5),
+        ({"memory.max": 4 * GIB, "memory.stat": f"anon {GIB}\nfile {3 * GIB}"}, 6),
+        ({"memory.max": 1000}, 1),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": 200000, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 2),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": -1, "cpu,cpuacct/cpu.cfs_period_us": 100000}, 64),
+        ({"memory/old/memory.limit_in_bytes": GIB}, 2),
+    ],
+)
+def test_jobs_are_bounded_by_cgroups_and_memory(tmp_path, monkeypatch, files, jobs):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setenv("MAX_JOBS", "100")
+    files = files | {"proc/self/cgroup": "4:cpu,cpuacct:/old\n3:memory:/old\n0::/pod/app\n"}
+    for name, text in files.items():
+        file = tmp_path / (name if name.startswith("proc") else f"sys/fs/cgroup/{name}")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(str(text))
+    assert job_limit(tmp_path) == jobs

@@ -1,0 +1,101 @@
+"""Real processes, and a real compiler that a test can watch and hold up."""
+
+import os
+import shlex
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+CLI = (sys.executable, "-m", "cake_jit")
+PREWARM_ONE = ("prewarm", "--arch=cpu", "--form=mxfp8_fwd_row")
+# silu(32) * 32 is 1024.
+ONE_CALL = """
+import torch, cake_jit
+q = cake_jit.silu_and_mul_mxfp8_quantize(torch.full((1, 64), 32.0).bfloat16())
+assert cake_jit.dequantize(q.row_output, q.row_scales).unique().tolist() == [1024]
+"""
+
+
+def start(*command, env=None, **keywords):
+    """Starts a process with these variables added, and those that are None removed."""
+    merged = {**os.environ, **(env or {})}
+    merged = {name: str(value) for name, value in merged.items() if value is not None}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(list(map(str, command)), env=merged, **(pipes | keywords))
+
+
+def finish(process, status=0, timeout=300):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert status is None or process.returncode == status, f"{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(*command, status=0, **keywords):
+    return finish(start(*command, **keywords), status)
+
+
+def python(code, *arguments, **keywords):
+    return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **keywords)
+
+
+def cli(*arguments, **keywords):
+    return run(*CLI, *arguments, **keywords)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def entries(cache, arch="*"):
+    return sorted(file.parent for file in Path(cache).glob(f"{arch}/*/*/manifest.json"))
+
+
+def script(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{textwrap.dedent(text)}\n")
+    path.chmod(0o755)
+    return path
+
+
+class SpiedCompiler:
+    """g++ behind a launcher that notes each compile, and waits while it is held."""
+
+    def __init__(self, folder):
+        self.folder, quoted = folder, shlex.quote(str(folder))
+        launcher = f"""
+            case "$*" in *--version*) exec "$@" ;; esac
+            echo $$ >> {quoted}/compiles
+            while [ -e {quoted}/hold ]; do sleep 0.02; done
+            [ ! -e {quoted}/first ] || . {quoted}/first
+            exec "$@"
+        """
+        self.command = shlex.join([str(script(folder / "launcher", launcher)), "g++"])
+        (folder / "compiles").touch()
+
+    @property
+    def pids(self):
+        return (self.folder / "compiles").read_text().split()
+
+    def hold(self):
+        (self.folder / "hold").touch()
+
+    def release(self):
+        (self.folder / "hold").unlink(missing_ok=True)
+
+    def first_run(self, shell_text):
+        (self.folder / "first").write_text(shell_text)
