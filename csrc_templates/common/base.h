@@ -40,11 +40,6 @@ CAKE_INLINE constexpr T round_up(T a, U b) {
 
 CAKE_INLINE constexpr bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)) == 0; }
 
-// Compares a string option or param at compile time.
-CAKE_INLINE constexpr bool same(const char* a, const char* b) {
-  return *a == *b && (*a == '\0' || same(a + 1, b + 1));
-}
-
 #ifdef __CUDACC__
 CAKE_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 CAKE_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
@@ -80,8 +75,7 @@ struct BlockShape {
 };
 
 #ifdef __CUDACC__
-// Instantiating this puts the block's shape in the compiler's report, where `cake-jit show` reads
-// it.
+// An instance puts the block's shape in the compiler's report, for `cake-jit show` to read.
 template <int kThreads, int kSharedBytes>
 __global__ void declare_block() {}
 #endif
@@ -99,7 +93,7 @@ struct Grid {
   }
 
 #ifdef __CUDACC__
-  // Reading gridDim is a constant-cache miss, which shows in the time of the smallest calls.
+  // Only kAny looks at z, since even that shows in the time of the smallest calls.
   static CAKE_DEVICE u32 band_index(Fit fit) {
     return fit == Fit::kAny ? blockIdx.z * gridDim.y + blockIdx.y : blockIdx.y;
   }

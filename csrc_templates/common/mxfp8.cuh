@@ -54,8 +54,8 @@ struct TileWriter {
   static constexpr int kBlocks = ceil_div(kCols, kBlock), kScales = kRows * kBlocks;
 
   u8* codes;
-  u32 width;
   SwizzledScales scales;
+  u32 width;
   u32 top, left;             // where the tile starts
   int live_rows, live_cols;  // how far the data goes from there
   u8* gathered;              // kScales bytes of shared memory

@@ -24,6 +24,28 @@ CAKE_DEVICE float fma_saturated(float a, float b, float c) {  // clamps to [0, 1
   return a;
 }
 
+// Two floats in a 64-bit register. The arithmetic is from sm_100.
+CAKE_DEVICE u64 pack(float low, float high) {
+  u64 pair;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+CAKE_DEVICE u64 multiply_f32x2(u64 a, u64 b) {
+  asm("mul.rn.f32x2 %0, %0, %1;" : "+l"(a) : "l"(b));
+  return a;
+}
+
+CAKE_DEVICE u64 subtract_f32x2(u64 a, u64 b) {
+  asm("sub.rn.f32x2 %0, %0, %1;" : "+l"(a) : "l"(b));
+  return a;
+}
+
+CAKE_DEVICE u64 multiply_add_f32x2(u64 a, u64 b, u64 c) {
+  asm("fma.rn.f32x2 %0, %0, %1, %2;" : "+l"(a) : "l"(b), "l"(c));
+  return a;
+}
+
 CAKE_DEVICE float low(bf16x2 pair) { return float_from(pair << 16); }
 CAKE_DEVICE float high(bf16x2 pair) { return float_from(pair & 0xFFFF0000); }
 CAKE_DEVICE bf16x2 swap_halves(bf16x2 pair) { return __byte_perm(pair, 0, 0x1032); }
@@ -57,12 +79,21 @@ CAKE_DEVICE bf16x2 max_magnitude(bf16x2 a, bf16x2 b) {
 // Four codes, the first in the lowest byte. From sm_89.
 CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
   u32 codes;
+#if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1301
+  asm("{ .reg .b16 first, second;\n"
+      "cvt.rn.satfinite.e4m3x2.bf16x2 first, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.bf16x2 second, %2;\n"
+      "mov.b32 %0, {first, second}; }"
+      : "=r"(codes)
+      : "r"(first), "r"(second));
+#else
   asm("{ .reg .b16 first, second;\n"
       "cvt.rn.satfinite.e4m3x2.f32 first, %2, %1;\n"
       "cvt.rn.satfinite.e4m3x2.f32 second, %4, %3;\n"
       "mov.b32 %0, {first, second}; }"
       : "=r"(codes)
       : "f"(low(first)), "f"(high(first)), "f"(low(second)), "f"(high(second)));
+#endif
   return codes;
 }
 

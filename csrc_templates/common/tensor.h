@@ -13,6 +13,7 @@
 
 namespace cake {
 
+constexpr DLDataType kFloat32{kDLFloat, 32, 1};
 constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
 constexpr DLDataType kE8M0{kDLFloat8_e8m0fnu, 8, 1};

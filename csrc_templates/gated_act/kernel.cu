@@ -1,4 +1,5 @@
 // Fused SwiGLU + MXFP8 quantization, forward and backward, with one tile a CTA.
+#include "common/float_pair.cuh"
 #include "common/global_memory.cuh"
 #include "common/mxfp8.cuh"
 #include "common/transposer.cuh"
@@ -32,28 +33,25 @@ struct Results {
 };
 
 // 1 / (1 + 2^t), correctly rounded, with no branch for very negative gates.
-CAKE_DEVICE float sigmoid(float gate) {
-  const float d = 1.0f + ptx::exp2_approx(gate * kMinusLog2E);
+CAKE_DEVICE FloatPair sigmoid(FloatPair gate) {
+  const FloatPair minus_d = -1.0f - (gate * kMinusLog2E).map(ptx::exp2_approx);
   // The factors keep the estimate out of the range that the instruction flushes to zero.
-  const float estimate = 0.25f * ptx::reciprocal_approx(0.25f * d);
+  const FloatPair estimate = 0.25f * (-0.25f * minus_d).map(ptx::reciprocal_approx);
   // One Newton step. An infinite d makes it NaN, which saturates to the right answer, 0.
-  return ptx::fma_saturated(estimate, fused_multiply_add(-d, estimate, 1.0f), estimate);
+  const FloatPair error = fused_multiply_add(minus_d, estimate, 1.0f);
+  return {ptx::fma_saturated(estimate.low, error.low, estimate.low),
+          ptx::fma_saturated(estimate.high, error.high, estimate.high)};
 }
 
 CAKE_DEVICE Results activate(const Inputs& in) {
   Results out;
 #pragma unroll
   for (int i = 0; i < kChunkWords; ++i) {
-    const auto compute = [&](auto half) {
-      const float gate = half(in.gate.word[i]);
-      return swiglu<config::backward>(gate, sigmoid(gate), half(in.up.word[i]),
-                                      half(in.grad.word[i]));
-    };
-    const Parts low = compute(ptx::low), high = compute(ptx::high);
+    const FloatPair gate = FloatPair::widen(in.gate.word[i]);
+    const FloatPair up = FloatPair::widen(in.up.word[i]), grad = FloatPair::widen(in.grad.word[i]);
+    const Parts<FloatPair> parts = swiglu<config::backward>(gate, sigmoid(gate), up, grad);
 #pragma unroll
-    for (int p = 0; p < kParts; ++p) {
-      out.part[p].word[i] = ptx::round_to_bf16x2(low.value[p], high.value[p]);
-    }
+    for (int p = 0; p < kParts; ++p) out.part[p].word[i] = parts.value[p].round_to_bf16();
   }
   return out;
 }
@@ -67,8 +65,9 @@ class Cta {
     const u32 chunk = threadIdx.x % kThreadsAcross, first_row = threadIdx.x / kThreadsAcross;
     Inputs inputs[kPasses];
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i)
+    for (int i = 0; i < kPasses; ++i) {
       inputs[i] = load(first_row + i * kThreadsDown, chunk * kChunkCols);
+    }
 
     // This runs while the loads are in flight. Whole tiles have no padding, but without the branch
     // ptxas would delay later passes' loads to save registers.
@@ -107,9 +106,8 @@ class Cta {
             config::backward ? read(args_.grad.at(row, col)) : Chunk{}};
   }
 
-  // Lines marked evict-first leave the L2 to the outputs, which then need not reach memory before
-  // the next kernel reads them. But an L2 full of dirty lines slows the stream, so only its end is
-  // marked.
+  // Evict-first lines leave the L2 to the outputs, which then need not reach memory during the
+  // call. But an L2 full of dirty lines slows the stream, so only the input's end is marked.
   CAKE_DEVICE Chunk read(const u16* values) const {
     constexpr u64 kBytes = u64(config::evict_first_mib) << 20;
     if constexpr (kBytes == 0) {
@@ -159,14 +157,16 @@ class Cta {
 
   CAKE_DEVICE RowWriter row_writer(u32 part) const {
     __shared__ u8 gathered[kParts][RowWriter::kScales];
-    return {args_.rowwise.codes,       width_,     row_scales(), top_,
-            part * args_.cols + left_, live_rows_, live_cols_,   gathered[part]};
+    const u32 left = part * args_.cols + left_;
+    return {args_.rowwise.codes, row_scales(), width_,        top_, left,
+            live_rows_,          live_cols_,   gathered[part]};
   }
 
   CAKE_DEVICE ColumnWriter col_writer(u32 part) const {
     __shared__ u8 gathered[kParts][ColumnWriter::kScales];
-    return {args_.colwise.codes, args_.rows, col_scales(),  part * args_.cols + left_, top_,
-            live_cols_,          live_rows_, gathered[part]};
+    const u32 left = part * args_.cols + left_;
+    return {args_.colwise.codes, col_scales(), args_.rows,    left, top_,
+            live_cols_,          live_rows_,   gathered[part]};
   }
 
   CAKE_DEVICE mxfp8::SwizzledScales row_scales() const {

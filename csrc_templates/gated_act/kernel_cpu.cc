@@ -47,7 +47,7 @@ void activate(const Args& args, i64 row, i64 col, int count, u16* __restrict out
 #pragma GCC unroll 8
   for (int i = 0; i < count; ++i) s[i] = sigmoid.of[gate[i]];
   for (int i = 0; i < count; ++i) {
-    const Parts parts =
+    const Parts<float> parts =
         swiglu<config::backward>(widen(gate[i]), s[i], widen(up[i]), widen(grad[i]));
     for (int part = 0; part < kParts; ++part) {
       out[part * kSize + i] = round_to_bf16(parts.value[part]);

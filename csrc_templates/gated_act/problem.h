@@ -15,8 +15,7 @@ struct Input {
 };
 
 // The result has `parts` of `rows` x `cols` side by side: the activation, or the gradients of gate
-// and of up.
-// What the forward row form reads comes first, to share one line of the constant cache.
+// and of up. What the forward row form reads comes first, to share one line of the constant cache.
 struct Args {
   u32 rows, cols;
   Input gated;  // `cols` of gate, then `cols` of up

@@ -7,17 +7,18 @@ namespace cake::gated_act {
 
 constexpr float kMinusLog2E = -1.4426950408889634f;
 
-// One element's results before rounding: the activation, or the gradients of gate and of up.
+// Results before rounding: the activation, or the gradients of gate and of up.
+template <class Real>
 struct Parts {
-  float value[2];
+  Real value[2];
 };
 
 // `s` is sigmoid(gate), which each device computes in its own way.
-template <bool kBackward>
-CAKE_KERNEL_INLINE Parts swiglu(float gate, float s, float up, float grad) {
-  const float act = gate * s;
+template <bool kBackward, class Real>
+CAKE_KERNEL_INLINE Parts<Real> swiglu(Real gate, Real s, Real up, Real grad) {
+  const Real act = gate * s;
   if constexpr (kBackward) {
-    const float slope = fused_multiply_add(act, 1.0f - s, s);
+    const Real slope = fused_multiply_add(act, 1.0f - s, s);
     return {{slope * grad * up, act * grad}};
   } else {
     return {{act * up}};
