@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
     from cake_jit.routing.support import Support, is_supported
     from cake_jit.routing.table import Route, route
+    from cake_jit.tuning.workload import Workload
 
 __all__ = [
     "BuildError",
@@ -35,6 +36,7 @@ __all__ = [
     "RouteError",
     "Support",
     "ToolchainError",
+    "Workload",
     "dequantize",
     "is_supported",
     "load",
@@ -62,6 +64,7 @@ _MODULE_OF = {
     "Support": "routing.support",
     "is_supported": "routing.support",
     "Route": "routing.table",
+    "Workload": "tuning.workload",
     "route": "routing.table",
 }
 

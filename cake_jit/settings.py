@@ -25,6 +25,14 @@ def path(name: str) -> Path | None:
     return _absolute(value) if value else None
 
 
+def user_path(xdg_variable: str, default: str, name: str) -> Path | None:
+    """`name` in one of the XDG base folders. None for a user with no home folder."""
+    base = variable(xdg_variable) or ""
+    if not os.path.isabs(base):
+        base = os.path.expanduser(default)
+    return Path(base, name) if os.path.isabs(base) else None
+
+
 def split_paths(value: str | None) -> list[Path]:
     """Splits a variable that is separated like `PATH`."""
     return [_absolute(part) for part in (value or "").split(os.pathsep) if part]

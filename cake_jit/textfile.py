@@ -1,6 +1,7 @@
-"""Reads the text files that people edit, however their editor saved them."""
+"""Reads and rewrites the text files that people edit, however their editor saved them."""
 
 import codecs
+import os
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -31,23 +32,44 @@ def decode(data: bytes) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """Raises `ValueError`, without the path, for any file that cannot be read."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as error:
         raise ValueError(f"cannot be read: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"is larger than the limit of {MAX_BYTES >> 20} MiB")
+    if len(data) > limit:
+        raise ValueError(f"is larger than the limit of {limit >> 20} MiB")
     return decode(data)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Writes atomically. An existing file keeps its encoding, newlines, mode and any link to it."""
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    old = path.read_bytes() if path.exists() else b""
+    encoding = encoding_of(old)
+    before = old.decode(encoding, errors="replace")
+    text = text.replace("\n", "\r\n") if "\r\n" in before else text
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("xb") as file:
+            file.write(("\ufeff" * before.startswith("\ufeff") + text).encode(encoding))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            draft.chmod(path.stat().st_mode & 0o7777)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
     """Parses a document that states its format's `version`."""
     too_deep = f"nests deeper than the limit of {MAX_NESTING} levels"
     try:
-        document = tomllib.loads(text)
+        document = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # pasted from a page
     except RecursionError:
         raise ValueError(too_deep) from None
     level: list[Any] = [document]
@@ -56,7 +78,9 @@ def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
         level = [child for each in children for child in each if isinstance(child, dict | list)]
     if level:
         raise ValueError(too_deep)
-    check_version(document.get("version"), newest_version)
+    version = document.get("version")
+    quoted = isinstance(version, str) and version.isdecimal()
+    check_version(int(str(version)) if quoted else version, newest_version)
     return document
 
 

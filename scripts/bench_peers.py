@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import peers
 import torch
@@ -16,7 +17,9 @@ import cake_jit
 from cake_jit.cli.common import shape
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.table import current_table
-from cake_jit.tuning import bench, gated_act, timer
+from cake_jit.tuning import bench, gated_act, ledger, timer
+
+PEERS = ["SGLang", "torchao compiled"]
 
 
 def row(*cells):
@@ -34,32 +37,30 @@ def normal(rows, k, device):
 
 
 def kernels(device, args):
-    heading(
-        "Microseconds a call", "Form", "M x K", "cake_jit", "Floor", "SGLang", "torchao compiled"
-    )
-    sglang = peers.sglang() if device.type == "cuda" else None
+    heading("Microseconds a call", "Form", "M x K", "cake_jit", "Floor", *PEERS)
     for sides, colwise in (("row", False), ("both", True)):
-        for rows, k in args.shape or gated_act.shapes(f"fwd_{sides}", device):
-            x, torchao = normal(rows, k, device), peers.torchao(colwise)
-            ours = functools.partial(cake_jit.silu_and_mul_mxfp8_quantize, x, colwise=colwise)
-            calls = {
-                "ours": ours,
-                "floor": timer.copy_of(sum(t.nbytes for t in (x, *ours())), device),
-            }
-            if sglang and not colwise:
-                calls["sglang"] = functools.partial(sglang, x)
-            if torchao and rows >= 128:  # each shape takes seconds to compile
+        subject = bench.subject_of(f"gated_act.mxfp8_fwd_{sides}", device)
+        for rows, k in args.shape or subject.shapes():
+            workload, calls = subject.workload((rows, k)), {}
+            if device.type == "cuda" and not colwise and (sglang := peers.sglang()):
+                calls[PEERS[0]] = functools.partial(sglang, *workload.inputs)
+            if rows >= 128 and (torchao := peers.torchao(colwise)):  # each takes seconds to compile
                 torch.compiler.reset()
-                calls["torchao"] = functools.partial(torch.compile(torchao, dynamic=False), x)
+                calls[PEERS[1]] = functools.partial(
+                    torch.compile(torchao, dynamic=False), *workload.inputs
+                )
             rounds = args.rounds * (8 if rows * k < 2**22 else 1)  # CUPTI ticks every 32 ns
-            timings = dict(
-                zip(calls, timer.time_calls([*calls.values()], device, rounds), strict=True)
-            )
-            times = {name: f"{timing.microseconds:.2f}" for name, timing in timings.items()}
+            results = bench.bench(subject, (rows, k), rounds, workload, calls)
+            if args.ledger:
+                ledger.append(args.ledger, results)
+            times = {each.implementation: f"{each.microseconds:.2f}" for each in results}
+            floor = f"{results[0].floor_microseconds:.2f}"
             row(
                 f"fwd {sides}",
                 f"{rows} x {k}",
-                *(times.get(n, "") for n in ("ours", "floor", "sglang", "torchao")),
+                times[ledger.OURS],
+                floor,
+                *(times.get(n, "") for n in PEERS),
             )
 
 
@@ -123,7 +124,7 @@ def first(device, args):
             caches = ("CAKE_JIT_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
             environment = {**os.environ, **dict.fromkeys(caches, folder), "CAKE_JIT_PREBUILT": ""}
             command = [sys.executable, __file__, "--device", str(device), "--first-call", name]
-            for state in ("empty", "warm"):
+            for state in ("empty", "warm") if name == "cake_jit" else ("empty",):
                 seconds = float(subprocess.check_output(command, env=environment).split()[-1])
                 row(f"{name}, {state} cache", f"{seconds:.3f}")
 
@@ -144,6 +145,7 @@ def main():
     parser.add_argument("--shape", action="append", type=shape, metavar="MxK")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--ledger", type=Path, help="add the kernels' times to this file")
     parser.add_argument("--first-call", help=argparse.SUPPRESS)
     args = parser.parse_args()
     device = torch.empty(1, device=args.device).device

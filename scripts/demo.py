@@ -56,7 +56,7 @@ def show(device, shape):
         pairs = zip(call(cake_jit, form, x, grad), call(reference, form, x, grad), strict=True)
         equal = all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in pairs)
         all_equal &= equal
-        speed = bench.bench(form, shape, device, rounds=11)
+        (speed,) = bench.bench(bench.subject_of(form, device), shape, rounds=11)
         cells = [f"{built:.2f}", f"{hit * 1000:.1f}", "equal" if equal else "DIFFER"]
         cells += [f"{speed.microseconds:.1f}", f"{speed.gigabytes_per_second:.0f}"]
         print(ROW.format(form, routes[form].program.hash, *cells, f"{speed.share_of_floor:.0%}"))

@@ -27,6 +27,7 @@ def shared_cache(tmp_path_factory):
         for name in ("PREBUILT", "NO_COMPILE", "RECORD", "ROUTES", "LOG"):
             patch.delenv(f"CAKE_JIT_{name}", raising=False)
         patch.setenv("CAKE_JIT_CACHE_DIR", str(folder))
+        patch.setenv("CAKE_JIT_LEDGER", str(base / "ledger.jsonl"))
         yield folder
 
 

@@ -17,7 +17,10 @@ _COMMANDS = {
     "prewarm": "build programs into the cache, with no need of a GPU",
     "cache": "inspect and trim the cache",
     "show": "describe a program: its sources, flags and resources",
+    "routes": "list, explain, check and add route records",
     "bench": "time the routed programs against a copy of the same bytes",
+    "tune": "find the fastest programs on this machine and write their records",
+    "report": "make an HTML page from ledgers of measurements",
 }
 
 

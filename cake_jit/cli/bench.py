@@ -1,71 +1,95 @@
 """`cake-jit bench`"""
 
 import argparse
-import dataclasses
-import re
+from pathlib import Path
+from typing import Any
 
-from cake_jit.cli import common
+from cake_jit.cli import common, measuring
 from cake_jit.errors import CakeJitError
-from cake_jit.routing.devices import target_of
 from cake_jit.routing.table import current_table
+from cake_jit.tuning import ledger
+from cake_jit.tuning.ledger import Measurement
 
-_ROW = "{:<26} {:>14} {:>11} {:>7} {:>8} {:>11} {:>9}"
+_ROW = "{:<26} {:>12} {:>11} {:>7} {:>8} {:>11} {:>9} {}"
+_COLUMNS = ["form", "shape", "time (us)", "spread", "GB/s", "floor (us)", "of floor", ""]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    common.add_form(parser)
-    parser.add_argument(
-        "--shape",
-        action="append",
-        type=common.shape,
-        metavar="MxK",
-        help="may be repeated (default: each form's own list)",
-    )
-    parser.add_argument("--device", help="cpu or cuda:N (default: the GPU if there is one)")
+    measuring.add_arguments(parser)
     parser.add_argument("--rounds", type=common.positive, default=25, help="default: 25")
+    parser.add_argument(
+        "--against", type=Path, metavar="FILE", help="fail on a regression from this ledger"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=common.positive,
+        default=5,
+        metavar="PERCENT",
+        help="how much slower is a regression, if the earlier spread is less (default: 5)",
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    forms = current_table().matching(args.form or "*")
-
-    import torch
+    earlier = ledger.standings(ledger.read(args.against)) if args.against else []
+    baseline = {each.record.contest: each.of(ledger.OURS) for each in earlier}
+    subjects = measuring.subjects(args, current_table())
 
     from cake_jit.tuning import bench, timer
-    from cake_jit.tuning.workload import workloads_of
+    from cake_jit.tuning.workload import spell_shape
 
-    name = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    arch, device = target_of(name).arch, torch.device(name)
-    about = {"hardware": bench.hardware(device), "arch": arch, "method": timer.method(device)}
+    def show(*cells: str) -> None:
+        if not args.json:
+            print(_ROW.format(*cells).rstrip(), flush=True)
+
+    hardware = bench.hardware(subjects[0].device)
     if not args.json:
-        print("{hardware}, {arch}: {method}".format(**about))
-        print(_ROW.format("form", "shape", "time (us)", "spread", "GB/s", "floor (us)", "of floor"))
-
+        print(f"{hardware}: {timer.method(subjects[0].device)}")
+    show(*_COLUMNS)
     results, skipped = [], []
-    for form in forms:
-        for shape in args.shape or workloads_of(form).shapes(form, device):
-            label = " x ".join(map(str, shape))
+    for subject in subjects:
+        for shape in args.shape or subject.shapes():
             try:
-                result = bench.bench(form, shape, device, args.rounds)
+                (result,) = bench.bench(subject, shape, args.rounds)
             except RuntimeError as error:
-                # On the CPU, torch has no exception of its own for this.
-                if not re.search("out of memory|allocate memory|overflow", str(error)):
+                if not bench.is_out_of_memory(error):
                     raise
                 if args.shape:
-                    raise CakeJitError(f"{form} at {label} does not fit in memory") from None
-                skipped.append({"form": form, "shape": shape})
-                cells = ["no memory", *[""] * 4]
-            else:
-                results.append(dataclasses.asdict(result))
-                cells = [
-                    f"{result.microseconds:.2f}",
-                    f"{result.spread:.1%}",
-                    f"{result.gigabytes_per_second:.1f}",
-                    f"{result.floor_microseconds:.2f}",
-                    f"{result.share_of_floor:.1%}",
-                ]
-            if not args.json:
-                print(_ROW.format(form, label, *cells), flush=True)
+                    raise CakeJitError(f"{spell_shape(shape)} does not fit in memory") from None
+                skipped.append({"operation": subject.form, "workload": spell_shape(shape)})
+                show(subject.form, spell_shape(shape), "no memory", *[""] * 5)
+                continue
+            measuring.save(args, [result])
+            comparison = _compare(result, baseline.get(result.contest), args.tolerance / 100)
+            results.append(result.to_json() | comparison)
+            show(*_cells(result, comparison))
+
+    if args.against and not any("change" in each for each in results):
+        raise CakeJitError(f"{args.against} has no measurement of these workloads on {hardware}")
+    regressions = sum(each.get("regression", False) for each in results)
     if args.json:
-        common.print_json({**about, "results": results, "skipped": skipped})
-    return 0
+        common.print_json({"results": results, "skipped": skipped, "regressions": regressions})
+    elif args.against:
+        print(f"regressions against {args.against}: {regressions}")
+    return 1 if regressions else 0
+
+
+def _compare(new: Measurement, old: Measurement | None, tolerance: float) -> dict[str, Any]:
+    if old is None:
+        return {}
+    change = new.microseconds / old.microseconds - 1
+    return {"change": change, "regression": change > max(tolerance, old.spread)}
+
+
+def _cells(result: Measurement, comparison: dict[str, Any]) -> list[str]:
+    verdict = " REGRESSION" if comparison.get("regression") else ""
+    return [
+        result.operation,
+        result.workload,
+        f"{result.microseconds:.2f}",
+        f"{result.spread:.1%}",
+        f"{result.gigabytes_per_second:.1f}",
+        f"{result.floor_microseconds:.2f}",
+        f"{result.share_of_floor:.1%}",
+        f"{comparison['change']:+.1%}{verdict}" if comparison else "",
+    ]

@@ -1,9 +1,16 @@
 """Arguments and output that several commands share."""
 
 import argparse
+import itertools
 import json
+import os
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
+
+from cake_jit.jit.family import Choices, Value
+from cake_jit.routing.table import Table, is_shipped, user_paths
 
 
 def positive(text: str) -> int:
@@ -26,6 +33,65 @@ def add_form(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="forms to take, such as '*fwd*'; may be repeated (default: all)",
     )
+
+
+def add_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="K=V",
+        help="set an option; may be repeated",
+    )
+
+
+def add_route_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--file",
+        type=Path,
+        help="the route file to write (default: the first of CAKE_JIT_ROUTES, or a new one here)",
+    )
+
+
+def hint_to_use(file: Path) -> str:
+    if is_shipped(file) or any(
+        path.resolve() in (file.resolve(), file.parent.resolve()) for path in user_paths()
+    ):
+        return ""
+    paths = os.pathsep.join(map(str, [file, *user_paths()]))
+    return f"\nTo use it: export CAKE_JIT_ROUTES={shlex.quote(paths)}"
+
+
+def one_form(table: Table, pattern: str) -> str:
+    first, *others = table.matching(pattern)
+    if others:
+        raise ValueError(f"--form must name one form, but {pattern!r} matches {1 + len(others)}")
+    return first
+
+
+def read_values(assignments: Sequence[str], choices: Choices) -> dict[str, Value]:
+    pairs = list(map(_split, assignments))
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(f"each {choices.kind} must be given once, got {' '.join(assignments)}")
+    return {name: choices.read(name, text) for name, text in pairs}
+
+
+def option_variants(
+    assignments: Sequence[str], choices: Sequence[Choices]
+) -> list[dict[str, Value]]:
+    """Every combination of the values given. `choices` are the chosen families' options."""
+    values: dict[str, list[Value]] = {}
+    for name, texts in map(_split, assignments):
+        owner = next((each for each in choices if name in each.by_name), choices[0])
+        values.setdefault(name, []).extend(owner.read(name, text) for text in texts.split(","))
+    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
+
+
+def _split(assignment: str) -> tuple[str, str]:
+    name, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals:
+        raise ValueError(f"a setting must be like dtype=bf16, got {assignment!r}")
+    return name, text
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -16,7 +16,17 @@ from cake_jit.routing.devices import target_of
 from cake_jit.routing.support import is_supported
 from cake_jit.routing.table import current_table
 
-_SUFFIXES = ["CACHE_DIR", "PREBUILT", "NO_COMPILE", "RECORD", "ROUTES", "COMPILER", "NVRTC", "LOG"]
+_SUFFIXES = [
+    "CACHE_DIR",
+    "PREBUILT",
+    "NO_COMPILE",
+    "RECORD",
+    "ROUTES",
+    "COMPILER",
+    "NVRTC",
+    "LOG",
+    "LEDGER",
+]
 _VARIABLES = [f"CAKE_JIT_{suffix}" for suffix in _SUFFIXES]
 
 
@@ -139,12 +149,14 @@ def _devices(report: _Report) -> None:
             f"there is a CUDA driver, but torch {torch.__version__} sees no GPU; check "
             "CUDA_VISIBLE_DEVICES, and that torch is a CUDA build that the driver supports"
         )
-    forms = current_table().forms()
+    table = current_table()
     for device in [*gpus, "cpu"]:
         name = host.cpu_name() if device == "cpu" else torch.cuda.get_device_name(device)
         report.section[device] = name
         with report.failures_as(report.problems):
             arch = host.cpu_level() if device == "cpu" else target_of(device).arch
+            backend = device.partition(":")[0]
+            forms = [form for form in table.forms() if backend in table.family_of(form).backends]
             lacking = [form for form in forms if not is_supported(device, form)]
             report.section[device] += f", {arch}: {len(forms) - len(lacking)} of {len(forms)} forms"
             if lacking and (device in gpus or not gpus):

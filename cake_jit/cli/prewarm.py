@@ -2,13 +2,11 @@
 
 import argparse
 import dataclasses
-import itertools
 
 from cake_jit.cli import common
 from cake_jit.cli.progress import Progress
 from cake_jit.jit import arch as archs
 from cake_jit.jit import folders
-from cake_jit.jit.family import Value
 from cake_jit.routing.prewarm import prewarm_units
 from cake_jit.routing.selection import select, units_of
 from cake_jit.routing.table import current_table
@@ -24,13 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="such as '9.0,10.0', sm_90a or cpu",
     )
     common.add_form(parser)
-    parser.add_argument(
-        "--option",
-        action="append",
-        default=[],
-        metavar="K=V",
-        help="set an option; with several values for one option, each is built",
-    )
+    common.add_option(parser)
     parser.add_argument(
         "--from",
         dest="record",
@@ -47,7 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     forms = args.form or "*"
-    variants = _variants(args.option, current_table().matching(forms))
+    table = current_table()
+    choices = [table.family_of(form).options for form in table.matching(forms)]
+    variants = common.option_variants(args.option, choices)
     uses = [use for options in variants for use in select(forms, args.record, options)]
     units = units_of(uses, archs.parse_list(args.arch))
     with Progress(len(units)) as progress:
@@ -68,16 +62,3 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(f"all {len(result.cached)} entries are cached")
     return 0
-
-
-def _variants(assignments: list[str], forms: list[str]) -> list[dict[str, Value]]:
-    """Every combination of the values given."""
-    choices = [current_table().family_of(form).options for form in forms]
-    values: dict[str, list[Value]] = {}
-    for assignment in assignments:
-        name, equals, texts = (part.strip() for part in assignment.partition("="))
-        if not equals:
-            raise ValueError(f"--option must be like dtype=bf16, got {assignment!r}")
-        owner = next((each for each in choices if name in each.by_name), choices[0])
-        values.setdefault(name, []).extend(owner.read(name, text) for text in texts.split(","))
-    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]

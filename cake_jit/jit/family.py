@@ -60,6 +60,7 @@ class Choices(NamedTuple):
 class Backend(NamedTuple):
     kernel: str
     params: Choices
+    rules: Mapping[str, str]  # what params must satisfy, each with what to say if they do not
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ class Family:
     options: Choices
     backends: Mapping[str, Backend]
     ops: str | None  # the module that registers its torch ops
-    workloads: str | None  # the module that makes inputs for `bench`
+    workloads: str | None  # the module, or the file in the folder, that serves `bench` and `tune`
 
     @property
     def name(self) -> str:
@@ -88,6 +89,19 @@ def assignments(values: Mapping[str, Value]) -> list[str]:
 def literal(value: Value) -> str:
     """A checked value as both TOML and C++ spell it."""
     return f'"{value}"' if isinstance(value, str) else spelling(value)
+
+
+def flaw(family: Family, form: str, backend: str, values: Mapping[str, Value]) -> str | None:
+    """The first rule that these options and params break, or None."""
+    from cake_jit.jit.rules import holds
+
+    choices = [*family.options.by_name.items(), *family.backends[backend].params.by_name.items()]
+    names = {**family.forms[form], **{name: choice.default for name, choice in choices}, **values}
+    try:
+        rules = family.backends[backend].rules
+        return next((text for rule, text in rules.items() if not holds(rule, names)), None)
+    except ValueError as error:
+        raise RouteError(f"{family.folder / 'family.toml'}: {error}") from None
 
 
 def read_family(folder: Path) -> Family:
@@ -112,8 +126,14 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
     for name in BACKENDS:
         if name in document:
             table = expect_table(document[name], name)
-            expect_keys(table, ["kernel"], ["params"])
-            backends[name] = Backend(str(table["kernel"]), _choices("param", table.get("params")))
+            expect_keys(table, ["kernel"], ["params", "rules"])
+            rules = {
+                str(rule): str(text)
+                for text, rule in expect_table(table.get("rules", {}), "rules").items()
+            }
+            backends[name] = Backend(
+                str(table["kernel"]), _choices("param", table.get("params")), rules
+            )
     options = _choices("option", document.get("options"))
     modules = [_module(document.get(key)) for key in ("ops", "workloads")]
     return Family(folder, str(document["binding"]), forms, options, backends, *modules)

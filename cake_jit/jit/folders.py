@@ -15,12 +15,8 @@ _ADVICE = "set CAKE_JIT_CACHE_DIR to a folder of your own"
 
 def configured_cache() -> Path | None:
     """None for a user with no home folder."""
-    if chosen := settings.path("CAKE_JIT_CACHE_DIR"):
-        return chosen
-    base = settings.variable("XDG_CACHE_HOME") or ""
-    if not os.path.isabs(base):
-        base = os.path.expanduser("~/.cache")
-    return Path(base, "cake_jit") if os.path.isabs(base) else None
+    default = settings.user_path("XDG_CACHE_HOME", "~/.cache", "cake_jit")
+    return settings.path("CAKE_JIT_CACHE_DIR") or default
 
 
 def writable_cache() -> Path | None:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import mmap
 import os
 import re
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from pathlib import Path
 from cake_jit.errors import ToolchainError
 
 _V3_FEATURES = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
-_SYMBOL_VERSION = re.compile(rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)")
+_SYMBOL_VERSION = rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)"
 
 
 def machine() -> str:
@@ -72,7 +73,7 @@ def dotted(version: tuple[int, ...]) -> str:
 def runtime_needs(library: bytes) -> dict[str, str]:
     """The newest glibc and libstdc++ symbol versions that a shared library names."""
     versions: dict[str, tuple[int, ...]] = {}
-    for prefix, number in _SYMBOL_VERSION.findall(library):
+    for prefix, number in re.findall(_SYMBOL_VERSION, library):
         name = prefix.decode()
         versions[name] = max(versions.get(name, ()), _numbers(number.decode()))
     return {name: dotted(version) for name, version in versions.items()}
@@ -113,7 +114,10 @@ def _provides(prefix: str, version: str) -> bool:
         found = re.search(r"\d+\.\d+", os.confstr("CS_GNU_LIBC_VERSION") or "")
         return found is not None and _numbers(found[0]) >= _numbers(version)[:2]
     library = _libstdcxx()
-    return library is not None and f"\0{prefix}_{version}\0".encode() in library.read_bytes()
+    if library is None:
+        return False
+    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return data.find(f"\0{prefix}_{version}\0".encode()) >= 0
 
 
 def _libstdcxx() -> Path | None:

@@ -22,7 +22,9 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"cake_jit::{name}", fake, lib=_LIBRARY)
+    # Fake tensors use the Meta kernel. `register_fake` would also search every loaded module for
+    # this file, which takes a tenth of a warm first call.
+    _LIBRARY.impl(name, fake, "Meta")
     return getattr(torch.ops.cake_jit, name).default
 
 

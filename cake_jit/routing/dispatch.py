@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from cake_jit import settings
 from cake_jit.jit.family import Value
 from cake_jit.jit.load import Binding, load_program
 from cake_jit.jit.program import Program
-from cake_jit.routing import usage
 from cake_jit.routing.devices import Target, target_of
 from cake_jit.routing.table import check_size, current_table
 
@@ -32,5 +32,8 @@ def load(form: str, device: Device, size: int, **options: Value) -> Binding:
     """
     target = target_of(device)
     route = current_table().spans(form, target.arch, options).at(check_size(size))
-    usage.note(route.program)
+    if record := settings.path("CAKE_JIT_RECORD"):
+        from cake_jit.routing import usage
+
+        usage.note(record, route.program)
     return bind(route.program, target)

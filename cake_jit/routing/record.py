@@ -1,5 +1,6 @@
 """Route records, and the TOML files that hold them."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 from cake_jit import textfile
 from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Family, Value
+from cake_jit.jit.family import Choices, Family, Value, flaw
 from cake_jit.textfile import expect_keys, expect_table
 
 FORMAT_VERSION = 1
@@ -32,27 +33,66 @@ class Record(NamedTuple):
         return all(options.get(name, value) == value for name, value in self.when.items())
 
 
-def read_records(file: Path, family_of: Callable[[str], Family]) -> list[Record]:
-    source = str(file)
+class RouteFile(NamedTuple):
+    """A parsed file whose records are yet to be checked, since they may need another's family."""
+
+    path: Path
+    templates: list[Path]
+    tables: list[object]
+
+    def records(self, family_of: Callable[[str], Family], check_rules: bool) -> list[Record]:
+        records = []
+        for number, table in enumerate(self.tables, 1):
+            source = f"{self.path}, record {number}"
+            try:
+                record = _parse(expect_table(table, "a record"), source, family_of)
+                if check_rules:
+                    _check_rules(record, family_of(record.form))
+            except ValueError as error:
+                raise RouteError(f"{source}: {error}") from None
+            records.append(record)
+        return records
+
+
+def read_route_file(path: Path, text: str | None = None) -> RouteFile:
+    """`text` stands in for the file's contents."""
     try:
-        document = textfile.parse_toml(textfile.read_text(file), FORMAT_VERSION)
-        expect_keys(document, ["version"], ["route"])
-        tables = document.get("route", [])
+        document = textfile.parse_toml(
+            textfile.read_text(path) if text is None else text, FORMAT_VERSION
+        )
+        expect_keys(document, ["version"], ["route", "templates"])
+        tables, folders = document.get("route", []), document.get("templates", [])
         if not isinstance(tables, list):
             raise ValueError("each record must begin with [[route]], in double brackets")
-        records = []
-        for number, table in enumerate(tables, 1):
-            source = f"{file}, record {number}"
-            records.append(_parse(expect_table(table, "a record"), source, family_of))
+        folders = folders if isinstance(folders, list) else [folders]
+        if not all(isinstance(folder, str) for folder in folders):
+            raise ValueError("templates must be a folder's path, or a list of them")
     except ValueError as error:
-        raise RouteError(f"{source}: {error}") from None
-    return records
+        raise RouteError(f"{path}: {error}") from None
+    return RouteFile(path, [path.parent / os.path.expanduser(each) for each in folders], tables)
+
+
+def _check_rules(record: Record, family: Family) -> None:
+    for backend in set(map(archs.backend, record.archs)):
+        if reason := flaw(family, record.form, backend, {**record.when, **record.params}):
+            raise ValueError(f"impossible params: {reason}")
+
+
+def spell_size(size: int) -> str:
+    return f"2^{size.bit_length() - 1}" if size >= 1024 and size.bit_count() == 1 else str(size)
+
+
+def parse_archs(value: object) -> tuple[str, ...]:
+    words = archs.split(value)
+    return tuple(dict.fromkeys(ANY_GPU if w.lower() == ANY_GPU else archs.parse(w) for w in words))
 
 
 def parse_size(value: object, name: str) -> int:
     """Reads `1048576`, `"1_048_576"` or `"2^20"`."""
     size = value
-    if isinstance(value, str):
+    if isinstance(value, float) and value.is_integer():
+        size = int(value)
+    elif isinstance(value, str):
         if power := _POWER.fullmatch(value.strip()):
             size = 2 ** int(power[1])
         elif re.fullmatch(r"\d{1,19}(_\d{1,19}){0,19}", value.strip()):
@@ -62,23 +102,26 @@ def parse_size(value: object, name: str) -> int:
     return size
 
 
+def _read_values(table: Mapping[str, Any], choices: Choices) -> dict[str, Value]:
+    """A number or a Boolean may be in quotes."""
+    values = {n: choices.read(n, v) if isinstance(v, str) else v for n, v in table.items()}
+    choices.check(values)
+    return values
+
+
 def _parse(table: dict[str, Any], source: str, family_of: Callable[[str], Family]) -> Record:
     expect_keys(table, ["form", "arch", "params"], ["min_size", "max_size", "when"])
     form = str(table["form"])
     family = family_of(form)
-    names = [
-        ANY_GPU if word.lower() == ANY_GPU else archs.parse(word)
-        for word in archs.split(table["arch"])
-    ]
+    names = parse_archs(table["arch"])
     params = expect_table(table["params"], "params")
     for backend in set(map(archs.backend, names)):
         if backend not in family.backends:
             raise ValueError(f"{family.name} has no {backend} kernel")
-        family.backends[backend].params.check(params)
-    when = expect_table(table.get("when", {}), "when")
-    family.options.check(when)
+        params = _read_values(params, family.backends[backend].params)
+    when = _read_values(expect_table(table.get("when", {}), "when"), family.options)
     min_size = parse_size(table.get("min_size", 0), "min_size")
     max_size = parse_size(table.get("max_size", MAX_SIZE), "max_size")
     if max_size < min_size:
         raise ValueError(f"max_size {max_size} is below min_size {min_size}")
-    return Record(form, tuple(dict.fromkeys(names)), min_size, max_size, when, params, source)
+    return Record(form, names, min_size, max_size, when, params, source)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from cake_jit.errors import unknown
+from cake_jit.errors import RouteError, unknown
+from cake_jit.jit import arch as archs
 from cake_jit.jit.family import Value
 from cake_jit.jit.inventory import Item
 from cake_jit.jit.program import HOST, Program, Unit, binding_of
@@ -47,12 +48,16 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[
 def programs_of(uses: Sequence[Use], arch: str) -> list[Program]:
     """The program of every size route."""
     table = current_table()
+    # A family may have no kernel for a backend. That is an error only if nothing else is left.
+    uses = [
+        use for use in uses if archs.backend(arch) in table.family_of(use.form).backends
+    ] or uses
     routes = (route for form, options in uses for route in table.spans(form, arch, options).routes)
     return list({route.program.hash: route.program for route in routes}.values())
 
 
-def units_of(uses: Sequence[Use], archs: Iterable[str]) -> list[Unit]:
-    programs = [(arch, program) for arch in archs for program in programs_of(uses, arch)]
+def units_of(uses: Sequence[Use], names: Iterable[str]) -> list[Unit]:
+    programs = [(arch, program) for arch in names for program in programs_of(uses, arch)]
     return list(dict.fromkeys(unit for arch, program in programs for unit in program.units(arch)))
 
 
@@ -64,6 +69,6 @@ def is_routed(item: Item) -> bool:
         return any(binding_of(family).hash == item.hash for family in families)
     try:
         routes = table.spans(manifest["name"], item.arch, manifest["options"]).routes
-    except ValueError:  # its form or an option is no more
+    except (ValueError, RouteError):  # its form, an option or its records are no more
         return False
     return any(route.program.hash == item.hash for route in routes)

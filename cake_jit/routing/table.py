@@ -17,7 +17,7 @@ from cake_jit.errors import RouteError, unknown
 from cake_jit.jit import arch as archs
 from cake_jit.jit.family import Family, Value, read_family
 from cake_jit.jit.program import Program
-from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, read_records
+from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, RouteFile, read_route_file
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Layer:
     def __init__(self, records: Iterable[Record]) -> None:
         self._records: dict[tuple[str, str], list[Record]] = defaultdict(list)
         rivals: dict[tuple[str, str, int, bool], list[Record]] = defaultdict(list)
+        self.by_form: dict[str, list[Record]] = defaultdict(list)
         for record in records:
+            self.by_form[record.form].append(record)
             for arch in record.archs:
                 equals = rivals[record.form, arch, record.min_size, bool(record.when)]
                 for other in equals:
@@ -66,19 +68,37 @@ class Layer:
 
 
 class Table:
-    """The user's records over the shipped ones. A family's files are read when it is first used."""
+    """The user's records over the shipped ones. A shipped family is read when it is first used.
 
-    def __init__(self, user_paths: Sequence[Path] = ()) -> None:
+    `drafts` stand in for the contents of files, shipped or not, to try an edit before it is saved.
+    """
+
+    def __init__(self, user_paths: Sequence[Path] = (), drafts: Mapping[Path, str] = {}) -> None:
+        self._drafts = {os.path.realpath(path): text for path, text in drafts.items()}
         self._families: dict[str, Family] = {}
         self._shipped: dict[str, Layer] = {}
         self._spans: dict[tuple[Value, ...], Spans] = {}
-        self.user_files = _route_files(user_paths)
-        self._user = Layer(
-            record for file in self.user_files for record in read_records(file, self.family_of)
-        )
+        self._names = list(_shipped_families())
+        self.user_files = [file for file in _route_files(user_paths) if not is_shipped(file)]
+        files = [self._read(file) for file in self.user_files]
+        for file in files:
+            for folder in file.templates:
+                self._add_family(folder, file.path)
+        self._user = Layer(each for file in files for each in file.records(self.family_of, True))
 
     def forms(self) -> list[str]:
-        return [form for name in _shipped_families() for form in self._family(name).forms]
+        return [form for name in self._names for form in self._family(name).forms]
+
+    def records(self, form: str) -> list[Record]:
+        """The user's, then the shipped ones."""
+        layers = self._user, self._shipped_layer(self.family_of(form))
+        return [record for layer in layers for record in layer.by_form.get(form, ())]
+
+    def layers(self, form: str, arch: str) -> list[list[Record]]:
+        """The records for `arch`, in the order that they are tried."""
+        names = [arch] if arch == archs.CPU else [arch, ANY_GPU]
+        origins = self._user, self._shipped_layer(self.family_of(form))
+        return [layer.records(form, name) for layer in origins for name in names]
 
     def matching(self, patterns: str | Iterable[str]) -> list[str]:
         """The forms that match globs. The family's name may be left out of one."""
@@ -98,7 +118,7 @@ class Table:
         if not isinstance(form, str):
             raise TypeError(f"form must be a string, got {form!r}")
         name = form.partition(".")[0]
-        if name in _shipped_families() and form in self._family(name).forms:
+        if name in self._names and form in self._family(name).forms:
             return self._family(name)
         raise ValueError(unknown("form", form, self.forms()))
 
@@ -111,14 +131,11 @@ class Table:
         return self._spans[key]
 
     def _resolve(self, family: Family, form: str, arch: str, options: Mapping[str, Value]) -> Spans:
-        names = [arch] if arch == archs.CPU else [arch, ANY_GPU]
         layers = [
-            [record for record in layer.records(form, name) if record.admits(options)]
-            for layer in (self._user, self._shipped_layer(family))
-            for name in names
+            [each for each in layer if each.admits(options)] for layer in self.layers(form, arch)
         ]
         spans = Spans([], [])
-        for start, record in _winners(layers):
+        for start, record in winners(layers):
             if record is None:
                 raise RouteError(f"no record routes {form} on {arch} at size {start}")
             program = Program(family, form, archs.backend(arch), options, record.params)
@@ -133,12 +150,40 @@ class Table:
 
     def _shipped_layer(self, family: Family) -> Layer:
         if family.name not in self._shipped:
+            # The tests check the shipped records' rules, so that every start need not.
             file = settings.ROUTES / f"{family.name}.toml"
-            self._shipped[family.name] = Layer(read_records(file, self.family_of))
+            shipped = family.name in _shipped_families()
+            records = self._read(file).records(self.family_of, False) if shipped else []
+            self._shipped[family.name] = Layer(records)
         return self._shipped[family.name]
 
+    def _read(self, file: Path) -> RouteFile:
+        return read_route_file(
+            file, self._drafts.get(os.path.realpath(file)) if self._drafts else None
+        )
 
-def _winners(layers: list[list[Record]]) -> Iterable[tuple[int, Record | None]]:
+    def _add_family(self, folder: Path, named_in: Path) -> None:
+        folder = folder.resolve()
+        known = self._families.get(folder.name)
+        if known and known.folder == folder:
+            return
+        if folder.name in ("common", *self._names):
+            raise RouteError(
+                f"{named_in}: the family name {folder.name!r} is taken; rename {folder}"
+            )
+        if not (folder / "family.toml").exists():
+            raise RouteError(
+                f"{named_in}: templates must name a folder with a family.toml, got {folder}"
+            )
+        self._families[folder.name] = read_family(folder)
+        self._names.append(folder.name)
+
+
+def is_shipped(file: Path) -> bool:
+    return Path(os.path.realpath(file)).parent == Path(os.path.realpath(settings.ROUTES))
+
+
+def winners(layers: list[list[Record]]) -> Iterable[tuple[int, Record | None]]:
     """Sweeps the sizes upwards, and yields each one at which another record takes over."""
     starting: dict[int, list[tuple[int, int, bool, Record]]] = defaultdict(list, {0: []})
     for depth, layer in enumerate(layers):
@@ -188,6 +233,10 @@ def current_table() -> Table:
 @functools.cache
 def _table(variable: str | None) -> Table:
     return Table(settings.split_paths(variable))
+
+
+def user_paths() -> list[Path]:
+    return settings.split_paths(settings.variable("CAKE_JIT_ROUTES"))
 
 
 def check_size(size: int) -> int:

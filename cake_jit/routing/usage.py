@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cake_jit import settings, textfile
+from cake_jit import textfile
 from cake_jit.jit.family import Value, assignments
 from cake_jit.jit.program import Program
 from cake_jit.routing.table import Table
@@ -30,11 +30,8 @@ class Use(NamedTuple):
     options: Mapping[str, Value]
 
 
-def note(program: Program) -> None:
-    """Adds a program's form and options to `CAKE_JIT_RECORD`. A failure is only a warning."""
-    file = settings.path("CAKE_JIT_RECORD")
-    if file is None:
-        return
+def note(file: Path, program: Program) -> None:
+    """Adds a program's form and options to a record. A failure is only a warning."""
     line = " ".join([program.form, *assignments(program.options)])
     if (file, line) not in _noted:
         _noted.add((file, line))

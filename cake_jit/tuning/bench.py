@@ -1,46 +1,73 @@
 """Times a form's routed program beside the floor."""
 
 import functools
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
 
 import torch
 
 from cake_jit.jit import host
+from cake_jit.jit.program import Program
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.dispatch import bind
 from cake_jit.routing.table import current_table
-from cake_jit.tuning import timer
-from cake_jit.tuning.workload import Shape, workloads_of
+from cake_jit.tuning import ledger, timer
+from cake_jit.tuning.ledger import Measurement
+from cake_jit.tuning.timer import Call, Timing
+from cake_jit.tuning.workload import Shape, Subject, Workload, spell_shape
 
 
-@dataclass(frozen=True)
-class Result:
-    form: str
-    shape: Shape
-    hash: str
-    microseconds: float
-    spread: float
-    gigabytes_per_second: float
-    floor_microseconds: float
-    share_of_floor: float
+def subject_of(form: str, device: torch.device) -> Subject:
+    return Subject(current_table().family_of(form), form, device)
 
 
-def bench(form: str, shape: Shape, device: torch.device, rounds: int) -> Result:
-    target = target_of(device)
-    workload = workloads_of(form).workload(form, shape, device)
-    program = current_table().spans(form, target.arch, {}).at(workload.size).program
-    call = functools.partial(bind(program, target), *workload.arguments)
-    ours, floor = timer.time_calls(
-        [call, timer.copy_of(workload.bytes_moved, device)], device, rounds
-    )
-    return Result(
-        form,
-        shape,
-        program.hash,
-        *ours,
-        workload.bytes_moved / ours.microseconds / 1000,
-        floor.microseconds,
-        floor.microseconds / ours.microseconds,
+def bench(
+    subject: Subject,
+    shape: Shape,
+    rounds: int,
+    workload: Workload | None = None,
+    peers: Mapping[str, Call] = {},
+) -> list[Measurement]:
+    """Each peer's measurement, then cake_jit's."""
+    target, workload = target_of(subject.device), workload or subject.workload(shape)
+    spans = current_table().spans(subject.form, target.arch, subject.options)
+    program = spans.at(workload.size).program
+    ours = functools.partial(bind(program, target), *workload.arguments)
+    calls: list[Call] = [timer.copy_of(workload.bytes_moved, subject.device), *peers.values(), ours]
+    floor, *timings = timer.time_calls(calls, subject.device, rounds)
+    runners: list[Program | str] = [*peers, program]
+    return [
+        measurement(subject, shape, workload, runner, timing, floor)
+        for runner, timing in zip(runners, timings, strict=True)
+    ]
+
+
+def measurement(
+    subject: Subject,
+    shape: Shape,
+    workload: Workload,
+    runner: Program | str,
+    timing: Timing,
+    floor: Timing,
+) -> Measurement:
+    """`runner` is a program of ours, or a peer's name."""
+    program = runner if isinstance(runner, Program) else None
+    return Measurement(
+        operation=subject.form,
+        workload=spell_shape(shape),
+        dtype=workload.dtype,
+        options=subject.options,
+        hardware=hardware(subject.device),
+        arch=target_of(subject.device).arch,
+        implementation=ledger.OURS if program else str(runner),
+        hash=program.hash if program else "",
+        params=program.params if program else {},
+        size=workload.size,
+        bytes=workload.bytes_moved,
+        microseconds=round(timing.microseconds, 3),
+        spread=round(timing.spread, 4),
+        floor_microseconds=round(floor.microseconds, 3),
+        method=timer.method(subject.device),
     )
 
 
@@ -48,3 +75,8 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{host.cpu_name()} ({host.cpu_level()}), {torch.get_num_threads()} threads"
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """On the CPU, torch has no exception of its own for this."""
+    return bool(re.search("out of memory|allocate memory|overflow", str(error)))

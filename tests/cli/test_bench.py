@@ -6,23 +6,38 @@ from support import FWD_ROW
 
 import cake_jit
 from cake_jit.routing.devices import target_of
+from cake_jit.tuning import ledger
 
 
 def test_json(device):
     arguments = ["--form", "*fwd_row", "--shape", "256x512", "--rounds", 3, "--device", device]
     (result,) = json.loads(cli("bench", *arguments, "--json").stdout)["results"]
-    assert (result["form"], result["shape"]) == (FWD_ROW.name, [256, 512])
+    assert (result["operation"], result["workload"]) == (FWD_ROW.name, "256x512")
     route = cake_jit.route(FWD_ROW.name, target_of(device).arch, 256 * 512)
     assert result["hash"] == route.program.hash
-    moved = result["gigabytes_per_second"] * result["microseconds"] * 1000
-    assert moved == pytest.approx(256 * 512 * (4 + 1 + 1 / 32))
-    assert result["share_of_floor"] == result["floor_microseconds"] / result["microseconds"]
+    assert result["bytes"] == 256 * 512 * (4 + 1 + 1 / 32)
+    assert ledger.read(ledger.default_path())[-1].to_json() == result
+
+
+def test_against_an_earlier_ledger(tmp_path):
+    file = tmp_path / "earlier.jsonl"
+    arguments = ["bench", "--form=*fwd_row", "--shape=64x64", "--rounds=3", "--device=cpu"]
+    cli(*arguments, "--ledger", file)
+    (real,) = ledger.read(file)
+    for changes, status, words in [
+        ({"microseconds": 1e9}, 0, "earlier.jsonl: 0"),
+        ({"microseconds": 1e-3}, 1, "REGRESSION"),
+        ({"hardware": "another"}, 1, "has no measurement of these workloads"),
+    ]:
+        file.write_text(json.dumps(real.to_json() | changes))
+        result = cli(*arguments, "--against", file, status=status)
+        assert words in result.stdout + result.stderr
 
 
 def test_table():
     lines = cli("bench", "--shape", "32x64", "--rounds", 1, "--device", "cpu").stdout.splitlines()
     assert len(lines) == 2 + 6
-    assert all("32 x 64" in line and line.endswith("%") for line in lines[2:])
+    assert all("32x64" in line and line.endswith("%") for line in lines[2:])
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from support import (
 )
 
 from cake_jit import dequantize
+from cake_jit.jit.family import flaw
 from cake_jit.routing.devices import target_of
 
 RAGGED = [(1, 32), (160, 2880), (31, 96), (33, 160), (129, 224), (257, 1056), (16, 64), (130, 32)]
@@ -103,22 +104,14 @@ def test_the_software_fp8_of_sm_80(form):
     check_programs(form, programs, torch.device("cuda"), cases("cuda"))
 
 
-def is_possible(form, params):
-    rows, cols, passes = (params.get(n, 1) for n in ("tile_rows", "tile_cols", "rows_per_thread"))
-    if "rows_per_thread" not in params:
-        return True
-    per_thread = params["cols_per_thread"]
-    fits = not form.colwise or (rows >= 32 and rows * cols <= 16384 and per_thread == 8)
-    return fits and rows >= passes and 32 <= rows * cols // per_thread // passes <= 1024
-
-
 @every_form
 def test_params_never_change_a_bit(form, device):
     generator, programs = random.Random(form.name), []
-    choices = SHIPPED.family_of(form.name).backends[device.type].params.by_name
+    family = SHIPPED.family_of(form.name)
+    choices = family.backends[device.type].params.by_name
     while len(programs) < (12 if device.type == "cuda" else 2):
         params = {name: generator.choice(choice.values) for name, choice in choices.items()}
-        if is_possible(form, params):
+        if not flaw(family, form.name, device.type, params):
             programs.append(form.program(target_of(device).arch, **params))
     shapes = [*RAGGED, (2048, 2048), (384, 2304), (272, 2080)]
     check_programs(form, programs, device, [(s, normals(*s, device)) for s in shapes])

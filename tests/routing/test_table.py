@@ -6,8 +6,9 @@ import pytest
 from support import FIXTURES, FORMS, FWD_ROW, SHIPPED, assert_same, normals
 
 import cake_jit
-from cake_jit import RouteError
+from cake_jit import RouteError, settings
 from cake_jit.jit import arch as archs
+from cake_jit.routing.record import read_route_file
 from cake_jit.routing.table import Table
 
 FORM = FWD_ROW.name
@@ -30,6 +31,11 @@ def test_every_form_has_a_route_everywhere():
             assert cake_jit.route(form, arch, 0).min_size == 0
 
 
+def test_shipped_records_keep_the_rules():
+    for file in settings.ROUTES.glob("*.toml"):
+        assert read_route_file(file).records(SHIPPED.family_of, check_rules=True)
+
+
 def test_shipped_thresholds():
     spans = SHIPPED.spans(FORM, "sm_90a", {})
     assert len(spans.starts) > 1
@@ -42,8 +48,8 @@ def test_shipped_thresholds():
 def test_layers_come_before_sizes(tmp_path):
     file = write(
         tmp_path / "mine.toml",
-        ("cuda", "min_size = 100\nmax_size = 999", 2048),
-        ("sm_90", "min_size = 10\nmax_size = 199", 1024),
+        ("cuda", "min_size = 100\nmax_size = 999", 256),
+        ("sm_90", "min_size = 10\nmax_size = 199", 512),
     )
     spans = Table([file]).spans(FORM, "sm_90a", {})
     mine = {1: f"{file}, record 1", 2: f"{file}, record 2"}

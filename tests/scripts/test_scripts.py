@@ -32,6 +32,10 @@ def test_a_real_models_tensors(device):
     assert max(errors) < 100 * 2**-4 / 3**0.5  # the worst RMS of rounding to three mantissa bits
 
 
+def test_the_docs_figures_come_from_the_shipped_ledger():
+    run(sys.executable, SCRIPTS / "update_docs.py", "--check")
+
+
 def test_peer_benchmark():
     needs(importlib.util.find_spec("torchao"), "torchao")
     if torch.__version__ < "2.13":

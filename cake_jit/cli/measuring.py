@@ -1,0 +1,67 @@
+"""What `bench` and `tune` share: their subjects, and the ledger that they write."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cake_jit.cli import common
+from cake_jit.routing.devices import target_of
+from cake_jit.routing.table import Table
+from cake_jit.settings import log
+from cake_jit.tuning import ledger
+
+if TYPE_CHECKING:
+    from cake_jit.tuning.workload import Subject
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_form(parser)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        type=common.shape,
+        metavar="MxK",
+        help="may be repeated (default: each form's own list)",
+    )
+    common.add_option(parser)
+    parser.add_argument("--device", help="cpu or cuda:N (default: the GPU if there is one)")
+    parser.add_argument(
+        "--ledger",
+        type=Path,
+        metavar="FILE",
+        help="where to add the measurements (default: CAKE_JIT_LEDGER, or in ~/.local/state)",
+    )
+
+
+def subjects(args: argparse.Namespace, table: Table) -> list[Subject]:
+    families = {form: table.family_of(form) for form in table.matching(args.form or "*")}
+    variants = common.option_variants(args.option, [each.options for each in families.values()])
+
+    import torch
+
+    from cake_jit.tuning.workload import Subject
+
+    arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)
+    forms = [form for form, family in families.items() if device.type in family.backends]
+    found = {}
+    for form in forms or families:
+        for variant in variants:
+            known = families[form].options.by_name
+            options = {name: value for name, value in variant.items() if name in known}
+            found[form, *options.items()] = Subject(families[form], form, device, options)
+    return list(found.values())
+
+
+def save(args: argparse.Namespace, measurements: Sequence[ledger.Measurement]) -> None:
+    """Only a ledger that was asked for is worth failing over."""
+    if path := args.ledger or ledger.default_path():
+        try:
+            ledger.append(path, measurements)
+        except OSError as error:
+            if args.ledger:
+                raise
+            log.warning("cannot add to the ledger %s: %s", path, error.strerror)

@@ -1,0 +1,49 @@
+"""`cake-jit report`"""
+
+import argparse
+from pathlib import Path
+
+from cake_jit import textfile
+from cake_jit.cli import common
+from cake_jit.routing.table import current_table
+from cake_jit.tuning import evidence, ledger, report
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "ledgers",
+        nargs="*",
+        type=Path,
+        metavar="LEDGER",
+        help="default: the shipped ones, those beside your route files, and your own",
+    )
+    parser.add_argument(
+        "-o", "--output", type=Path, default=Path("cake_jit_report.html"), metavar="FILE"
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if any(args.output.resolve() == path.resolve() for path in args.ledgers):
+        raise ValueError(f"--output must not be one of the ledgers, got {args.output}")
+    if args.ledgers:
+        measurements = [each for path in args.ledgers for each in ledger.read(path)]
+    else:
+        measurements = ledger.read_existing(evidence.ledgers_of(current_table()))
+    standings = ledger.standings(measurements)
+    if not standings:
+        raise ValueError("there is no measurement to report; run `cake-jit bench` first")
+    textfile.replace_text(args.output, report.page(standings))
+    if args.json:
+        records = [
+            {
+                "record": each.record.to_json(),
+                "others": [other.to_json() for other in each.entrants[1:]],
+                "displaced": each.displaced and each.displaced.to_json(),
+            }
+            for each in standings
+        ]
+        common.print_json({"page": args.output, "workloads": records})
+    else:
+        print(f"wrote {len(standings)} workloads to {args.output}")
+    return 0

@@ -1,0 +1,148 @@
+"""`cake-jit routes list`, `explain` and `check`"""
+
+import argparse
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from cake_jit.cli import common, routes_add
+from cake_jit.jit import arch as archs
+from cake_jit.jit.family import Value, assignments
+from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, parse_archs, parse_size, spell_size
+from cake_jit.routing.table import Table, current_table, user_paths
+from cake_jit.tuning.evidence import STALE, Evidence
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    listing = actions.add_parser("list", help="show the records, with hashes and evidence")
+    common.add_form(listing)
+    listing.add_argument("--arch", metavar="LIST", help="only the records that can serve these")
+    listing.set_defaults(run=_list)
+
+    explain = actions.add_parser("explain", help="say which record serves a call, and why")
+    explain.add_argument("--form", required=True)
+    explain.add_argument("--arch", required=True)
+    size = explain.add_mutually_exclusive_group(required=True)
+    size.add_argument("--size", help="such as 1048576 or 2^20")
+    size.add_argument(
+        "--shape", type=common.shape, metavar="MxK", help="where size is their product"
+    )
+    common.add_option(explain)
+    explain.set_defaults(run=_explain)
+
+    check = actions.add_parser("check", help="validate route files")
+    check.add_argument("files", nargs="*", type=Path, metavar="FILE", help="beside CAKE_JIT_ROUTES")
+    check.add_argument("--strict", action="store_true", help="also fail if one of yours is stale")
+    check.set_defaults(run=_check)
+
+    routes_add.configure(actions.add_parser("add", help="add a record to a route file"))
+
+
+def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
+    return {
+        "form": record.form,
+        "arch": arch,
+        "min_size": record.min_size,
+        "max_size": None if record.max_size == MAX_SIZE else record.max_size,
+        "when": record.when,
+        "params": record.params,
+        "hash": evidence.program(record, arch).hash,
+        "evidence": evidence.status(record, arch),
+        "source": record.source,
+    }
+
+
+def _sizes(row: Mapping[str, Any]) -> str:
+    last = "" if row["max_size"] is None else spell_size(row["max_size"])
+    return f"{spell_size(row['min_size'])}..{last}"
+
+
+def _list(args: argparse.Namespace) -> int:
+    table = current_table()
+    evidence, wanted = Evidence(table), set(parse_archs(args.arch) if args.arch else ())
+    if wanted - {archs.CPU}:
+        wanted.add(ANY_GPU)
+    rows = [
+        _describe(record, arch, evidence)
+        for form in table.matching(args.form or "*")
+        for record in table.records(form)
+        for arch in record.archs
+        if not wanted or arch in wanted
+    ]
+    if args.json:
+        common.print_json({"records": rows})
+        return 0
+    lines = [["form", "arch", "sizes", "hash", "evidence", "source", "when and params"]]
+    for row in rows:
+        values = " ".join(assignments({**row["when"], **row["params"]}))
+        where = row["source"].rpartition("/")[2]
+        lines.append(
+            [row["form"], row["arch"], _sizes(row), row["hash"], row["evidence"], where, values]
+        )
+    print(common.table(lines))
+    return 0
+
+
+def _explain(args: argparse.Namespace) -> int:
+    table = current_table()
+    form, arch = common.one_form(table, args.form), archs.parse(args.arch)
+    size = math.prod(args.shape) if args.shape else parse_size(args.size, "--size")
+    options = common.read_values(args.option, table.family_of(form).options)
+    route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
+    rows, decided = [], False
+    for layer in table.layers(form, arch):
+        for record in sorted(layer, key=lambda each: (-each.min_size, not each.when)):
+            chosen = record.source == route.source and not decided
+            reason = _objection(record, size, route.program.options) or (
+                "an earlier one admits the call" if decided else "chosen"
+            )
+            decided |= chosen
+            name = arch if arch in record.archs else ANY_GPU
+            rows.append({**_describe(record, name, evidence), "verdict": reason})
+    if args.json:
+        about = {"hash": route.program.hash, "params": route.params, "source": route.source}
+        common.print_json({"form": form, "arch": arch, "size": size, **about, "records": rows})
+        return 0
+    print(f"{form} on {arch} at size {size} runs {route.program.hash}")
+    print(f"  {' '.join(assignments(route.params))}\n\nRecords, in the order that they are tried:")
+    print(
+        common.table(
+            [["", r["arch"], _sizes(r), r["verdict"], r["evidence"], r["source"]] for r in rows]
+        )
+    )
+    return 0
+
+
+def _objection(record: Record, size: int, options: Mapping[str, Value]) -> str | None:
+    if not record.admits(options):
+        return f"only when {' '.join(assignments(record.when))}"
+    if size < record.min_size:
+        return "size is below its min_size"
+    return "size is above its max_size" if size > record.max_size else None
+
+
+def _check(args: argparse.Namespace) -> int:
+    table = Table([*(file.absolute() for file in args.files), *user_paths()])
+    evidence, files = Evidence(table), tuple(f"{file}, " for file in table.user_files)
+    rows = []
+    for form in table.forms():
+        records = table.records(form)
+        rows += [
+            _describe(r, arch, evidence)
+            for r in records
+            if r.source.startswith(files)
+            for arch in r.archs
+        ]
+        for arch in {arch for record in records for arch in record.archs}:
+            table.spans(form, arch, {})  # a user's family may lack a fallback
+    stale = [row for row in rows if row["evidence"] == STALE]
+    if args.json:
+        common.print_json({"files": table.user_files, "records": rows, "stale": len(stale)})
+    else:
+        for row in stale:
+            print(f"{row['source']}: stale; its program has changed since it was measured")
+        advice = "; run `cake-jit tune` again" if stale else ""
+        print(f"{len(rows)} valid records in {len(files)} files, {len(stale)} stale{advice}")
+    return 1 if stale and args.strict else 0

@@ -1,0 +1,115 @@
+"""`cake-jit tune`"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cake_jit.cli import common, measuring, units
+from cake_jit.cli.progress import Progress
+from cake_jit.errors import CakeJitError
+from cake_jit.jit.family import assignments
+from cake_jit.routing import editor
+from cake_jit.routing.devices import target_of
+from cake_jit.tuning.journal import Journal, OutOfTime
+
+if TYPE_CHECKING:
+    from cake_jit.tuning.workload import Subject
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    measuring.add_arguments(parser)
+    common.add_route_file(parser)
+    parser.add_argument(
+        "--budget", type=units.parse_duration, metavar="TIME", help="stop after about this long: 5m"
+    )
+    parser.add_argument(
+        "--all-sizes",
+        action="store_true",
+        help="write records that also cover the sizes between and beyond those measured",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    file = (args.file or editor.default_file()).absolute()
+    journal = Journal(file, args.budget)
+    subjects = measuring.subjects(args, editor.Draft(file).table())
+    outcomes = []
+    with Progress(len(subjects)) as progress:
+        try:
+            for subject in subjects:
+                outcomes.append(_tune(subject, args, file, journal, progress))
+                progress.advance()
+            journal.close()
+        except OutOfTime:
+            pass
+    finished = len(outcomes) == len(subjects)
+    if args.json:
+        common.print_json({"file": file, "finished": finished, "forms": outcomes})
+        return 0
+    for outcome in outcomes:
+        print(_text(outcome))
+    count = sum(len(outcome["records"]) for outcome in outcomes)
+    print(
+        f"wrote {count} records to {file}{common.hint_to_use(file)}"
+        if count
+        else "no record changed"
+    )
+    if not finished:
+        print(f"out of time after {len(outcomes)} of {len(subjects)} forms; run again to resume")
+    return 0
+
+
+def _tune(
+    subject: Subject, args: argparse.Namespace, file: Path, journal: Journal, progress: Progress
+) -> dict[str, Any]:
+    from cake_jit.tuning.commit import commit
+    from cake_jit.tuning.tune import Tuner
+    from cake_jit.tuning.workload import spell_shape
+
+    shapes = list(dict.fromkeys(args.shape or subject.shapes(for_tuning=True)))
+    arch = target_of(subject.device).arch
+    key = [subject.form, arch, subject.options, shapes, args.all_sizes]
+    if journal.has(key):  # done before the interruption
+        return dict(journal.step(key, dict))
+
+    result = Tuner(subject, editor.Draft(file).table(), journal, progress.say).run(shapes)
+    if result.skipped and (args.shape or not result.points):
+        raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
+    records, routed = commit(result, arch, file, args.all_sizes)
+    measuring.save(args, routed)
+    before = {
+        m.workload: m.microseconds
+        for m in result.measurements
+        for point in result.points
+        if (m.size, m.hash) == (point.size, point.incumbent)
+    }
+    outcome = {
+        "form": subject.form,
+        "options": subject.options,
+        "candidates": len(result.programs),
+        "rejected": result.rejected,
+        "skipped": list(map(spell_shape, result.skipped)),
+        "shapes": [{"before_microseconds": before[m.workload], **m.to_json()} for m in routed],
+        "records": [
+            {"min_size": each.min_size, "max_size": each.max_size, "params": each.params}
+            for each in records
+        ],
+    }
+    journal.note(key, outcome)
+    return outcome
+
+
+def _text(outcome: dict[str, Any]) -> str:
+    rows = [["", "shape", "before (us)", "now (us)", "of floor", "params"]]
+    for each in outcome["shapes"]:
+        times = [f"{each[key]:.2f}" for key in ("before_microseconds", "microseconds")]
+        params = " ".join(assignments(each["params"]))
+        rows.append(["", each["workload"], *times, f"{each['share_of_floor']:.1%}", params])
+    counts = f"{outcome['candidates']} programs, {len(outcome['records'])} new records"
+    lines = [f"{outcome['form']}: {counts}"]
+    lines += [f"  rejected {hash}: it {why}" for hash, why in outcome["rejected"].items()]
+    lines += [f"  skipped {shape}: it does not fit in memory" for shape in outcome["skipped"]]
+    return "\n".join([*lines, common.table(rows)])

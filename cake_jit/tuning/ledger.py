@@ -1,0 +1,183 @@
+"""Measurements, one JSON object a line. Each line has its version, so files can be concatenated."""
+
+import contextlib
+import dataclasses
+import datetime
+import fcntl
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cake_jit import settings, textfile
+from cake_jit.jit.family import Value
+
+FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
+MAX_LINE = 16 << 10
+OURS = "cake_jit"
+
+_TYPES: dict[str, Any] = {"microseconds": float, "spread": float, "floor_microseconds": float}
+_TYPES |= {"size": int, "bytes": int, "options": dict, "params": dict}
+
+
+def now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement:
+    operation: str  # a form
+    workload: str  # a shape, such as 4096x7168
+    dtype: str
+    options: Mapping[str, Value] = field(default_factory=dict)
+    hardware: str
+    arch: str
+    implementation: str
+    hash: str = ""  # of cake_jit's program
+    params: Mapping[str, Value] = field(default_factory=dict)
+    size: int
+    bytes: int
+    microseconds: float
+    spread: float
+    floor_microseconds: float
+    method: str
+    date: str = field(default_factory=now)
+
+    @property
+    def contest(self) -> tuple[str, ...]:
+        """Measurements with the same one can be compared."""
+        options = json.dumps(self.options, sort_keys=True)
+        return self.hardware, self.operation, self.dtype, options, self.workload
+
+    @property
+    def share_of_floor(self) -> float:
+        return self.floor_microseconds / self.microseconds
+
+    @property
+    def gigabytes_per_second(self) -> float:
+        return self.bytes / self.microseconds / 1000
+
+    def to_json(self) -> dict[str, Any]:
+        share = round(self.share_of_floor, 4)
+        return {"version": FORMAT_VERSION, **dataclasses.asdict(self), "share_of_floor": share}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One contest: each implementation's latest measurement, fastest first."""
+
+    entrants: list[Measurement]
+    displaced: Measurement | None  # the holder before this one
+
+    @property
+    def record(self) -> Measurement:
+        return self.entrants[0]
+
+    def of(self, implementation: str) -> Measurement | None:
+        return next((each for each in self.entrants if each.implementation == implementation), None)
+
+
+def standings(measurements: Iterable[Measurement]) -> list[Standing]:
+    """Replays the measurements in order of date."""
+    contests: dict[tuple[str, ...], Standing] = {}
+    for new in sorted(measurements, key=lambda each: each.date):
+        old = contests.get(new.contest, Standing([], None))
+        others = [each for each in old.entrants if each.implementation != new.implementation]
+        entrants = sorted([*others, new], key=lambda each: each.microseconds)
+        changed = old.entrants and _holder(old.record) != _holder(entrants[0])
+        contests[new.contest] = Standing(entrants, old.record if changed else old.displaced)
+    return sorted(contests.values(), key=lambda each: (*each.record.contest[:-1], each.record.size))
+
+
+def _holder(measurement: Measurement) -> tuple[str, str]:
+    return measurement.implementation, measurement.hash
+
+
+def default_path() -> Path | None:
+    """Outside the cache, which may be thrown away. None for a user with no home folder."""
+    return settings.path("CAKE_JIT_LEDGER") or settings.user_path(
+        "XDG_STATE_HOME", "~/.local/state", "cake_jit/ledger.jsonl"
+    )
+
+
+def beside(route_file: Path) -> Path:
+    """Where the measurements behind a file's records are kept."""
+    return route_file.with_suffix(".jsonl")
+
+
+def read(path: Path) -> list[Measurement]:
+    where, measurements = str(path), []
+    try:
+        for number, line in enumerate(textfile.read_text(path, MAX_BYTES).split("\n"), 1):
+            where = f"{path}, line {number}"
+            if line.strip():
+                measurements.append(_parse(line))
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+    return measurements
+
+
+def read_existing(paths: Iterable[Path | None]) -> list[Measurement]:
+    found = dict.fromkeys(os.path.realpath(path) for path in paths if path and os.path.exists(path))
+    return [measurement for path in found for measurement in read(Path(path))]
+
+
+def append(path: Path, measurements: Sequence[Measurement]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b") as file:
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        encoding = textfile.encoding_of(file.read(2))
+        end, newline = file.seek(0, os.SEEK_END), "\n".encode(encoding)
+        file.seek(max(0, end - len(newline)))
+        file.write(
+            (b"" if file.read() in (b"", newline) else newline)
+            + _lines(measurements).encode(encoding)
+        )
+
+
+def merge(path: Path, measurements: Sequence[Measurement]) -> None:
+    """Adds to a file that keeps only each implementation's latest measurement of a workload."""
+    current = standings([*read_existing([path]), *measurements])
+    textfile.replace_text(path, _lines([each for contest in current for each in contest.entrants]))
+
+
+def _lines(measurements: Sequence[Measurement]) -> str:
+    return "".join(json.dumps(each.to_json()) + "\n" for each in measurements)
+
+
+def _parse(line: str) -> Measurement:
+    if len(line) > MAX_LINE:
+        raise ValueError(f"is longer than the limit of {MAX_LINE >> 10} KiB")
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict) or "version" not in fields:
+        raise ValueError("must be a JSON object with a version; mend the line or delete it")
+    textfile.check_version(fields.pop("version"), FORMAT_VERSION)
+    fields.pop("share_of_floor", None)
+    optional = ("options", "hash", "params")
+    names = [each.name for each in dataclasses.fields(Measurement) if each.name not in optional]
+    textfile.expect_keys(fields, names, optional)
+    for name, value in fields.items():
+        if not _is_valid(name, value):
+            raise ValueError(f"{name} cannot be {value!r}")
+    return Measurement(**fields)
+
+
+def _is_valid(name: str, value: object) -> bool:
+    kind = _TYPES.get(name, str)
+    if kind is dict:
+        return isinstance(value, dict) and all(isinstance(each, Value) for each in value.values())
+    if kind is str:
+        return isinstance(value, str)
+    if not isinstance(value, int | float) or (kind is int and not isinstance(value, int)):
+        return False
+    least = 1e-6 if name.endswith("microseconds") else 0
+    return least <= value < 2**63 and math.isfinite(value)

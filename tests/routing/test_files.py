@@ -1,0 +1,78 @@
+"""Route files as people save and type them."""
+
+import pytest
+from support import FIXTURES, FWD_ROW
+
+from cake_jit import RouteError
+from cake_jit.routing.table import Table
+
+TEXT = (FIXTURES / "routes_v1.toml").read_text()
+
+
+def routes_of(tmp_path, data):
+    (tmp_path / "mine.toml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    spans = Table([tmp_path]).spans(FWD_ROW.name, "sm_90a", {})
+    return spans.starts, [route.program.hash for route in spans.routes]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_newlines(tmp_path, encoding, newline):
+    saved = f"# größe\n{TEXT}".replace("\n", newline).encode(encoding)
+    assert routes_of(tmp_path, saved) == routes_of(tmp_path, TEXT)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"2^20"', size) for size in ("1_048_576", '"1_048_576"', '"2**20"', "0x100000", "1048576.0")]
+    + [("= 64", '= "64"'), ("version = 1", 'version = "1"'), (" = ", "\N{NO-BREAK SPACE}= ")]
+    + [('["sm_89", "9.0"]', arch) for arch in ('"8.9+PTX; SM90"', "9.0", "90", '[8.9, "9.0a"]')],
+)
+def test_spellings(tmp_path, old, new):
+    assert routes_of(tmp_path, TEXT.replace(old, new)) == routes_of(tmp_path, TEXT)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("min_size", "minsize", "record 1: unknown key 'minsize'; did you mean 'min_size'"),
+        (
+            "bwd_both",
+            "bwd_bth",
+            "record 2: unknown form .* did you mean 'gated_act.mxfp8_bwd_both'",
+        ),
+        ("tile_cols", "tile_col", "record 1: unknown param 'tile_col'; did you mean 'tile_cols'"),
+        ("dtype", "type", "record 1: unknown option 'type'; did you mean 'dtype'"),
+        ("tile_cols = 64", "tile_cols = 65", "record 1: param tile_cols must be one of 32, 64"),
+        ("rows_per_thread = 2", "rows_per_thread = true", "record 1: param rows_per_thread must"),
+        ("tile_cols = 64", "tile_cols = 2048", "record 1: impossible params: .* 1024 threads"),
+        ('"9.0"', '"9.5"', "record 1: unknown architecture '9.5'"),
+        ('"9.0"', '"cpu"', "record 1: unknown param 'rows_per_thread'"),
+        ('"2^20"', '"1M"', "record 1: min_size must be a whole number"),
+        ('"2^20"', "-1", "record 1: min_size must be a whole number"),
+        ('"2^20"', '"2^30"', "record 1: max_size 4194304 is below min_size"),
+        ('"2^20"', "2^20", "line 7"),
+        ('arch = "cpu"', "", "record 2: `arch` is missing"),
+        ("version = 1", "version = 2", "format version 2, but this cake_jit reads up to 1"),
+        ("version = 1", "", "must begin with `version = 1`"),
+        ("[[route]]", "[[routes]]", "unknown key 'routes'; did you mean 'route'"),
+        ("version = 1", 'version = 1\ntemplates = "nowhere"', "a folder with a family.toml"),
+        pytest.param('"2^20"', "[" * 9 + "]" * 9, "nests deeper", id="nested"),
+        pytest.param('"2^20"', "[" * 10**5 + "]" * 10**5, "nests deeper", id="deeply nested"),
+        pytest.param("# A", "#" * (5 << 20), "larger than the limit of 4 MiB", id="oversized"),
+    ],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, old, new, words):
+    with pytest.raises(RouteError, match=f"mine.toml.*{words}"):
+        routes_of(tmp_path, TEXT.replace(old, new))
+
+
+def test_other_bytes_are_refused(tmp_path):
+    with pytest.raises(RouteError, match="line 1 is not UTF-8"):
+        routes_of(tmp_path, f"# größe\n{TEXT}".encode("latin-1"))
+
+
+def test_a_folder_gives_its_toml_files_once(tmp_path):
+    for name in ("a.TOML", ".a.toml", "a.toml~", "a.jsonl"):
+        (tmp_path / name).write_text(TEXT)
+    assert Table([tmp_path, tmp_path / "a.TOML"]).user_files == [tmp_path / "a.TOML"]
