@@ -42,12 +42,14 @@ def kernels(device, args):
         subject = bench.subject_of(f"gated_act.mxfp8_fwd_{sides}", device)
         for rows, k in args.shape or subject.shapes():
             workload, calls = subject.workload((rows, k)), {}
+            # Each gets its own input, in case one's cache hints keep it in the L2 past a flush.
+            (x,) = workload.inputs
             if device.type == "cuda" and not colwise and (sglang := peers.sglang()):
-                calls[PEERS[0]] = functools.partial(sglang, *workload.inputs)
+                calls[PEERS[0]] = functools.partial(sglang, x.clone())
             if rows >= 128 and (torchao := peers.torchao(colwise)):  # each takes seconds to compile
                 torch.compiler.reset()
                 calls[PEERS[1]] = functools.partial(
-                    torch.compile(torchao, dynamic=False), *workload.inputs
+                    torch.compile(torchao, dynamic=False), x.clone()
                 )
             rounds = args.rounds * (8 if rows * k < 2**22 else 1)  # CUPTI ticks every 32 ns
             results = bench.bench(subject, (rows, k), rounds, workload, calls)

@@ -34,7 +34,10 @@ class _Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
-        raise argparse.ArgumentError(None, f"{message}; see `{self.prog} --help`")
+        hint = (
+            "" if message.endswith("--help`") else f"; see `{self.prog} --help`"
+        )  # a subcommand's
+        raise argparse.ArgumentError(None, message + hint)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """`cake-jit bench`"""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--tolerance",
-        type=common.positive,
+        type=_percent,
         default=5,
         metavar="PERCENT",
         help="how much slower is a regression, if the earlier spread is less (default: 5)",
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     subjects = measuring.subjects(args, current_table())
 
     from cake_jit.tuning import bench, timer
-    from cake_jit.tuning.workload import spell_shape
+    from cake_jit.tuning.workload import is_out_of_memory, spell_shape
 
     def show(*cells: str) -> None:
         if not args.json:
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
             try:
                 (result,) = bench.bench(subject, shape, args.rounds)
             except RuntimeError as error:
-                if not bench.is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if args.shape:
                     raise CakeJitError(f"{spell_shape(shape)} does not fit in memory") from None
@@ -72,6 +73,12 @@ def run(args: argparse.Namespace) -> int:
     elif args.against:
         print(f"regressions against {args.against}: {regressions}")
     return 1 if regressions else 0
+
+
+def _percent(text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)?%?", text):
+        raise argparse.ArgumentTypeError(f"must be like 2.5, got {text!r}")
+    return float(text.rstrip("%"))
 
 
 def _compare(new: Measurement, old: Measurement | None, tolerance: float) -> dict[str, Any]:

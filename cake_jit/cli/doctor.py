@@ -135,6 +135,7 @@ def _caches(report: _Report) -> None:
 def _routes(report: _Report) -> None:
     report.section[str(settings.ROUTES)] = "shipped"
     report.section.update(dict.fromkeys(map(str, current_table().user_files), "yours"))
+    current_table().validate()
 
 
 def _devices(report: _Report) -> None:

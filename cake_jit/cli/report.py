@@ -24,8 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if any(args.output.resolve() == path.resolve() for path in args.ledgers):
-        raise ValueError(f"--output must not be one of the ledgers, got {args.output}")
+    if args.output.is_file() and args.output.stat().st_size:
+        with args.output.open("rb") as file:
+            if b"html" not in file.read(32).lower():
+                raise ValueError(f"{args.output} is there already and is not a page; name another")
     if args.ledgers:
         measurements = [each for path in args.ledgers for each in ledger.read(path)]
     else:

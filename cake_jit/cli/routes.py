@@ -125,6 +125,7 @@ def _objection(record: Record, size: int, options: Mapping[str, Value]) -> str |
 
 def _check(args: argparse.Namespace) -> int:
     table = Table([*(file.absolute() for file in args.files), *user_paths()])
+    table.validate()
     evidence, files = Evidence(table), tuple(f"{file}, " for file in table.user_files)
     rows = []
     for form in table.forms():
@@ -135,8 +136,6 @@ def _check(args: argparse.Namespace) -> int:
             if r.source.startswith(files)
             for arch in r.archs
         ]
-        for arch in {arch for record in records for arch in record.archs}:
-            table.spans(form, arch, {})  # a user's family may lack a fallback
     stale = [row for row in rows if row["evidence"] == STALE]
     if args.json:
         common.print_json({"files": table.user_files, "records": rows, "stale": len(stale)})

@@ -51,7 +51,7 @@ def _not_found(prefix: str, arch: str | None) -> CakeJitError:
     ]
     if not units or units[0].arch not in names:
         return CakeJitError(
-            f"no cache holds {prefix}; `cake-jit cache list` shows what they do hold"
+            f"no cache holds {prefix}{f' for {arch}' if arch else ''}; see `cake-jit cache list`"
         )
     return cache.not_prebuilt({units[0]: []}, units)
 

@@ -10,6 +10,7 @@ from cake_jit.cli import common, measuring, units
 from cake_jit.cli.progress import Progress
 from cake_jit.errors import CakeJitError
 from cake_jit.jit.family import assignments
+from cake_jit.jit.program import Program
 from cake_jit.routing import editor
 from cake_jit.routing.devices import target_of
 from cake_jit.tuning.journal import Journal, OutOfTime
@@ -45,6 +46,9 @@ def run(args: argparse.Namespace) -> int:
             journal.close()
         except OutOfTime:
             pass
+        except Exception:
+            journal.close()  # its steps may hold what the user is about to mend
+            raise
     finished = len(outcomes) == len(subjects)
     if args.json:
         common.print_json({"file": file, "finished": finished, "forms": outcomes})
@@ -65,20 +69,22 @@ def run(args: argparse.Namespace) -> int:
 def _tune(
     subject: Subject, args: argparse.Namespace, file: Path, journal: Journal, progress: Progress
 ) -> dict[str, Any]:
+    from cake_jit.tuning.bench import hardware
     from cake_jit.tuning.commit import commit
     from cake_jit.tuning.tune import Tuner
     from cake_jit.tuning.workload import spell_shape
 
     shapes = list(dict.fromkeys(args.shape or subject.shapes(for_tuning=True)))
     arch = target_of(subject.device).arch
-    key = [subject.form, arch, subject.options, shapes, args.all_sizes]
+    sources = Program(subject.family, subject.form, subject.device.type, subject.options, {}).hash
+    key = [sources, hardware(subject.device), shapes, args.all_sizes]
     if journal.has(key):  # done before the interruption
         return dict(journal.step(key, dict))
 
     result = Tuner(subject, editor.Draft(file).table(), journal, progress.say).run(shapes)
     if result.skipped and (args.shape or not result.points):
         raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
-    records, routed = commit(result, arch, file, args.all_sizes)
+    records, replaced, routed = commit(result, arch, file, args.all_sizes)
     measuring.save(args, routed)
     before = {
         m.workload: m.microseconds
@@ -91,6 +97,7 @@ def _tune(
         "options": subject.options,
         "candidates": len(result.programs),
         "rejected": result.rejected,
+        "replaced": list(map(editor.spell_record, replaced)),
         "skipped": list(map(spell_shape, result.skipped)),
         "shapes": [{"before_microseconds": before[m.workload], **m.to_json()} for m in routed],
         "records": [
@@ -112,4 +119,6 @@ def _text(outcome: dict[str, Any]) -> str:
     lines = [f"{outcome['form']}: {counts}"]
     lines += [f"  rejected {hash}: it {why}" for hash, why in outcome["rejected"].items()]
     lines += [f"  skipped {shape}: it does not fit in memory" for shape in outcome["skipped"]]
+    for text in outcome["replaced"]:
+        lines.append(f"  replaced, in whole or in part: {'; '.join(text.splitlines()[2:])}")
     return "\n".join([*lines, common.table(rows)])

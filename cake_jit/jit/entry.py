@@ -5,7 +5,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,9 +44,9 @@ class Entry(NamedTuple):
     def binary(self) -> Path:
         return self.folder / str(self.manifest["binary"])
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, counts_as_use: bool = False) -> bytes:
         """One of the entry's files, checked against the manifest."""
-        data = _read(self.folder / name)
+        data = _read(self.folder / name, opener=None if counts_as_use else _open_unnoticed)
         if hashlib.sha256(data).hexdigest() != self.manifest["files"].get(name):
             raise CorruptEntry(f"{name} does not match the manifest")
         return data
@@ -68,7 +68,7 @@ def open_entry(folder: Path) -> Entry:
     """Reads the manifest of `<arch>/<hash>/<build>`. `Entry.verify` checks the rest."""
     identity = identity_of(folder)
     try:
-        manifest = json.loads(_read(folder / MANIFEST, _MAX_MANIFEST_BYTES))
+        manifest = json.loads(_read(folder / MANIFEST, _open_unnoticed, _MAX_MANIFEST_BYTES))
     except (ValueError, RecursionError):
         manifest = None
     if not isinstance(manifest, dict) or type(manifest.get("version")) is not int:
@@ -106,9 +106,17 @@ def _is_well_formed(manifest: Mapping[str, Any]) -> bool:
     )
 
 
-def _read(path: Path, limit: int = -1) -> bytes:
+def _open_unnoticed(path: str, flags: int) -> int:
+    """Leaves the access time, by which `cache prune` knows when an entry was last loaded."""
     try:
-        with open(path, "rb") as file:
+        return os.open(path, flags | os.O_NOATIME)
+    except PermissionError:  # only a file's owner may
+        return os.open(path, flags)
+
+
+def _read(path: Path, opener: Callable[[str, int], int] | None, limit: int = -1) -> bytes:
+    try:
+        with open(path, "rb", opener=opener) as file:
             if os.fstat(file.fileno()).st_mode & stat.S_IWOTH:
                 raise CorruptEntry(f"any user can write to {path.name}")
             return file.read(limit)

@@ -1,5 +1,6 @@
 """A family's `family.toml`: its sources, forms, options and params."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ Value = bool | int | str
 
 # Names and string values end up in generated source, so they are held to this.
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+# Options are passed as keywords, to functions that have these of their own.
+_ARGUMENT_NAMES = {"arch", "check", "device", "form", "forms", "jobs", "record", "shape", "size"}
 
 
 class Choice(NamedTuple):
@@ -135,6 +138,12 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
                 str(table["kernel"]), _choices("param", table.get("params")), rules
             )
     options = _choices("option", document.get("options"))
+    for constants, backend in itertools.product(forms.values(), backends.values()):
+        names = [*constants, *options.by_name, *backend.params.by_name]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"{twice[0]} names more than one constant, option or param")
+    if taken := sorted(_ARGUMENT_NAMES & options.by_name.keys()):
+        raise ValueError(f"an option cannot be named {taken[0]}, as an argument beside it is")
     modules = [_module(document.get(key)) for key in ("ops", "workloads")]
     return Family(folder, str(document["binding"]), forms, options, backends, *modules)
 

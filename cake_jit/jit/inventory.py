@@ -96,7 +96,7 @@ def contents_of(folder: Path, manifest: Mapping[str, Any] | None = None) -> Cont
                 continue
             name = str(path.relative_to(folder))
             size += status.st_size
-            if name != entry.MANIFEST:  # which listing the cache reads
+            if name != entry.MANIFEST:  # which does not list itself
                 times += [status.st_atime, status.st_mtime]
                 if not (name in manifest["files"] if manifest else _BUILD_FILE.fullmatch(name)):
                     foreign.append(name)

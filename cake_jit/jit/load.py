@@ -50,7 +50,7 @@ def _open_binding(entry: Entry) -> Any:
 def _code(entry: Entry, arch: str) -> bytes:
     if arch == archs.CPU:
         return os.fsencode(_library_path(entry))
-    return entry.read(entry.binary.name)
+    return entry.read(entry.binary.name, counts_as_use=True)
 
 
 def _library_path(entry: Entry) -> str:

@@ -14,8 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cake_jit.jit import folders, inventory, locks, scratch
+from cake_jit.jit.entry import CorruptEntry
 from cake_jit.jit.inventory import Contents, Item
 
+_CORRUPT = "corrupt"
 _DAY = 24 * 3600
 _UNLOCKED_WORK_SECONDS = _DAY  # with no lock to ask, only age shows that work is abandoned
 _LOG_SECONDS = 7 * _DAY
@@ -42,7 +44,7 @@ class Pruner:
             self._sweep_work(folder)
         for folder in inventory.children(self.root / folders.CORRUPT, scratch.NAME):
             if self._is_all_ours(folder, contents := inventory.contents_of(folder)):
-                self._delete(Finding(folder, contents.size, "corrupt"))
+                self._delete(Finding(folder, contents.size, _CORRUPT))
         for log in (self.root / folders.LOGS).glob("*.log"):
             with _unless_gone():
                 if _LOG_NAME.fullmatch(log.name) and _age(log) > _LOG_SECONDS:
@@ -54,15 +56,15 @@ class Pruner:
         max_size: int | None = None,
         is_used: Callable[[Item], bool] | None = None,
     ) -> None:
-        """Removes entries with no manifest, then by each rule that is given."""
+        """Removes corrupt entries, then by each rule that is given."""
         kept, total = [], 0
         for item in inventory.items(self.root):
             contents = item.contents()
             if item.manifest is None and not item.is_corrupt:
                 continue  # another release's, or another user's
             reason = None
-            if item.is_corrupt:
-                reason = "corrupt"
+            if isinstance(item.fault(), CorruptEntry):
+                reason = _CORRUPT
             elif max_age is not None and time.time() - contents.last_used > max_age:
                 reason = "old"
             elif is_used and not is_used(item):
@@ -101,7 +103,7 @@ class Pruner:
                         Finding(item.folder, contents.size, "a builder has its lock")
                     )
                     return False
-                if item.is_corrupt and item.fault() is None:
+                if reason == _CORRUPT and item.fault() is None:
                     return False  # rebuilt since it was listed
                 with scratch.work_folder(self.root, item.key, bool(held)) as work, _unless_gone():
                     item.folder.rename(work / "entry")

@@ -26,6 +26,8 @@ def refuse_shape(name: str, tensor: Tensor, must: str) -> ValueError:
 
 def as_rows(tensor: Tensor) -> Tensor:
     """The tensor itself if its rows are dense and evenly spaced, else a copy."""
+    if tensor.is_neg():
+        return tensor.resolve_neg().contiguous()
     if tensor.is_contiguous():
         return tensor
     *leading, (_, step) = zip(tensor.shape, tensor.stride(), strict=True)

@@ -92,7 +92,7 @@ class _Plan:
         self.binding = load(f"gated_act.mxfp8_{direction}_{sides}", x.device, x.numel() // 2)
         self.complete = outputs.complete
         self.codes, self.scales = shared_empties(x.device)
-        self.written = slice(None) if both else slice(outputs.colwise, None, 2)
+        self.written = None if both else slice(outputs.colwise, None, 2)
         self.on_cpu = x.is_cpu
 
 
@@ -114,7 +114,9 @@ def _run(inputs: Inputs, rowwise: bool, colwise: bool, out: Buffers | None) -> Q
         if plan.on_cpu:
             torch.get_num_threads()  # applies `torch.set_num_threads` to a new thread
         result = plan.complete(NO_BUFFERS if out is None else out, plan.codes, plan.scales)
-        plan.binding(*map(as_rows, inputs), *result)
+        last = inputs[-1]
+        dense = x.is_contiguous() and last.is_contiguous() and not (x.is_neg() or last.is_neg())
+        plan.binding(*((inputs if dense else tuple(map(as_rows, inputs))) + result))
     except Exception:
         try:
             _check(inputs, rowwise, colwise, out)  # names the cause, where the failure may not
@@ -122,7 +124,8 @@ def _run(inputs: Inputs, rowwise: bool, colwise: bool, out: Buffers | None) -> Q
             raise cause from None
         raise
     if out is not None:
-        _increment_version(result[plan.written])  # so that autograd notices the writes
+        # So that autograd notices the writes.
+        _increment_version(result if plan.written is None else result[plan.written])
     return result
 
 

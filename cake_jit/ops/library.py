@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch._C import (
     _are_functorch_transforms_active,
-    _get_tracing_state,
     _is_torch_function_mode_enabled,
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
@@ -33,11 +33,11 @@ def is_observed() -> bool:
 
     Otherwise a call on plain tensors skips the dispatcher, which costs as much as the launch.
     """
-    return bool(
+    return (
         is_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
         or _profiler_enabled()
         or _are_functorch_transforms_active()
-        or _get_tracing_state()
+        or _is_tracing()
     )

@@ -53,6 +53,10 @@ class Outputs:
         `codes` and `scales` are zero-size. They give device and dtype, and fill a disabled side.
         """
         row_output, col_output, row_scales, col_scales = out
+        if type(out) is Quantized and not (
+            row_output is None or col_output is None or row_scales is None or col_scales is None
+        ):
+            return out
         if row_output is None:
             row_output = codes.new_empty(self.row_shape) if self.rowwise else codes
         if row_scales is None:
@@ -62,7 +66,8 @@ class Outputs:
             col_output = codes.new_empty_strided(shape, strides) if self.colwise else codes
         if col_scales is None:
             col_scales = scales.new_empty(self.col_scales_shape) if self.colwise else scales
-        return Quantized(row_output, col_output, row_scales, col_scales)
+        # This is `Quantized(...)` without its Python frame, which shows in a call's host time.
+        return tuple.__new__(Quantized, (row_output, col_output, row_scales, col_scales))
 
 
 def new_empties(like: Tensor, scale_dtype: torch.dtype = SCALES) -> tuple[Tensor, Tensor]:

@@ -100,6 +100,14 @@ class Table:
         origins = self._user, self._shipped_layer(self.family_of(form))
         return [layer.records(form, name) for layer in origins for name in names]
 
+    def validate(self) -> None:
+        """Raises `RouteError` if a source file is missing, or a record that some call needs."""
+        for form in self.forms():
+            named = {arch for record in self.records(form) for arch in record.archs}
+            lacking = self.family_of(form).backends.keys() - set(map(archs.backend, named))
+            for arch in sorted(named | lacking):
+                self.spans(form, arch, {}).routes[0].program.units(arch)
+
     def matching(self, patterns: str | Iterable[str]) -> list[str]:
         """The forms that match globs. The family's name may be left out of one."""
         forms, chosen = self.forms(), set()

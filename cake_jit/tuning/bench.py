@@ -1,7 +1,6 @@
 """Times a form's routed program beside the floor."""
 
 import functools
-import re
 from collections.abc import Mapping
 
 import torch
@@ -75,8 +74,3 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"{host.cpu_name()} ({host.cpu_level()}), {torch.get_num_threads()} threads"
-
-
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """On the CPU, torch has no exception of its own for this."""
-    return bool(re.search("out of memory|allocate memory|overflow", str(error)))

@@ -16,8 +16,8 @@ from cake_jit.tuning.tune import Result
 
 def commit(
     result: Result, arch: str, file: Path, all_sizes: bool
-) -> tuple[list[Record], list[Measurement]]:
-    """Returns the new records, and the measurements of what is routed now.
+) -> tuple[list[Record], list[Record], list[Measurement]]:
+    """Returns the new records, those that they replace, and the measurements of what is routed now.
 
     Tuning's own records are those for this one arch with every option in `when`. It trims them
     where new ones overlap, and touches no other.
@@ -46,7 +46,12 @@ def commit(
             draft.save()
         if file.exists():
             ledger.merge(ledger.beside(file), routed)
-    return new, routed
+    replaced = [
+        old
+        for old in own.values()
+        if any(old.min_size <= each.max_size and each.min_size <= old.max_size for each in new)
+    ]
+    return new, replaced, routed
 
 
 def _choose(result: Result, own: list[Record], all_sizes: bool) -> list[cover.Choice]:

@@ -132,7 +132,10 @@ def append(path: Path, measurements: Sequence[Measurement]) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
-        encoding = textfile.encoding_of(file.read(2))
+        start = file.read(256)
+        encoding = textfile.encoding_of(start)
+        if start.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")[:1] not in ("", "{"):
+            raise ValueError(f"{path} is not a ledger, so nothing was added to it")
         end, newline = file.seek(0, os.SEEK_END), "\n".encode(encoding)
         file.seek(max(0, end - len(newline)))
         file.write(

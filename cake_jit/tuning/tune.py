@@ -21,7 +21,7 @@ from cake_jit.tuning import bench, race
 from cake_jit.tuning.cover import Point
 from cake_jit.tuning.journal import Journal
 from cake_jit.tuning.ledger import Measurement
-from cake_jit.tuning.workload import Shape, Subject, spell_shape
+from cake_jit.tuning.workload import Shape, Subject, is_out_of_memory, spell_shape
 
 _HEAT_ROUNDS, _FINALISTS_PER_SHAPE = 3, 5
 _BUILD_BATCH = 128
@@ -72,7 +72,7 @@ class Tuner:
                 2 * workload.bytes_moved // workload.outputs[0].element_size()
             )
         except RuntimeError as error:
-            if not bench.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self._result.skipped.append(shape)
             return None
@@ -146,7 +146,9 @@ class Tuner:
         kernels = [program.units(self._target.arch)[1] for program in programs]
         failures = try_build([unit for unit in kernels if not cache.look_up(unit).entry])
         rejected = {unit.hash: f"does not compile: {why}" for unit, why in failures.items()}
-        judges = [race.Judge(case, case.reference()) for case in self._subject.hard_cases()]
+        judges = [
+            race.Judge(case, self._subject.reference(case)) for case in self._subject.hard_cases()
+        ]
         for program in (each for each in programs if each.hash not in rejected):
             try:
                 bind(program, self._target)
@@ -160,7 +162,10 @@ class Tuner:
     def _heat(self, shape: Shape, programs: list[Program]) -> dict[str, Any]:
         workload = self._subject.workload(shape)
         if workload.size <= _LARGEST_REFERENCE:
-            judge, standard = race.Judge(workload, workload.reference()), "the reference"
+            judge, standard = (
+                race.Judge(workload, self._subject.reference(workload)),
+                "the reference",
+            )
         else:
             bind(programs[0], self._target)(*workload.arguments)
             judge, standard = race.Judge(workload, workload.outputs), "the routed program"

@@ -1,9 +1,12 @@
 """What `bench` and `tune` need of a family. docs/families.md describes its `workloads` module."""
 
+import functools
 import importlib
 import itertools
 import math
+import re
 import runpy
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cake_jit.errors import RouteError
+from cake_jit.errors import CakeJitError, RouteError
 from cake_jit.jit.family import Family, Value, flaw
 from cake_jit.jit.program import Program
 
@@ -57,53 +60,92 @@ class Subject:
         self.options = family.options.complete(options)
         if device.type not in family.backends:
             raise RouteError(f"{family.name} has no {device.type} kernel")
-        self._module = _workloads_module(family)
+        self._module = self._guarded("loading it", _workloads_module, family)
 
     def shapes(self, for_tuning: bool = False) -> list[Shape]:
         name = "tuning_shapes" if for_tuning and "tuning_shapes" in self._module else "shapes"
-        return list(self._module[name](self.form, self.device))
+        shapes = self._list(name, tuple, self.form, self.device)
+        if not shapes:
+            raise self._error(f"`{name}` must return at least one shape")
+        return shapes
 
     def workload(self, shape: Shape) -> Workload:
-        workload: Workload = self._module["workload"](self.form, shape, self.device, **self.options)
+        workload = self._call("workload", self.form, shape, self.device, **self.options)
+        if not isinstance(workload, Workload):
+            raise self._error(f"`workload` must return a cake_jit.Workload, got {type(workload)}")
         return workload
+
+    def reference(self, workload: Workload) -> Sequence[Tensor]:
+        expected = self._guarded("`reference`", workload.reference)
+        wanted = [(each.shape, each.dtype) for each in workload.outputs]
+        if not isinstance(expected, Sequence) or [(e.shape, e.dtype) for e in expected] != wanted:
+            raise self._error("`reference` must return a list of tensors that are like the outputs")
+        return expected
 
     def hard_cases(self) -> list[Workload]:
         if "hard_cases" not in self._module:
             return []
-        return list(self._module["hard_cases"](self.form, self.device, **self.options))
+        return self._list("hard_cases", Workload, self.form, self.device, **self.options)
 
     def candidates(self, size: int) -> list[Program]:
         """By default, every combination of params that the rules allow."""
+        backend = self.device.type
         if "candidates" in self._module:
-            combinations = self._module["candidates"](self.form, self.device, size)
+            combinations = self._list("candidates", dict, self.form, self.device, size)
         else:
-            choices = self.family.backends[self.device.type].params.by_name
+            choices = self.family.backends[backend].params.by_name
             if math.prod(len(choice.values) for choice in choices.values()) > _MAX_COMBINATIONS:
-                raise RouteError(
-                    f"{self.family.name} has too many params to try; define `candidates`"
-                )
-            combinations = every_combination(
-                **{name: each.values for name, each in choices.items()}
-            )
+                raise self._error("there are too many params to try them all; define `candidates`")
+            combinations = every_combination(**{name: c.values for name, c in choices.items()})
+        programs = [Program(self.family, self.form, backend, self.options, p) for p in combinations]
         return [
-            Program(self.family, self.form, self.device.type, self.options, params)
-            for params in combinations
-            if not flaw(self.family, self.form, self.device.type, {**self.options, **params})
+            each for each in programs if not flaw(self.family, self.form, backend, each.constants)
         ]
+
+    def _list(self, name: str, kind: type, /, *arguments: object, **options: Value) -> list[Any]:
+        items = self._call(name, *arguments, **options)
+        if not isinstance(items, Sequence) or not all(isinstance(each, kind) for each in items):
+            raise self._error(f"`{name}` must return a list of {kind.__name__}s")
+        return list(items)
+
+    def _call(self, name: str, /, *arguments: object, **options: Value) -> Any:
+        if name not in self._module:
+            raise self._error(f"`{name}` is not defined")
+        return self._guarded(
+            f"`{name}`", functools.partial(self._module[name], **options), *arguments
+        )
+
+    def _guarded(self, what: str, function: Callable[..., Any], *arguments: object) -> Any:
+        """A mistake in a family's Python is reported as that. A `ValueError` refuses a shape."""
+        try:
+            return function(*arguments)
+        except Exception as error:
+            if isinstance(error, ValueError | CakeJitError) or is_out_of_memory(error):
+                raise
+            raise self._error(f"{what} raised {type(error).__name__}: {error}") from error
+
+    def _error(self, message: str) -> RouteError:
+        return RouteError(f"{self.family.workloads} of {self.family.folder}: {message}")
 
 
 def every_combination(**values: Sequence[Value]) -> list[dict[str, Value]]:
     return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """On the CPU, torch has no exception of its own for this."""
+    words = "out of memory|allocate memory|overflow"
+    return isinstance(error, RuntimeError) and bool(re.search(words, str(error)))
+
+
 def _workloads_module(family: Family) -> Mapping[str, Any]:
-    name, where = family.workloads, family.folder / "family.toml"
+    name = family.workloads
     if name is None:
-        raise RouteError(f"{where} names no `workloads`, which bench and tune need")
-    if name.endswith(".py"):
-        module = runpy.run_path(str(family.folder / name))
-    else:
-        module = vars(importlib.import_module(name))
-    if not {"shapes", "workload"} <= module.keys():
-        raise RouteError(f"{where}: {name} must define `shapes` and `workload`")
-    return module
+        raise RouteError(f"{family.folder / 'family.toml'} names no `workloads` to measure")
+    if not name.endswith(".py"):
+        return vars(importlib.import_module(name))
+    sys.path.insert(0, str(family.folder))  # as for a script, so that it can import its neighbours
+    try:
+        return runpy.run_path(str(family.folder / name))
+    finally:
+        sys.path.remove(str(family.folder))

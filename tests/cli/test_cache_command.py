@@ -7,7 +7,18 @@ import signal
 import time
 
 import pytest
-from processes import CLI, PREWARM_ONE, cli, entries, finish, is_running, start, wait_until
+from processes import (
+    CLI,
+    ONE_CALL,
+    PREWARM_ONE,
+    cli,
+    entries,
+    finish,
+    is_running,
+    python,
+    start,
+    wait_until,
+)
 from support import FORMS, FWD_ROW, assert_same, normals
 
 from cake_jit.cli import units
@@ -87,6 +98,15 @@ def test_prune_by_size_takes_the_longest_unread_kernel_first(filled):
     assert left(filled) == [0, 1, 3, 4]
 
 
+def test_loading_counts_as_use_but_verifying_does_not(filled):
+    if os.statvfs(filled[0]).f_flag & os.ST_NOATIME:
+        pytest.skip("this file system records no reads")
+    cli("cache", "verify")
+    python(ONE_CALL)
+    prune("--older-than", "1h")
+    assert left(filled) == [0, 1]
+
+
 def test_a_users_route_keeps_its_program(filled, tmp_path, monkeypatch):
     record = f'form = "{FWD_ROW.name}"\narch = "cpu"\nmin_size = 9\nparams = {{ tile_cols = 32 }}'
     (tmp_path / "mine.toml").write_text(f"version = 1\n[[route]]\n{record}")
@@ -122,10 +142,11 @@ def test_prune_never_deletes_what_it_did_not_write(filled, empty_cache, tmp_path
     assert (outside / "kernel.so").exists()
 
 
-def test_prune_removes_corrupt_entries_but_no_lock(quick_cache):
+@pytest.mark.parametrize("name", ["manifest.json", "kernel.so"])
+def test_prune_removes_corrupt_entries_but_no_lock(quick_cache, name):
     unit = FWD_ROW.program("cpu").units("cpu")[1]
     for _ in range(2):
-        (cache.obtain([unit])[0].folder / "manifest.json").write_text("")
+        (cache.obtain([unit])[0].folder / name).write_text("")
     assert [each["reason"] for each in prune()["removed"]] == ["corrupt"] * 2
     assert [file.suffix for file in quick_cache.rglob("*") if file.is_file()] == [".lock"]
 

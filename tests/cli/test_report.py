@@ -81,7 +81,6 @@ def test_json_and_errors(tmp_path):
     assert workload["displaced"]["implementation"] == "torchao compiled"
     (tmp_path / "empty.jsonl").touch()
     assert "no measurement" in cli("report", "empty.jsonl", cwd=tmp_path, status=1).stderr
-    assert (
-        "must not be one of"
-        in cli("report", "empty.jsonl", "-o", "empty.jsonl", cwd=tmp_path, status=1).stderr
-    )
+    shutil.copy(FIXTURES / "ledger_v1.jsonl", tmp_path / "mine.jsonl")
+    assert "is not a page" in cli("report", "-o", "mine.jsonl", cwd=tmp_path, status=1).stderr
+    cli("report", "mine.jsonl", cwd=tmp_path)  # an earlier page may be replaced

@@ -65,6 +65,8 @@ def test_forms_and_params_count_but_share_a_binding():
         ("version = 1", "version = 2", "format version 2"),
         ('default = "bf16"', 'default = "fp4"', "include its default"),
         ('["bf16"]', """["bf16", '"; int x; //']""", "letters, digits and underscores"),
+        ("dtype =", "tile_rows =", "tile_rows names more than one"),
+        ("dtype =", "size =", "cannot be named size"),
         ("binding =", "bindings =", "did you mean 'binding'"),
         ('"kernel.cu"', '"../../kernel.cu"', "which is not there"),
     ],

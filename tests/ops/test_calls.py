@@ -79,6 +79,7 @@ COPIED = {
     "transposed": lambda t: t.t().contiguous().t(),
     "every other column": lambda t: t.repeat_interleave(2, 1)[:, ::2],
     "uneven rows": lambda t: t.view(4, 24, -1)[:, :5],
+    "lazily negated": torch._neg_view,
     "permuted": lambda t: t.view(4, 24, -1).transpose(0, 1),
     "one value repeated": lambda t: t[:1, :1].expand(t.shape),
 }

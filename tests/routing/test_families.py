@@ -12,6 +12,7 @@ from support import ROOT
 import cake_jit
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.table import Table
+from cake_jit.tuning.bench import subject_of
 
 
 @pytest.fixture
@@ -92,6 +93,45 @@ def test_tune_stops_if_the_routed_program_is_wrong(axpy):
     before = (axpy / "routes.toml").read_text()
     assert "the routed program of axpy.f32" in tune("cpu", status=1).stderr
     assert (axpy / "routes.toml").read_text() == before
+
+
+def test_a_mended_workload_is_checked_afresh(axpy):
+    edit(axpy / "workloads.py", "[0.3 * x", "[0.4 * x")
+    assert "differs from the reference" in tune("cpu", status=1).stderr
+    edit(axpy / "workloads.py", "[0.4 * x", "[0.3 * x")
+    tune("cpu")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("import torch", "import torch torch", "loading it raised SyntaxError"),
+        ("def shapes", "def shape", "`shapes` is not defined"),
+        ("[(1 << 14,), (1 << 24,)]", "[]", "at least one shape"),
+        ("[(1 << 14,), (1 << 24,)]", "[1, 2]", "a list of tuples"),
+        ("return cake_jit", "cake_jit", "must return a cake_jit.Workload"),
+        ("torch.randn", "torch.nothing", "`workload` raised AttributeError"),
+        ("[0.3 * x + y]", "0.3 * x + y", "`reference` must return a list"),
+    ],
+)
+def test_a_mistake_in_the_workloads_is_named(axpy, old, new, words):
+    edit(axpy / "workloads.py", old, new)
+    with pytest.raises(cake_jit.RouteError, match=f"workloads.py of .*{words}"):
+        subject = subject_of("axpy.f32", torch.device("cpu"))
+        subject.reference(subject.workload(subject.shapes()[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("routes.toml", '["cuda", "cpu"]', '"cuda"', "no record routes axpy.f32 on cpu"),
+        ("family.toml", "kernel.cu", "other.cu", "'other.cu', which is not there"),
+    ],
+)
+def test_check_and_doctor_find_a_broken_family(axpy, name, old, new, words):
+    edit(axpy / name, old, new)
+    assert words in cli("routes", "check", status=1).stderr
+    assert words in cli("doctor", status=1).stdout
 
 
 def test_routes_add_refuses_what_does_not_compile(axpy):

@@ -69,3 +69,10 @@ def test_a_bad_line_is_named(tmp_path, changes, words):
     (tmp_path / "l.jsonl").write_text(f"{json.dumps(good)}\n{bad}\n")
     with pytest.raises(ValueError, match=f"l.jsonl, line 2: .*{words}"):
         ledger.read(tmp_path / "l.jsonl")
+
+
+def test_another_kind_of_file_is_not_added_to(tmp_path):
+    (tmp_path / "mine.toml").write_text("version = 1")
+    with pytest.raises(ValueError, match="is not a ledger"):
+        ledger.append(tmp_path / "mine.toml", ledger.read(V1))
+    assert (tmp_path / "mine.toml").read_text() == "version = 1"

@@ -85,7 +85,8 @@ def test_a_later_run_trims_its_own_records_and_keeps_the_rest(clock, tune, file)
     tune()
     file.write_text(file.read_text().replace("min_size = 64", "min_size = 64  # a note"))
     clock.faster[32, 128] = 40
-    tune()
+    (replaced,) = tune()["forms"][0]["replaced"]
+    assert "tile_cols = 64" in replaced
     assert tiles(file, 63, 64, 128, 129, 256, 512, 513) == [256, 64, 32, 64, 64, 64, 128]
     assert file.read_text().startswith(mine)
     assert "# a note" in file.read_text()

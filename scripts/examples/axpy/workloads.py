@@ -9,7 +9,7 @@ def shapes(form, device):
     return [(1 << 14,), (1 << 24,)]
 
 
-def workload(form, shape, device):
+def workload(form, shape, device, **options):
     x, y = torch.randn(2, *shape, device=device)
     return cake_jit.Workload(
         size=x.numel(),
