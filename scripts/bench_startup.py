@@ -31,6 +31,7 @@ PREWARM = ["-m", "cake_jit", "prewarm", "--arch", "sm_90a,sm_100a,sm_103a,sm_107
 def python(cache, *arguments):
     """What the process prints, and its wall time."""
     environment = {**os.environ, "CAKE_JIT_CACHE_DIR": str(cache), "CAKE_JIT_PREBUILT": ""}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     start = time.perf_counter()
     result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True)
     if result.returncode:
@@ -43,6 +44,7 @@ def crowd(cache, count):
     arch = next(folder for folder in cache.iterdir() if folder.name.startswith(("sm_", "cpu")))
     for number in range(count):
         (arch / f"{number:020x}" / ("0" * 12)).mkdir(parents=True)
+    os.sync()
 
 
 def main():
@@ -58,14 +60,15 @@ def main():
         return [float(python(cache, "-c", code)[0]) for cache in caches]
 
     with tempfile.TemporaryDirectory() as folder:
-        caches = [Path(folder, str(number)) for number in range(args.rounds)]
+        caches = [Path(folder, str(number)) for number in range(max(2, args.rounds))]
         print("| Measure | Seconds |\n| --- | --- |")
         for module in ("torch", "cake_jit"):
             report(f"`import {module}`", printed(caches, IMPORT.format(module)))
         report("First call, empty cache", printed(caches, FIRST_CALL))
-        report("First call, warm cache", printed(caches, FIRST_CALL))
         crowd(caches[0], 10_000)
-        report("The same among 10,000 entries", printed(caches[:1] * args.rounds, FIRST_CALL))
+        turns = printed([caches[-1], caches[0]] * 2 * args.rounds, FIRST_CALL)
+        report("First call, warm cache", turns[::2])
+        report("The same among 10,000 entries", turns[1::2])
         if not args.no_prewarm:
             full = Path(folder, "full")
             report("`prewarm` of four architectures", [python(full, *PREWARM)[1]])

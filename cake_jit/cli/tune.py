@@ -85,13 +85,9 @@ def _tune(
     if result.skipped and (args.shape or not result.points):
         raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
     records, replaced, routed = commit(result, arch, file, args.all_sizes)
-    measuring.save(args, routed)
-    before = {
-        m.workload: m.microseconds
-        for m in result.measurements
-        for point in result.points
-        if (m.size, m.hash) == (point.size, point.incumbent)
-    }
+    incumbents = {(point.size, point.incumbent) for point in result.points}
+    before = {m.workload: m for m in result.measurements if (m.size, m.hash) in incumbents}
+    measuring.save(args, [m for m in before.values() if m not in routed] + routed)
     outcome = {
         "form": subject.form,
         "options": subject.options,
@@ -99,7 +95,7 @@ def _tune(
         "rejected": result.rejected,
         "replaced": list(map(editor.spell_record, replaced)),
         "skipped": list(map(spell_shape, result.skipped)),
-        "shapes": [{"before_microseconds": before[m.workload], **m.to_json()} for m in routed],
+        "shapes": [{"before_microseconds": before[m.workload].microseconds, **m.to_json()} for m in routed],
         "records": [
             {"min_size": each.min_size, "max_size": each.max_size, "params": each.params}
             for each in records

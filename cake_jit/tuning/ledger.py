@@ -147,7 +147,9 @@ def append(path: Path, measurements: Sequence[Measurement]) -> None:
 def merge(path: Path, measurements: Sequence[Measurement]) -> None:
     """Adds to a file that keeps only each implementation's latest measurement of a workload."""
     current = standings([*read_existing([path]), *measurements])
-    textfile.replace_text(path, _lines([each for contest in current for each in contest.entrants]))
+    # The slowest first, so that among those of one date the fastest is the one that displaces.
+    kept = [each for contest in current for each in reversed(contest.entrants)]
+    textfile.replace_text(path, _lines(kept))
 
 
 def _lines(measurements: Sequence[Measurement]) -> str:

@@ -8,13 +8,14 @@ from cake_jit.tuning.ledger import Measurement, Standing
 from cake_jit.tuning.plot import plot
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff; max-width: 72rem;
+body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff; max-width: 76rem;
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)) }
 svg { width: 100%; height: auto }
 .table { overflow-x: auto }
 table { border-collapse: collapse; white-space: nowrap; font-size: 13px; width: 100% }
 th, td { padding: .25rem .5rem; border-bottom: 1px solid #e5e7eb; text-align: left }
+td:nth-child(8), td:nth-child(9) { white-space: normal; min-width: 9rem }
 :is(th, td):nth-child(n+4):nth-child(-n+7) { text-align: right; font-variant-numeric: tabular-nums }
 """
 _COLUMNS = [

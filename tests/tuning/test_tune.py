@@ -56,18 +56,21 @@ def tiles(file, *sizes):
     return [spans.at(size).params["tile_cols"] for size in sizes]
 
 
-def test_records_are_few_bounded_and_stable(clock, tune, file):
+def test_records_are_few_bounded_and_stable(clock, tune, file, tmp_path):
     clock.faster = {(32, 64): 80, (64, 64): 80.2, (64, 128): 80, (64, 256): 99, (32, 512): 70}
-    assert len(tune()["forms"][0]["records"]) == 2
+    assert len(tune(f"--ledger={tmp_path}/log")["forms"][0]["records"]) == 2
     assert tiles(file, 63, 64, 100, 128, 129, 256, 512, 513) == [256, 64, 64, 64, 256, 256, 32, 256]
     assert file.read_text().count('when = { dtype = "bf16" }') == 2
     assert [each.microseconds for each in ledger.read(ledger.beside(file))] == [80.2, 80, 100, 70]
+
+    (standing,) = ledger.standings(m for m in ledger.read(tmp_path / "log") if m.size == 512)
+    assert (standing.record.microseconds, standing.displaced.microseconds) == (70, 100)
 
     before = file.read_text()
     clock.faster[32, 128] = 79.5
     assert tune()["forms"][0]["records"] == []
     assert file.read_text() == before
-    assert sorted(path.name for path in file.parent.iterdir()) == ["mine.jsonl", "mine.toml"]
+    assert sorted(path.name for path in file.parent.iterdir()) == ["log", "mine.jsonl", "mine.toml"]
 
 
 def test_nothing_is_written_for_a_gain_within_noise(clock, tune, file):
