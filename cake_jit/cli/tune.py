@@ -95,7 +95,9 @@ def _tune(
         "rejected": result.rejected,
         "replaced": list(map(editor.spell_record, replaced)),
         "skipped": list(map(spell_shape, result.skipped)),
-        "shapes": [{"before_microseconds": before[m.workload].microseconds, **m.to_json()} for m in routed],
+        "shapes": [
+            {"before_microseconds": before[m.workload].microseconds, **m.to_json()} for m in routed
+        ],
         "records": [
             {"min_size": each.min_size, "max_size": each.max_size, "params": each.params}
             for each in records
