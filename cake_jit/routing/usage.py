@@ -1,7 +1,7 @@
 """Usage records: the forms and options that a run used, a line each.
 
     # cake_jit usage record, version 1
-    gated_act.mxfp8_fwd_row dtype=bf16
+    family.form option=value
 
 The first line is a comment, so files may be concatenated, and one without it is version 1.
 """

@@ -69,7 +69,8 @@ def test_tuned_records_go_stale_when_a_source_changes(axpy, device):
     cli("routes", "check", "--strict")
     edit(axpy / "args.h", "#pragma once", "#pragma once  // an upgrade")
     assert evidence() == "stale"
-    assert "1 stale" in cli("routes", "check").stdout
+    rows = json.loads(cli("routes", "check", "--json").stdout)["records"]
+    assert rows[-1]["evidence"] == "stale"
     assert "stale; its program has changed" in cli("routes", "check", "--strict", status=1).stdout
 
 
