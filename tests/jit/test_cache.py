@@ -44,7 +44,7 @@ assert "libcuda" not in open("/proc/self/maps").read()
 def test_a_hit_takes_no_lock_writes_nothing_and_starts_no_process():
     cli(*PREWARM_ONE)
     code = f"""
-import torch
+import torch, tvm_ffi  # beside a CUDA torch, tvm_ffi's own import runs ldconfig
 sys.addaudithook(watch)
 {ONE_CALL}
 assert not seen, seen
