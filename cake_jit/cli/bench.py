@@ -11,7 +11,8 @@ from cake_jit.routing.table import current_table
 from cake_jit.tuning import ledger
 from cake_jit.tuning.ledger import Measurement
 
-_ROW = "{:<26} {:>12} {:>11} {:>7} {:>8} {:>11} {:>9} {}"
+_FORM_WIDTH = 35
+_ROW = "{} {:>12} {:>11} {:>7} {:>8} {:>11} {:>9} {}"
 _COLUMNS = ["form", "shape", "time (us)", "spread", "GB/s", "floor (us)", "of floor", ""]
 
 
@@ -39,9 +40,11 @@ def run(args: argparse.Namespace) -> int:
     from cake_jit.tuning import bench, timer
     from cake_jit.tuning.workload import is_out_of_memory, spell_shape
 
-    def show(*cells: str) -> None:
+    width = max(_FORM_WIDTH, *(len(measuring.label(each)) for each in subjects))
+
+    def show(label: str, *cells: str) -> None:
         if not args.json:
-            print(_ROW.format(*cells).rstrip(), flush=True)
+            print(_ROW.format(label.ljust(width), *cells).rstrip(), flush=True)
 
     hardware = bench.hardware(subjects[0].device)
     if not args.json:
@@ -57,13 +60,19 @@ def run(args: argparse.Namespace) -> int:
                     raise
                 if args.shape:
                     raise CakeJitError(f"{spell_shape(shape)} does not fit in memory") from None
-                skipped.append({"operation": subject.form, "workload": spell_shape(shape)})
-                show(subject.form, spell_shape(shape), "no memory", *[""] * 5)
+                skipped.append(
+                    {
+                        "operation": subject.form,
+                        "options": subject.options,
+                        "workload": spell_shape(shape),
+                    }
+                )
+                show(measuring.label(subject), spell_shape(shape), "no memory", *[""] * 5)
                 continue
             measuring.save(args, [result])
             comparison = _compare(result, baseline.get(result.contest), args.tolerance / 100)
             results.append(result.to_json() | comparison)
-            show(*_cells(result, comparison))
+            show(measuring.label(subject), *_cells(result, comparison))
 
     if args.against and not any("change" in each for each in results):
         raise CakeJitError(f"{args.against} has no measurement of these workloads on {hardware}")
@@ -91,7 +100,6 @@ def _compare(new: Measurement, old: Measurement | None, tolerance: float) -> dic
 def _cells(result: Measurement, comparison: dict[str, Any]) -> list[str]:
     verdict = " REGRESSION" if comparison.get("regression") else ""
     return [
-        result.operation,
         result.workload,
         f"{result.microseconds:.2f}",
         f"{result.spread:.1%}",

@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from cake_jit.jit.family import Choices, Value
+from cake_jit.jit.family import Choices, Value, owner_of
 from cake_jit.routing.table import Table, is_shipped, user_paths
 
 
@@ -79,10 +79,10 @@ def read_values(assignments: Sequence[str], choices: Choices) -> dict[str, Value
 def option_variants(
     assignments: Sequence[str], choices: Sequence[Choices]
 ) -> list[dict[str, Value]]:
-    """Every combination of the values given. `choices` are the chosen families' options."""
+    """Every combination of the values given. `choices` are the chosen forms' options."""
     values: dict[str, list[Value]] = {}
     for name, texts in map(_split, assignments):
-        owner = next((each for each in choices if name in each.by_name), choices[0])
+        owner = owner_of(name, choices)
         values.setdefault(name, []).extend(owner.read(name, text) for text in texts.split(","))
     return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
 

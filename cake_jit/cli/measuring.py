@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cake_jit.cli import common
+from cake_jit.jit.family import assignments
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.table import Table
 from cake_jit.settings import log
@@ -36,9 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def subjects(args: argparse.Namespace, table: Table) -> list[Subject]:
+def subjects(args: argparse.Namespace, table: Table, all_options: bool = False) -> list[Subject]:
     families = {form: table.family_of(form) for form in table.matching(args.form or "*")}
-    variants = common.option_variants(args.option, [each.options for each in families.values()])
+    choices = {form: family.options_of(form) for form, family in families.items()}
+    variants = common.option_variants(args.option, list(choices.values()))
 
     import torch
 
@@ -47,13 +49,20 @@ def subjects(args: argparse.Namespace, table: Table) -> list[Subject]:
     arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     device = torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)
     forms = [form for form, family in families.items() if device.type in family.backends]
-    found = {}
-    for form in forms or families:
-        for variant in variants:
-            known = families[form].options.by_name
-            options = {name: value for name, value in variant.items() if name in known}
-            found[form, *options.items()] = Subject(families[form], form, device, options)
-    return list(found.values())
+    distinct = dict.fromkeys(
+        (form, tuple(choices[form].among(variant).items()))
+        for form in forms or families
+        for variant in variants
+    )
+    return [
+        Subject(families[form], form, device, dict(options), all_options)
+        for form, options in distinct
+    ]
+
+
+def label(subject: Subject) -> str:
+    """Its form, and its options that are not the defaults."""
+    return " ".join([subject.form, *assignments(subject.family.options.changed(subject.options))])
 
 
 def save(args: argparse.Namespace, measurements: Sequence[ledger.Measurement]) -> None:

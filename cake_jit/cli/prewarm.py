@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     forms = args.form or "*"
     table = current_table()
-    choices = [table.family_of(form).options for form in table.matching(forms)]
+    choices = [table.family_of(form).options_of(form) for form in table.matching(forms)]
     variants = common.option_variants(args.option, choices)
     uses = [use for options in variants for use in select(forms, args.record, options)]
     units = units_of(uses, archs.parse_list(args.arch))

@@ -51,12 +51,19 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
         "hash": evidence.program(record, arch).hash,
         "evidence": evidence.status(record, arch),
         "source": record.source,
+        "shared_by": record.shared_by,
     }
 
 
 def _sizes(row: Mapping[str, Any]) -> str:
     last = "" if row["max_size"] is None else spell_size(row["max_size"])
     return f"{spell_size(row['min_size'])}..{last}"
+
+
+def _source(row: Mapping[str, Any]) -> str:
+    return (
+        f"{row['source']}, for {' '.join(row['shared_by'])}" if row["shared_by"] else row["source"]
+    )
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -77,7 +84,7 @@ def _list(args: argparse.Namespace) -> int:
     lines = [["form", "arch", "sizes", "hash", "evidence", "source", "when and params"]]
     for row in rows:
         values = " ".join(assignments({**row["when"], **row["params"]}))
-        where = row["source"].rpartition("/")[2]
+        where = row["source"].rpartition("/")[2] + (" (shared)" if row["shared_by"] else "")
         lines.append(
             [row["form"], row["arch"], _sizes(row), row["hash"], row["evidence"], where, values]
         )
@@ -89,7 +96,7 @@ def _explain(args: argparse.Namespace) -> int:
     table = current_table()
     form, arch = common.one_form(table, args.form), archs.parse(args.arch)
     size = math.prod(args.shape) if args.shape else parse_size(args.size, "--size")
-    options = common.read_values(args.option, table.family_of(form).options)
+    options = common.read_values(args.option, table.family_of(form).options_of(form))
     route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
     rows, decided = [], False
     for layer in table.layers(form, arch):
@@ -109,7 +116,7 @@ def _explain(args: argparse.Namespace) -> int:
     print(f"  {' '.join(assignments(route.params))}\n\nRecords, in the order that they are tried:")
     print(
         common.table(
-            [["", r["arch"], _sizes(r), r["verdict"], r["evidence"], r["source"]] for r in rows]
+            [["", r["arch"], _sizes(r), r["verdict"], r["evidence"], _source(r)] for r in rows]
         )
     )
     return 0
@@ -141,7 +148,8 @@ def _check(args: argparse.Namespace) -> int:
         common.print_json({"files": table.user_files, "records": rows, "stale": len(stale)})
     else:
         for row in stale:
-            print(f"{row['source']}: stale; its program has changed since it was measured")
+            which = f", for {row['form']}" if row["shared_by"] else ""
+            print(f"{row['source']}{which}: stale; its program has changed since it was measured")
         advice = "; run `cake-jit tune` again" if stale else ""
         print(f"{len(rows)} valid records in {len(files)} files, {len(stale)} stale{advice}")
     return 1 if stale and args.strict else 0

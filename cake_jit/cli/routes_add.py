@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         family, backend = table.family_of(form), archs.backend(names[0])
         if backend not in family.backends:
             raise RouteError(f"{family.name} has no {backend} kernel")
-        when = common.read_values(args.when, family.options)
+        when = common.read_values(args.when, family.options_of(form))
         params = common.read_values(args.param, family.backends[backend].params)
         sizes = parse_size(args.min_size, "--min-size"), parse_size(args.max_size, "--max-size")
         record = Record(form, names, *sizes, when, params, str(file))

@@ -30,13 +30,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write records that also cover the sizes between and beyond those measured",
     )
+    parser.add_argument(
+        "--all-options",
+        action="store_true",
+        help="write records that also cover every value of the options not given with --option",
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
     file = (args.file or editor.default_file()).absolute()
     journal = Journal(file, args.budget)
-    subjects = measuring.subjects(args, editor.Draft(file).table())
+    subjects = measuring.subjects(args, editor.Draft(file).table(), args.all_options)
     outcomes = []
     with Progress(len(subjects)) as progress:
         try:
@@ -53,8 +58,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         common.print_json({"file": file, "finished": finished, "forms": outcomes})
         return 0
-    for outcome in outcomes:
-        print(_text(outcome))
+    for subject, outcome in zip(subjects, outcomes, strict=False):
+        print(_text(measuring.label(subject), outcome))
     count = sum(len(outcome["records"]) for outcome in outcomes)
     print(
         f"wrote {count} records to {file}{common.hint_to_use(file)}"
@@ -77,20 +82,21 @@ def _tune(
     shapes = list(dict.fromkeys(args.shape or subject.shapes(for_tuning=True)))
     arch = target_of(subject.device).arch
     sources = Program(subject.family, subject.form, subject.device.type, subject.options, {}).hash
-    key = [sources, hardware(subject.device), shapes, args.all_sizes]
+    key = [subject.form, subject.when, sources, hardware(subject.device), shapes, args.all_sizes]
     if journal.has(key):  # done before the interruption
         return dict(journal.step(key, dict))
 
     result = Tuner(subject, editor.Draft(file).table(), journal, progress.say).run(shapes)
     if result.skipped and (args.shape or not result.points):
         raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
-    records, replaced, routed = commit(result, arch, file, args.all_sizes)
+    records, replaced, routed = commit(subject, result, arch, file, args.all_sizes)
     incumbents = {(point.size, point.incumbent) for point in result.points}
     before = {m.workload: m for m in result.measurements if (m.size, m.hash) in incumbents}
     measuring.save(args, [m for m in before.values() if m not in routed] + routed)
     outcome = {
         "form": subject.form,
         "options": subject.options,
+        "when": subject.when,
         "candidates": len(result.programs),
         "rejected": result.rejected,
         "replaced": list(map(editor.spell_record, replaced)),
@@ -107,14 +113,14 @@ def _tune(
     return outcome
 
 
-def _text(outcome: dict[str, Any]) -> str:
+def _text(label: str, outcome: dict[str, Any]) -> str:
     rows = [["", "shape", "before (us)", "now (us)", "of floor", "params"]]
     for each in outcome["shapes"]:
         times = [f"{each[key]:.2f}" for key in ("before_microseconds", "microseconds")]
         params = " ".join(assignments(each["params"]))
         rows.append(["", each["workload"], *times, f"{each['share_of_floor']:.1%}", params])
     counts = f"{outcome['candidates']} programs, {len(outcome['records'])} new records"
-    lines = [f"{outcome['form']}: {counts}"]
+    lines = [f"{label}: {counts}"]
     lines += [f"  rejected {hash}: it {why}" for hash, why in outcome["rejected"].items()]
     lines += [f"  skipped {shape}: it does not fit in memory" for shape in outcome["skipped"]]
     for text in outcome["replaced"]:

@@ -1,8 +1,9 @@
 """A family's `family.toml`: its sources, forms, options and params."""
 
+import fnmatch
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,13 +34,31 @@ class Choice(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """A family's options, or a backend's params."""
+    """A family's or a form's options, or a backend's params."""
 
     kind: str
     by_name: Mapping[str, Choice]
+    form: str = ""
+    lacking: Collection[str] = ()  # the options that only its family's other forms have
+
+    @property
+    def defaults(self) -> dict[str, Value]:
+        return {name: choice.default for name, choice in self.by_name.items()}
+
+    def among(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        """The given values that are for these choices."""
+        return {name: value for name, value in given.items() if name in self.by_name}
+
+    def changed(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        """The given values that are not the defaults."""
+        return {
+            n: given[n] for n, default in self.defaults.items() if given.get(n, default) != default
+        }
 
     def check(self, given: Mapping[str, Any]) -> None:
         for name, value in given.items():
+            if name in self.lacking:
+                raise ValueError(f"{self.form} has no option {name!r}; only other forms have it")
             if name not in self.by_name:
                 raise ValueError(unknown(self.kind, name, self.by_name))
             if not self.by_name[name].admits(value):
@@ -71,7 +90,8 @@ class Family:
     folder: Path
     binding: str
     forms: Mapping[str, Mapping[str, Value]]  # by full name, the constants that make each
-    options: Choices
+    options: Choices  # of all its forms together
+    form_options: Mapping[str, Choices]
     backends: Mapping[str, Backend]
     ops: str | None  # the module that registers its torch ops
     workloads: str | None  # the module, or the file in the folder, that serves `bench` and `tune`
@@ -79,6 +99,40 @@ class Family:
     @property
     def name(self) -> str:
         return self.folder.name
+
+    def options_of(self, form: str) -> Choices:
+        return self.form_options[form]
+
+
+def owner_of(option: str, choices: Sequence[Choices]) -> Choices:
+    """The first of several forms' options to include this one. It is an error if none does."""
+    for each in choices:
+        if option in each.by_name:
+            return each
+    if not any(option in each.lacking for each in choices):
+        names = {name for each in choices for name in each.by_name}
+        raise ValueError(unknown("option", option, sorted(names)))
+    if len({each.form for each in choices}) == 1:
+        choices[0].check({option: None})
+    raise ValueError(f"none of the chosen forms has the option {option!r}")
+
+
+def is_glob(pattern: str) -> bool:
+    return "*" in pattern or "?" in pattern or "[" in pattern
+
+
+def matches(names: Collection[str], pattern: str) -> list[str]:
+    """A plain name is spared the compiling of a regex."""
+    if is_glob(pattern):
+        return fnmatch.filter(names, pattern)
+    return [pattern] if pattern in names else []
+
+
+def read_patterns(value: object, key: str) -> list[str]:
+    patterns: list[Any] = value if isinstance(value, list) else [value]
+    if not patterns or not all(isinstance(each, str) for each in patterns):
+        raise ValueError(f"{key} must be a name, a glob or a list of them, got {value!r}")
+    return patterns
 
 
 def spelling(value: Value) -> str:
@@ -94,15 +148,17 @@ def literal(value: Value) -> str:
     return f'"{value}"' if isinstance(value, str) else spelling(value)
 
 
-def flaw(family: Family, form: str, backend: str, values: Mapping[str, Value]) -> str | None:
-    """The first rule that these options and params break, or None."""
+def flaw(
+    family: Family, form: str, backend: str, values: Mapping[str, Value], only: Collection[str] = ()
+) -> str | None:
+    """The first rule that these options and params break, or None. `only` narrows the rules."""
     from cake_jit.jit.rules import holds
 
-    choices = [*family.options.by_name.items(), *family.backends[backend].params.by_name.items()]
-    names = {**family.forms[form], **{name: choice.default for name, choice in choices}, **values}
+    defaults = family.options.defaults | family.backends[backend].params.defaults
+    names = {**family.forms[form], **defaults, **values}
     try:
         rules = family.backends[backend].rules
-        return next((text for rule, text in rules.items() if not holds(rule, names)), None)
+        return next((rules[rule] for rule in only or rules if not holds(rule, names)), None)
     except ValueError as error:
         raise RouteError(f"{family.folder / 'family.toml'}: {error}") from None
 
@@ -137,25 +193,45 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
             backends[name] = Backend(
                 str(table["kernel"]), _choices("param", table.get("params")), rules
             )
-    options = _choices("option", document.get("options"))
+    options = _choices("option", document.get("options"), ["forms"])
     for constants, backend in itertools.product(forms.values(), backends.values()):
         names = [*constants, *options.by_name, *backend.params.by_name]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise ValueError(f"{twice[0]} names more than one constant, option or param")
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"{twice} names more than one constant, option or param")
     if taken := sorted(_ARGUMENT_NAMES & options.by_name.keys()):
         raise ValueError(f"an option cannot be named {taken[0]}, as an argument beside it is")
     modules = [_module(document.get(key)) for key in ("ops", "workloads")]
-    return Family(folder, str(document["binding"]), forms, options, backends, *modules)
+    by_form = _form_options(forms, options, document.get("options") or {})
+    return Family(folder, str(document["binding"]), forms, options, by_form, backends, *modules)
+
+
+def _form_options(
+    forms: Collection[str], options: Choices, tables: Mapping[str, Any]
+) -> dict[str, Choices]:
+    short = {form.partition(".")[2]: form for form in forms}
+    owners: dict[str, set[str]] = {name: set() for name in tables if "forms" in tables[name]}
+    for name in owners:
+        for pattern in read_patterns(tables[name]["forms"], f"the forms of {name}"):
+            if not (found := matches(short, pattern)):
+                raise ValueError(f"option {name}: {unknown('form', pattern, short)}")
+            owners[name].update(found)
+    by_form = {}
+    for each, form in short.items():
+        lacking = [name for name in owners if each not in owners[name]]
+        by_name = {name: choice for name, choice in options.by_name.items() if name not in lacking}
+        by_form[form] = Choices(options.kind, by_name, form, lacking)
+    return by_form
 
 
 def _module(name: object) -> str | None:
     return None if name is None else ".".join(map(_name, str(name).split(".")))
 
 
-def _choices(kind: str, table: object) -> Choices:
+def _choices(kind: str, table: object, optional: Collection[str] = ()) -> Choices:
     by_name = {}
     for name, fields in expect_table(table or {}, f"{kind}s").items():
-        expect_keys(expect_table(fields, name), ["values", "default"])
+        expect_keys(expect_table(fields, name), ["values", "default"], optional)
         if not isinstance(fields["values"], list):
             raise ValueError(f"the values of {name} must be a list")
         choice = Choice(tuple(map(_value, fields["values"])), fields["default"])

@@ -58,9 +58,14 @@ class Program:
         params: Mapping[str, Value],
     ) -> None:
         self.family, self.form, self.backend = family, form, backend
-        self.options = family.options.complete(options)
+        self.options = family.options_of(form).complete(options)
         self.params = family.backends[backend].params.complete(params)
-        self.constants = {**family.forms[form], **self.options, **self.params}
+        self.constants = {
+            **family.forms[form],
+            **family.options.defaults,
+            **self.options,
+            **self.params,
+        }
 
     @functools.cached_property
     def hash(self) -> str:

@@ -47,18 +47,18 @@ class Draft:
         return Table([self.path, *others], {self.path: self.text})
 
     def records(self) -> list[Record]:
-        return read_route_file(self.path, self.text).records(self.table().family_of, True)
+        return read_route_file(self.path, self.text).records(self.table().expand, True)
 
     def change(self, remove: Collection[int], add: Sequence[Record]) -> None:
-        """`remove` holds indices into `records()`. New records go at the end."""
-        kept, index = [], -1
+        """`remove` holds records' numbers. New records go at the end."""
+        kept, number = [], 0
         for line in self.text.rstrip("\n").split("\n"):
-            index += bool(_HEADER.match(line))
-            if index not in remove:
+            number += bool(_HEADER.match(line))
+            if number not in remove:
                 kept.append(line)
             elif "#" in line:  # no value in a record can hold one, so it starts a comment
                 kept.append(line[line.index("#") :])
-        if index + 1 != len(self.records()):
+        if number != len({record.number for record in self.records()}):
             raise RouteError(f"{self.path}: to be edited, each record must begin with [[route]]")
         self.text = "\n\n".join(["\n".join(kept).rstrip("\n"), *map(spell_record, add)]) + "\n"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cake_jit import textfile
 from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Choices, Family, Value, flaw
+from cake_jit.jit.family import Choices, Family, Value, flaw, is_glob, owner_of, read_patterns
 from cake_jit.textfile import expect_keys, expect_table
 
 FORMAT_VERSION = 1
@@ -18,15 +18,22 @@ MAX_SIZE = 2**63 - 1
 
 _POWER = re.compile(r"2\s*(?:\^|\*\*)\s*(\d{1,2})")
 
+# From a name or a glob to its family and the forms that it matches.
+Expand = Callable[[str], tuple[Family, list[str]]]
+
 
 class Record(NamedTuple):
+    """For one form. A shared record, whose `form` is a glob or a list, gives one for each."""
+
     form: str
     archs: tuple[str, ...]
     min_size: int
     max_size: int  # inclusive
-    when: Mapping[str, Value]
+    when: Mapping[str, Value]  # if shared, it may hold the default of an option that `form` lacks
     params: Mapping[str, Value]
     source: str
+    number: int = 0  # in its file, from 1
+    shared_by: tuple[str, ...] = ()  # the names and globs of a shared record
 
     def admits(self, options: Mapping[str, Value]) -> bool:
         """Whether `when` agrees with `options` wherever both name one."""
@@ -40,17 +47,17 @@ class RouteFile(NamedTuple):
     templates: list[Path]
     tables: list[object]
 
-    def records(self, family_of: Callable[[str], Family], check_rules: bool) -> list[Record]:
+    def records(self, expand: Expand, check_rules: bool) -> list[Record]:
         records = []
         for number, table in enumerate(self.tables, 1):
             source = f"{self.path}, record {number}"
             try:
-                record = _parse(expect_table(table, "a record"), source, family_of)
-                if check_rules:
-                    _check_rules(record, family_of(record.form))
+                family, found = _parse(expect_table(table, "a record"), source, number, expand)
+                for record in found if check_rules else ():
+                    _check_rules(record, family)
             except ValueError as error:
                 raise RouteError(f"{source}: {error}") from None
-            records.append(record)
+            records += found
         return records
 
 
@@ -75,7 +82,8 @@ def read_route_file(path: Path, text: str | None = None) -> RouteFile:
 def _check_rules(record: Record, family: Family) -> None:
     for backend in set(map(archs.backend, record.archs)):
         if reason := flaw(family, record.form, backend, {**record.when, **record.params}):
-            raise ValueError(f"impossible params: {reason}")
+            which = f" for {record.form}" if record.shared_by else ""
+            raise ValueError(f"impossible params{which}: {reason}")
 
 
 def spell_size(size: int) -> str:
@@ -109,19 +117,43 @@ def _read_values(table: Mapping[str, Any], choices: Choices) -> dict[str, Value]
     return values
 
 
-def _parse(table: dict[str, Any], source: str, family_of: Callable[[str], Family]) -> Record:
+def _read_forms(patterns: list[str], expand: Expand) -> tuple[Family, list[Choices]]:
+    """The family, and the options of each form."""
+    found = list(map(expand, patterns))
+    family = found[0][0]
+    for other, _ in found:
+        if other is not family:
+            raise ValueError(f"form must be of one family, got {family.name} and {other.name}")
+    forms = dict.fromkeys(form for _, forms in found for form in forms)
+    return family, list(map(family.options_of, forms))
+
+
+def _parse(
+    table: dict[str, Any], source: str, number: int, expand: Expand
+) -> tuple[Family, list[Record]]:
     expect_keys(table, ["form", "arch", "params"], ["min_size", "max_size", "when"])
-    form = str(table["form"])
-    family = family_of(form)
+    patterns = read_patterns(table["form"], "form")
+    shared_by = tuple(patterns) if isinstance(table["form"], list) or is_glob(patterns[0]) else ()
+    family, choices = _read_forms(patterns, expand)
     names = parse_archs(table["arch"])
     params = expect_table(table["params"], "params")
     for backend in set(map(archs.backend, names)):
         if backend not in family.backends:
             raise ValueError(f"{family.name} has no {backend} kernel")
         params = _read_values(params, family.backends[backend].params)
-    when = _read_values(expect_table(table.get("when", {}), "when"), family.options)
+    when = expect_table(table.get("when", {}), "when")
+    for name in when:
+        owner_of(name, choices)
+    when = _read_values(when, family.options)
     min_size = parse_size(table.get("min_size", 0), "min_size")
     max_size = parse_size(table.get("max_size", MAX_SIZE), "max_size")
     if max_size < min_size:
         raise ValueError(f"max_size {max_size} is below min_size {min_size}")
-    return Record(form, names, min_size, max_size, when, params, source)
+    changed = family.options.changed(when).keys()  # no call of a form that lacks one is admitted
+    forms = [each.form for each in choices if changed.isdisjoint(each.lacking)]
+    if not forms:
+        raise ValueError(f"none of its forms has all of the options {', '.join(changed)}")
+    return family, [
+        Record(form, names, min_size, max_size, when, params, source, number, shared_by)
+        for form in forms
+    ]

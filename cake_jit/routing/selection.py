@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from cake_jit.errors import RouteError, unknown
+from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Value
+from cake_jit.jit.family import Value, owner_of
 from cake_jit.jit.inventory import Item
 from cake_jit.jit.program import HOST, Program, Unit, binding_of
 from cake_jit.routing.table import current_table
@@ -35,14 +35,10 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[
     if not uses:
         raise ValueError("forms must name at least one form")
 
-    known = {use.form: table.family_of(use.form).options.by_name for use in uses}
+    known = {use.form: table.family_of(use.form).options_of(use.form) for use in uses}
     for name in options:
-        if not any(name in names for names in known.values()):
-            raise ValueError(unknown("option", name, sorted(set().union(*known.values()))))
-    return [
-        Use(form, {**given, **{name: options[name] for name in options if name in known[form]}})
-        for form, given in uses
-    ]
+        owner_of(name, list(known.values()))
+    return [Use(form, {**given, **known[form].among(options)}) for form, given in uses]
 
 
 def programs_of(uses: Sequence[Use], arch: str) -> list[Program]:

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cake_jit import settings
 from cake_jit.errors import RouteError, unknown
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Family, Value, read_family
+from cake_jit.jit.family import Family, Value, is_glob, matches, read_family
 from cake_jit.jit.program import Program
 from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, RouteFile, read_route_file
 
@@ -84,7 +84,7 @@ class Table:
         for file in files:
             for folder in file.templates:
                 self._add_family(folder, file.path)
-        self._user = Layer(each for file in files for each in file.records(self.family_of, True))
+        self._user = Layer(each for file in files for each in file.records(self.expand, True))
 
     def forms(self) -> list[str]:
         return [form for name in self._names for form in self._family(name).forms]
@@ -122,6 +122,16 @@ class Table:
             chosen.update(found)
         return [form for form in forms if form in chosen]
 
+    def expand(self, pattern: str) -> tuple[Family, list[str]]:
+        """The forms that a record's name or glob stands for. No other family is read."""
+        name = pattern.partition(".")[0]
+        if name in self._names and (found := matches(self._family(name).forms, pattern)):
+            return self._family(name), found
+        if is_glob(name):
+            families = " or ".join(f"'{each}.'" for each in self._names)
+            raise ValueError(f"form {pattern!r} must begin with its family's name: {families}")
+        raise ValueError(unknown("form", pattern, self.forms()))
+
     def family_of(self, form: str) -> Family:
         if not isinstance(form, str):
             raise TypeError(f"form must be a string, got {form!r}")
@@ -132,7 +142,7 @@ class Table:
 
     def spans(self, form: str, arch: str, options: Mapping[str, Value]) -> Spans:
         family = self.family_of(form)
-        options = family.options.complete(options)
+        options = family.options_of(form).complete(options)
         key = (form, arch, *options.values())
         if key not in self._spans:
             self._spans[key] = self._resolve(family, form, arch, options)
@@ -161,7 +171,7 @@ class Table:
             # The tests check the shipped records' rules, so that every start need not.
             file = settings.ROUTES / f"{family.name}.toml"
             shipped = family.name in _shipped_families()
-            records = self._read(file).records(self.family_of, False) if shipped else []
+            records = self._read(file).records(self.expand, False) if shipped else []
             self._shipped[family.name] = Layer(records)
         return self._shipped[family.name]
 

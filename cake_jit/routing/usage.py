@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit import textfile
-from cake_jit.jit.family import Value, assignments
+from cake_jit.jit.family import Value, assignments, owner_of
 from cake_jit.jit.program import Program
 from cake_jit.routing.table import Table
 from cake_jit.settings import log
@@ -65,9 +65,12 @@ def _parse(line: str, table: Table) -> list[Use]:
             raise ValueError(f"expected NAME=VALUE after the form, got {name!r}")
     if len({name for name, _, _ in pairs}) < len(pairs):
         raise ValueError("an option is given twice; use a line for each value")
+    choices = [table.family_of(form).options_of(form) for form in table.matching(words[0])]
+    for name, _, _ in pairs:
+        owner_of(name, choices)
     return [
-        Use(form, {name: table.family_of(form).options.read(name, text) for name, _, text in pairs})
-        for form in table.matching(words[0])
+        Use(each.form, {n: each.read(n, text) for n, _, text in pairs if n in each.by_name})
+        for each in choices
     ]
 
 

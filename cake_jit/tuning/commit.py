@@ -5,50 +5,61 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cake_jit.errors import RouteError
-from cake_jit.jit.family import Value
+from cake_jit.jit.family import Value, assignments
 from cake_jit.jit.program import Program
 from cake_jit.routing.editor import Draft, editing
 from cake_jit.routing.record import Record
+from cake_jit.routing.table import Route, is_shipped
+from cake_jit.settings import log
 from cake_jit.tuning import cover, ledger
 from cake_jit.tuning.ledger import Measurement
 from cake_jit.tuning.tune import Result
+from cake_jit.tuning.workload import Subject
 
 
 def commit(
-    result: Result, arch: str, file: Path, all_sizes: bool
+    subject: Subject, result: Result, arch: str, file: Path, all_sizes: bool
 ) -> tuple[list[Record], list[Record], list[Measurement]]:
     """Returns the new records, those that they replace, and the measurements of what is routed now.
 
-    Tuning's own records are those for this one arch with every option in `when`. It trims them
-    where new ones overlap, and touches no other.
+    Tuning's own records are those for this one form and arch with the subject's `when`. It trims
+    them where new ones overlap, and touches no other.
     """
     sample = next(iter(result.programs.values()))
     with editing(file) as draft:
-        own = {
-            index: record._replace(params=_stated(sample, record.params))
-            for index, record in enumerate(draft.records())
-            if (record.form, record.archs, record.when) == (sample.form, (arch,), sample.options)
-        }
+        own = [
+            record._replace(params=_stated(sample, record.params))
+            for record in draft.records()
+            if (record.form, record.archs, record.when) == (sample.form, (arch,), subject.when)
+            and not record.shared_by
+        ]
         new = [
-            Record(sample.form, (arch,), low, high, sample.options, params, str(file))
-            for low, high, hash in _choose(result, list(own.values()), all_sizes)
+            Record(sample.form, (arch,), low, high, subject.when, params, str(file))
+            for low, high, hash in _choose(result, own, all_sizes)
             for params in [_stated(sample, result.programs[hash].params)]
         ]
-        if new:
-            _rewrite(draft, own, new)
+        for record in new:
+            if reason := subject.flaw(record.params):
+                raise RouteError(
+                    f"the best params of {sample.form} do not suit all options: {reason}; "
+                    "give that option with --option"
+                )
+        others = _others(draft, own, subject, arch)
+        written = _rewrite(draft, own, new, others, subject) if new else []
         spans = draft.table().spans(sample.form, arch, sample.options)
         for record, point in itertools.product(new, result.points):
             route, inside = spans.at(point.size), record.min_size <= point.size <= record.max_size
             if inside and _stated(sample, route.params) != record.params:
-                raise RouteError(f"{route.source} outranks what tuning found; remove that record")
+                raise _outranked(_obstacle(draft, others, route, point.size), point.size)
         routed = [m for m in result.measurements if m.hash == spans.at(m.size).program.hash]
         if new:
             draft.save()
+            _warn_of_outranked(written, own, others, subject)
         if file.exists():
             ledger.merge(ledger.beside(file), routed)
     replaced = [
         old
-        for old in own.values()
+        for old in own
         if any(old.min_size <= each.max_size and each.min_size <= old.max_size for each in new)
     ]
     return new, replaced, routed
@@ -63,19 +74,70 @@ def _choose(result: Result, own: list[Record], all_sizes: bool) -> list[cover.Ch
     return cover.widen(cover.cover(result.points, changing), sizes)
 
 
-def _rewrite(draft: Draft, own: dict[int, Record], new: list[Record]) -> None:
-    form, (arch,), options = new[0].form, new[0].archs, new[0].when
-    sources = {record.source for record in own.values()}
-    user_layer = draft.table().layers(form, arch)[0]
-    others = [each for each in user_layer if each.source not in sources and each.admits(options)]
-    draft.change(own.keys(), cover.paint(list(own.values()), new, others))
+def _others(draft: Draft, own: list[Record], subject: Subject, arch: str) -> list[Record]:
+    """The rest of the file's layer that could serve a call of tuning's records."""
+    layers, sources = draft.table().layers(subject.form, arch), {each.source for each in own}
+    layer = layers[len(layers) // 2 if is_shipped(draft.path) else 0]
+    return [each for each in layer if each.source not in sources and each.admits(subject.when)]
+
+
+def _rewrite(
+    draft: Draft, own: list[Record], new: list[Record], others: list[Record], subject: Subject
+) -> list[Record]:
+    free = subject.options.keys() - subject.when.keys()
+    narrower = [each for each in others if free & each.when.keys()]
+    records = cover.paint(
+        own,
+        new,
+        [each for each in others if each not in narrower],
+        rivals=[each for each in narrower if each.admits(subject.options)],
+        bystanders=[each for each in narrower if not each.admits(subject.options)],
+    )
+    for record, other in itertools.product(records, others):
+        if (record.min_size, bool(record.when)) == (other.min_size, bool(other.when)):
+            raise _outranked(other, other.min_size)
+    draft.change({each.number for each in own}, records)
+    return records
+
+
+def _obstacle(draft: Draft, others: list[Record], route: Route, size: int) -> Record:
+    """The record that keeps `size` from tuning's, with its number in the file as it is saved."""
+    winner = next(r for r in draft.table().records(route.program.form) if r.source == route.source)
+    starting = [each for each in others if each.min_size == size]
+    same = [r for r in others if r._replace(source=winner.source, number=winner.number) == winner]
+    return (
+        [*same, *starting, winner][0] if route.min_size == size else [*starting, *same, winner][0]
+    )
+
+
+def _outranked(record: Record, size: int) -> RouteError:
+    fix = "take that form out of the record" if record.shared_by else "remove that record"
+    return RouteError(
+        f"{record.source} outranks what tuning found for {record.form} at size {size}; "
+        f"{fix}{', or change its min_size' if record.min_size == size else ''}"
+    )
+
+
+def _warn_of_outranked(
+    written: list[Record], own: list[Record], others: list[Record], subject: Subject
+) -> None:
+    """A higher `min_size` also outranks the records of options that were not measured."""
+    lost = set()
+    for other in others:
+        starts = {
+            each.min_size for each in [*own, *others] if each in own or each.when == other.when
+        }
+        for start in {each.min_size for each in written} - starts:
+            if other.min_size < start <= other.max_size and not other.admits(subject.options):
+                lost.add(" ".join(assignments(other.when)))
+    for when in sorted(lost):
+        log.warning(
+            "the new records of %s outrank those for %s at some sizes; tune those options again",
+            subject.form,
+            when,
+        )
 
 
 def _stated(sample: Program, params: Mapping[str, Value]) -> dict[str, Value]:
     """The params that a record need state. Defaults never change once released."""
-    choices = sample.family.backends[sample.backend].params.by_name
-    return {
-        name: params[name]
-        for name in choices
-        if params.get(name, choices[name].default) != choices[name].default
-    }
+    return sample.family.backends[sample.backend].params.changed(params)

@@ -75,11 +75,20 @@ def widen(choices: Sequence[Choice], sizes: Sequence[int]) -> list[Choice]:
     ]
 
 
-def paint(old: Sequence[Record], new: Sequence[Record], others: Sequence[Record]) -> list[Record]:
+def paint(
+    old: Sequence[Record],
+    new: Sequence[Record],
+    others: Sequence[Record],
+    rivals: Sequence[Record] = (),
+    bystanders: Sequence[Record] = (),
+) -> list[Record]:
     """Records that route as `new` does wherever it applies, and elsewhere as `old` did.
 
     `others` stay in the layer. One that starts inside a record would outrank it, so that record
-    is repeated from there, or from the next size if the two would tie.
+    is repeated from there, or from the next size if it would not win there.
+
+    `rivals` and `bystanders` stay too, but admit only some of the options that `new` does. Rivals
+    are outranked where `new` applies. Bystanders are only kept from a tie.
     """
     changes = list(winners([list(new), [*old, *others]]))
     pieces: list[Record] = []
@@ -91,14 +100,22 @@ def paint(old: Sequence[Record], new: Sequence[Record], others: Sequence[Record]
         if pieces and pieces[-1].max_size == start - 1 and pieces[-1].params == record.params:
             start = pieces.pop().min_size
         pieces.append(record._replace(min_size=start, max_size=stop - 1))
-    outranking = {other.min_size for other in others}
-    ties = {other.min_size for other in others if bool(other.when) == bool(new[0].when)}
-    records = [
-        piece._replace(min_size=start + (start in ties and start < piece.max_size))
-        for piece in pieces
-        for start in sorted({piece.min_size, *outranking})
-        if piece.min_size <= start <= piece.max_size
+    outranking = [
+        *others,
+        *(r for r in rivals if any(each.min_size <= r.min_size <= each.max_size for each in new)),
     ]
+    rank = bool(new[0].when)
+    taken = {each.min_size for each in outranking if bool(each.when) >= rank}
+    taken |= {each.min_size for each in [*rivals, *bystanders] if bool(each.when) == rank}
+    records = []
+    for piece in pieces:
+        starts = set()
+        for start in {piece.min_size, *(each.min_size for each in outranking)}:
+            if piece.min_size <= start <= piece.max_size:
+                while start in taken and start < piece.max_size:
+                    start += 1
+                starts.add(start)
+        records += [piece._replace(min_size=start) for start in sorted(starts)]
     # A record needs no max_size if later ones take over from there to the end.
     covered_from = MAX_SIZE + 1
     for index, record in reversed(list(enumerate(records))):

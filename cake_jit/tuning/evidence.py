@@ -1,11 +1,12 @@
 """What has been measured of each route record."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from cake_jit import settings
 from cake_jit.jit import arch as archs
+from cake_jit.jit.family import Value
 from cake_jit.jit.program import Program
 from cake_jit.routing.record import ANY_GPU, Record
 from cake_jit.routing.table import Table
@@ -31,23 +32,29 @@ class Evidence:
             if each.implementation == ledger.OURS:
                 self._by_form[each.operation].append(each)
 
-    def program(self, record: Record, arch: str) -> Program:
-        """With the default for each option that the record leaves open."""
+    def program(self, record: Record, arch: str, options: Mapping[str, Value] = {}) -> Program:
+        """With the default for each option that the record and `options` leave open."""
         family = self._table.family_of(record.form)
-        return Program(family, record.form, archs.backend(arch), record.when, record.params)
+        options = family.options_of(record.form).among({**record.when, **options})
+        return Program(family, record.form, archs.backend(arch), options, record.params)
 
     def status(self, record: Record, arch: str) -> str:
         """Stale means that these params were measured, but only before their hash changed."""
-        program, status = self.program(record, arch), COMPILED_ONLY
+        defaults = self._table.family_of(record.form).options.defaults
+        status = COMPILED_ONLY
         for each in self._by_form[record.form]:
-            if (
+            options = {**defaults, **each.options}
+            if not (
                 (each.arch == arch or (arch == ANY_GPU and each.arch != archs.CPU))
                 and record.min_size <= each.size <= record.max_size
-                and all(
-                    program.constants.get(n, v) == v
-                    for n, v in {**each.options, **each.params}.items()
-                )
+                and record.admits(options)
             ):
+                continue
+            try:
+                program = self.program(record, arch, options)
+            except ValueError:  # a value that the family no longer has
+                continue
+            if all(program.constants.get(n, v) == v for n, v in {**options, **each.params}.items()):
                 if each.hash == program.hash:
                     return MEASURED
                 status = STALE

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.errors import CakeJitError, RouteError
-from cake_jit.jit.family import Family, Value, flaw
+from cake_jit.jit.family import Family, Value, assignments, flaw
 from cake_jit.jit.program import Program
 
 Shape = tuple[int, ...]
@@ -51,13 +51,22 @@ def spell_shape(shape: Shape) -> str:
 
 
 class Subject:
-    """A form with its options, on a device."""
+    """A form with its options, on a device.
+
+    With `all_options`, it stands for every value of the options that are not given.
+    """
 
     def __init__(
-        self, family: Family, form: str, device: torch.device, options: Mapping[str, Value] = {}
+        self,
+        family: Family,
+        form: str,
+        device: torch.device,
+        options: Mapping[str, Value] = {},
+        all_options: bool = False,
     ) -> None:
         self.family, self.form, self.device = family, form, device
-        self.options = family.options.complete(options)
+        self.options = family.options_of(form).complete(options)
+        self.when = {n: v for n, v in self.options.items() if n in options or not all_options}
         if device.type not in family.backends:
             raise RouteError(f"{family.name} has no {device.type} kernel")
         self._module = self._guarded("loading it", _workloads_module, family)
@@ -98,9 +107,24 @@ class Subject:
                 raise self._error("there are too many params to try them all; define `candidates`")
             combinations = every_combination(**{name: c.values for name, c in choices.items()})
         programs = [Program(self.family, self.form, backend, self.options, p) for p in combinations]
-        return [
-            each for each in programs if not flaw(self.family, self.form, backend, each.constants)
-        ]
+        return [each for each in programs if not self.flaw(each.params)]
+
+    def flaw(self, params: Mapping[str, Value]) -> str | None:
+        """A rule that params break, under these options or others that `when` admits."""
+        backend = self.device.type
+        if reason := flaw(self.family, self.form, backend, {**self.options, **params}):
+            return reason
+        choices = self.family.options_of(self.form).by_name
+        for rule in self.family.backends[backend].rules:
+            words = set(re.findall(r"\w+", rule))
+            free = {n: c.values for n, c in choices.items() if n in words and n not in self.when}
+            # A rule that names no param refuses options, whatever the params are.
+            if free and words & self.family.backends[backend].params.by_name.keys():
+                for options in every_combination(**free):
+                    values = {**self.options, **options, **params}
+                    if reason := flaw(self.family, self.form, backend, values, [rule]):
+                        return f"with {' '.join(assignments(options))}, {reason}"
+        return None
 
     def _list(self, name: str, kind: type, /, *arguments: object, **options: Value) -> list[Any]:
         items = self._call(name, *arguments, **options)

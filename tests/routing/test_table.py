@@ -33,7 +33,7 @@ def test_every_form_has_a_route_everywhere():
 
 def test_shipped_records_keep_the_rules():
     for file in settings.ROUTES.glob("*.toml"):
-        assert read_route_file(file).records(SHIPPED.family_of, check_rules=True)
+        assert read_route_file(file).records(SHIPPED.expand, check_rules=True)
 
 
 def test_shipped_thresholds():
