@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this as true; `typing` is too slow to import
 if TYPE_CHECKING:
+    from cake_jit.activation import Activation
     from cake_jit.errors import (
         BuildError,
         CakeJitError,
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     )
     from cake_jit.ops.dequantize import dequantize
     from cake_jit.ops.gated_act import (
+        gated_act,
+        gated_act_quantize,
+        gated_act_quantize_backward,
+        quantize,
         silu_and_mul_mxfp8_quantize,
         silu_and_mul_mxfp8_quantize_backward,
     )
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
     from cake_jit.tuning.workload import Workload
 
 __all__ = [
+    "Activation",
     "BuildError",
     "CakeJitError",
     "NotPrebuiltError",
@@ -38,9 +44,13 @@ __all__ = [
     "ToolchainError",
     "Workload",
     "dequantize",
+    "gated_act",
+    "gated_act_quantize",
+    "gated_act_quantize_backward",
     "is_supported",
     "load",
     "prewarm",
+    "quantize",
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
@@ -53,8 +63,13 @@ _MODULE_OF = {
     "NotPrebuiltError": "errors",
     "RouteError": "errors",
     "ToolchainError": "errors",
+    "Activation": "activation",
     "Quantized": "quantized",
     "dequantize": "ops.dequantize",
+    "gated_act": "ops.gated_act",
+    "gated_act_quantize": "ops.gated_act",
+    "gated_act_quantize_backward": "ops.gated_act",
+    "quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
     "load": "routing.dispatch",

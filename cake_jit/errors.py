@@ -23,13 +23,15 @@ class NotPrebuiltError(CakeJitError):
     """A program is not in the cache, and `CAKE_JIT_NO_COMPILE` forbids building it."""
 
 
-def unknown(kind: str, name: object, known: Iterable[object]) -> str:
-    """Words the refusal of a name, with the nearest valid one."""
+def unknown(kind: str, name: object, known: Iterable[object], list_all: bool = False) -> str:
+    """Words the refusal of a name: with the nearest valid one, or else all of them."""
     import difflib
 
     names = [str(each) for each in known]
     if not names:
         return f"unknown {kind} {name!r}; there are none"
     nearest = difflib.get_close_matches(str(name)[:200], names, n=1, cutoff=0.5)
-    hint = f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+    hint = f"choose from {', '.join(names)}"
+    if nearest:
+        hint = f"did you mean {nearest[0]!r}?" + (f" The choices are {', '.join(names)}" * list_all)
     return f"unknown {kind} {name!r}; {hint}"

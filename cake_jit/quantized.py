@@ -1,10 +1,8 @@
-"""What a quantizer returns, and the shapes of its MXFP8 scales."""
+"""What a quantizer returns."""
 
 from typing import NamedTuple
 
 from torch import Tensor
-
-BLOCK = 32
 
 
 class Quantized(NamedTuple):
@@ -14,8 +12,3 @@ class Quantized(NamedTuple):
     col_output: Tensor
     row_scales: Tensor
     col_scales: Tensor
-
-
-def swizzled_shape(rows: int, cols: int) -> tuple[int, int]:
-    """The scales of a `rows` x `cols` matrix, padded to whole tiles of 128 rows by 4 blocks."""
-    return (rows + 127) // 128 * 128, (cols + 127) // 128 * 4

@@ -21,7 +21,7 @@ def find_nvdisasm():
 def usual_path(cubin):
     """The opcodes in order. The first branch, which skips the scales' padding, is taken."""
     text = subprocess.check_output([find_nvdisasm(), "-c", cubin], text=True)
-    body = text.partition("\n.text.gated_act_mxfp8_whole:")[2]
+    body = text.partition("\n.text.gated_act_whole:")[2]
     opcodes, skipping_to, computing = [], None, False
     for line in body.splitlines():
         if skipping_to:

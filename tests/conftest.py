@@ -6,7 +6,7 @@ import torch
 
 from cake_jit.jit import cache
 
-pytest.register_assert_rewrite("support", "processes")
+pytest.register_assert_rewrite("support", "processes", "calls")
 from processes import SpiedCompiler  # noqa: E402
 from support import FWD_ROW  # noqa: E402
 
@@ -35,7 +35,7 @@ def shared_cache(tmp_path_factory):
 def empty_cache(tmp_path, monkeypatch):
     """An empty cache, in a process that has forgotten what it loaded."""
     monkeypatch.setenv("CAKE_JIT_CACHE_DIR", str(tmp_path / "cache"))
-    for memo in ("jit.load._binders", "routing.dispatch._bindings", "ops.gated_act._plans"):
+    for memo in ("jit.load._binders", "routing.dispatch._bindings", "ops.gated_act.eager._plans"):
         monkeypatch.setattr(f"cake_jit.{memo}", {})
     return tmp_path / "cache"
 

@@ -36,8 +36,9 @@ class Form(NamedTuple):
     def expected(self, x, grad):
         return self.call(x, grad, reference)
 
-    def inputs(self, x, grad):
-        return (x, grad) if self.backward else (x,)
+    def arguments(self, x, grad, *out):
+        """The binding's."""
+        return (x, None, grad if self.backward else None, *[None] * 13, *out, None)
 
     def program(self, arch, **params):
         return Program(SHIPPED.family_of(self.name), self.name, archs.backend(arch), {}, params)
@@ -71,35 +72,57 @@ def as_bytes(tensor):
     return tensor.view(torch.uint8)
 
 
+def as_bits(tensor):
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+
+
+def assert_same_values(actual, expected, context=""):
+    """Bit for bit, but that any NaN will do."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), context
+    wrong = (as_bits(actual) != as_bits(expected)) & ~(actual.isnan() & expected.isnan())
+    assert not wrong.any(), (
+        f"{wrong.sum()} values differ {context}: at {wrong.nonzero()[:3].tolist()}, "
+        f"{actual[wrong][:3].tolist()} for {expected[wrong][:3].tolist()}"
+    )
+
+
 def assert_same(actual, expected, context=""):
     for name, a, e in zip(Quantized._fields, actual, expected, strict=True):
         assert a.shape == e.shape, f"{name} {context}"
-        wrong = (as_bytes(a) != as_bytes(e)).sum().item()
-        assert wrong == 0, f"{wrong} bytes of {name} differ {context}"
+        wrong = (as_bits(a) != as_bits(e)).nonzero()
+        assert not len(wrong), f"{len(wrong)} of {name} differ {context}, from {wrong[0].tolist()}"
+
+
+def relative_error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
 
 
 class Guarded:
-    """Buffers laid out like a result, full of 0xFF, with guard bytes on both sides."""
+    """Buffers laid out like a result, full of 0xFF, with guard elements on both sides."""
 
     def __init__(self, like, guard=256):
-        self.guard = guard
-        self.arenas = [
-            torch.full((t.numel() + 2 * guard,), 0xFF, dtype=torch.uint8, device=t.device)
-            for t in like
-        ]
+        def span(t):
+            return t.numel() and 1 + sum(
+                (n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)
+            )
+
+        self.arenas = [as_bits(t).new_empty(span(t) + 2 * guard).fill_(-1) for t in like]
         views = zip(self.arenas, like, strict=True)
-        self.out = Quantized(
-            *(arena.as_strided(t.shape, t.stride(), guard).view(t.dtype) for arena, t in views)
-        )
+        out = [arena.as_strided(t.shape, t.stride(), guard).view(t.dtype) for arena, t in views]
+        self.out = Quantized(*out) if len(out) == 4 else out
 
     def assert_holds(self, expected, context=""):
         assert_same(self.out, expected, context)
-        for arena in self.arenas:
-            guards = torch.cat([arena[: self.guard], arena[-self.guard :]])
-            assert (guards == 0xFF).all(), f"a guard byte was overwritten {context}"
+        self.assert_nothing_else_written(context)
+
+    def assert_nothing_else_written(self, context=""):
+        for arena, out in zip(self.arenas, self.out, strict=True):
+            rest = arena.clone()
+            rest.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(-1)
+            assert (as_bytes(rest) == 0xFF).all(), f"a guard byte was overwritten {context}"
 
     def assert_untouched(self):
-        assert all((arena == 0xFF).all() for arena in self.arenas)
+        assert all((as_bytes(arena) == 0xFF).all() for arena in self.arenas)
 
 
 def shipped_programs(form, device):

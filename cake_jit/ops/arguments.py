@@ -3,8 +3,11 @@
 import torch
 from torch import Tensor
 
+# The dtypes that kernels compute on, each with its value of the option `dtype`.
+FLOATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
-def expect_tensor(name: str, value: object, *dtypes: torch.dtype) -> None:
+
+def expect_tensor(name: str, value: object, *dtypes: torch.dtype) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -13,6 +16,12 @@ def expect_tensor(name: str, value: object, *dtypes: torch.dtype) -> None:
     if value.layout is not torch.strided or value.is_nested:
         got = "a nested one" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, got {got}")
+    return value
+
+
+def expect_supported_device(name: str, tensor: Tensor) -> None:
+    if tensor.device.type not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{name} must be on the CPU or an NVIDIA GPU, got {tensor.device}")
 
 
 def expect_device(name: str, tensor: Tensor, device: torch.device) -> None:
@@ -33,7 +42,8 @@ def as_rows(tensor: Tensor) -> Tensor:
     *leading, (_, step) = zip(tensor.shape, tensor.stride(), strict=True)
     spaced = [(size, stride) for size, stride in leading if size > 1]
     even = all(spaced[i - 1][1] == spaced[i][0] * spaced[i][1] for i in range(1, len(spaced)))
-    return tensor if step == 1 and even else tensor.contiguous()
+    near = not spaced or spaced[-1][1] < 2**32
+    return tensor if step == 1 and even and near else tensor.contiguous()
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -5,11 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from cake_jit.errors import unknown
+from cake_jit import formats
+from cake_jit.formats import CODES, E8M0, FORMATS
 from cake_jit.ops.arguments import expect_device, expect_tensor, refuse_shape
-from cake_jit.ops.outputs import CODES, SCALES
-from cake_jit.quantized import BLOCK, swizzled_shape
-from cake_jit.reference import mxfp8
+from cake_jit.reference import fp8
 
 
 def dequantize(
@@ -24,34 +23,38 @@ def dequantize(
 
     Args:
         values: A `row_output`, or with `colwise=True` a `col_output`.
-        scales: The same side's scales, as E8M0 or `uint8`.
-        format: `"mxfp8"`.
-        scale_layout: `"swizzled"`, the default, or `"linear"`: one row of scales a row of blocks.
+        scales: The same side's scales. MXFP8's may be `uint8`.
+        format: As it was given to the quantizer.
+        scale_layout: Likewise.
         colwise: Whether blocks run along columns.
     """
-    if format != "mxfp8":
-        raise ValueError(unknown("format", format, ["mxfp8"]))
-    if scale_layout not in (None, "swizzled", "linear"):
-        raise ValueError(unknown("scale_layout", scale_layout, ["swizzled", "linear"]))
+    layout = formats.layout_of(format, scale_layout)
+    dtype = formats.scale_dtype(format, layout)
     expect_tensor("values", values, CODES)
-    expect_tensor("scales", scales, SCALES, torch.uint8)
+    expect_tensor("scales", scales, *([E8M0, torch.uint8] if dtype == E8M0 else [dtype]))
     expect_device("scales", scales, values.device)
     if values.dim() < 2:
         raise refuse_shape("values", values, "at least 2 dimensions")
-
-    codes = values.flatten(0, -2).t() if colwise else values.flatten(0, -2)
-    rows, cols = codes.shape
-    linear = scale_layout == "linear"
-    shape = (rows, (cols + BLOCK - 1) // BLOCK) if linear else swizzled_shape(rows, cols)
-    if scales.shape not in (shape, (math.prod(shape),)):
-        raise refuse_shape("scales", scales, f"shape {list(shape)} or [{math.prod(shape)}]")
-    if not linear and not colwise and scales.dim() == 1 and _is_column_major(values):
+    if FORMATS[format].block is None and colwise:
+        raise ValueError(f"format {format!r} has no colwise side")
+    if FORMATS[format].block and not colwise and _is_colwise(values, scales, format, layout):
         raise ValueError("values and scales are laid out as a colwise side; pass colwise=True")
-    scales = scales.view(torch.uint8)
-    scales = scales.reshape(shape) if linear else mxfp8.unswizzle(scales, rows, cols)
-    result = mxfp8.dequantize_rows(codes, scales)
-    return (result.t() if colwise else result).reshape(values.shape)
+
+    stacked = values.dim() == 3 and (colwise or scales.dim() == 3)
+    codes = values if stacked else values.flatten(0, -2)[None]
+    experts, rows, cols = codes.shape
+    shape = formats.scales_of(format, layout, rows, cols, colwise).shape
+    shape = (experts, *shape) if stacked else shape
+    if scales.shape != shape and (scales.dim() > 1 or scales.numel() != math.prod(shape)):
+        raise refuse_shape("scales", scales, f"shape {list(shape)} or [{math.prod(shape)}]")
+    scales = scales.reshape(shape if stacked else (1, *shape))
+    result = fp8.dequantize_rows(codes.mT if colwise else codes, scales, format, layout)
+    return (result.mT if colwise else result).reshape(values.shape)
 
 
-def _is_column_major(values: Tensor) -> bool:
-    return values.dim() == 2 and values.t().is_contiguous() and not values.is_contiguous()
+def _is_colwise(values: Tensor, scales: Tensor, format: str, layout: str) -> bool:
+    """A colwise side's scales may have the very shape that a rowwise side's would."""
+    if values.is_contiguous() or not values.mT.is_contiguous():
+        return False
+    shape = formats.scales_of(format, layout, *values.shape[-2:], colwise=True).shape
+    return scales.shape == (*values.shape[:-2], *shape)

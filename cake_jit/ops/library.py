@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
@@ -14,30 +15,42 @@ from torch._C._autograd import _profiler_enabled
 from torch.compiler import is_compiling
 
 _LIBRARY = torch.library.Library("cake_jit", "FRAGMENT")
+_PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """Registers an op that has no gradient, and returns it."""
+def define(
+    schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], has_gradient: bool = False
+) -> Any:
+    """Registers an op and returns it. One that has a gradient needs `set_gradient` next."""
     tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
     name = _LIBRARY.define(schema, tags=tags)
     _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    if not has_gradient:
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     # Fake tensors use the Meta kernel. `register_fake` would also search every loaded module for
     # this file, which takes a tenth of a warm first call.
     _LIBRARY.impl(name, fake, "Meta")
     return getattr(torch.ops.cake_jit, name).default
 
 
-def is_observed() -> bool:
-    """Whether a tracer, a mode or the profiler needs to see the op.
+def set_gradient(op: Any, backward: Callable[..., Any], keep: Callable[..., None]) -> None:
+    torch.library.register_autograd(op, backward, setup_context=keep, lib=_LIBRARY)
 
-    Otherwise a call on plain tensors skips the dispatcher, which costs as much as the launch.
+
+def is_direct(tensors: tuple[Any, ...]) -> bool:
+    """Whether a call can skip the dispatcher, which costs as much as the launch.
+
+    It cannot if a tracer, a mode, the profiler or a subclass needs to see the op, or if the first
+    tensor has no data.
     """
-    return (
+    return not (
         is_compiling()
         or _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
         or _profiler_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or tensors[0] is None
+        or tensors[0].is_meta
     )

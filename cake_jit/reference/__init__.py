@@ -1,15 +1,21 @@
 """The ops in plain PyTorch: the contract that the kernels are tested against, byte for byte."""
 
-from cake_jit.reference.gated_act import (
+from cake_jit.reference.gated import (
+    gated_act,
+    gated_act_backward,
+    gated_act_quantize,
+    gated_act_quantize_backward,
+    quantize,
     silu_and_mul_mxfp8_quantize,
     silu_and_mul_mxfp8_quantize_backward,
-    swiglu,
-    swiglu_backward,
 )
 
 __all__ = [
+    "gated_act",
+    "gated_act_backward",
+    "gated_act_quantize",
+    "gated_act_quantize_backward",
+    "quantize",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
-    "swiglu",
-    "swiglu_backward",
 ]

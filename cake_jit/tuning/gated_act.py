@@ -1,22 +1,29 @@
 """Workloads and candidates of the `gated_act` family. A shape is M x K."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from cake_jit import reference
+from cake_jit.activation import Activation
 from cake_jit.jit.family import Value
-from cake_jit.ops.outputs import NO_BUFFERS, Outputs, shared_empties
-from cake_jit.quantized import BLOCK, Quantized
-from cake_jit.reference import mxfp8
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.ops.gated_act.call import Call, Settings
+from cake_jit.ops.gated_act.eager import workspace_shape
+from cake_jit.ops.outputs import NO_BUFFERS, shared_empties
+from cake_jit.routing.table import current_table
 from cake_jit.tuning.workload import Shape, Workload, every_combination, spell_shape
 
 _DECODE: list[Shape] = [(1, 14336), (16, 14336), (256, 14336)]
 _SMALL: list[Shape] = [(128, 128), (4096, 2048)]
 _LARGE: list[Shape] = [(4096, 7168), (16384, 7168), (131072, 8192)]
 
+_FUNCTIONS = {"fwd": "gated_act{}", "bwd": "gated_act{}_backward", "quantize": "quantize"}
+
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
-    decode = _DECODE if form.endswith("fwd_row") else []
+    decode = _DECODE if form.endswith(("fwd_row", "fwd")) else []
     return decode + _SMALL + (_LARGE if device.type == "cuda" else [])
 
 
@@ -25,32 +32,75 @@ def tuning_shapes(form: str, device: torch.device) -> list[Shape]:
     return list(dict.fromkeys(shapes(form, device) + (between if device.type == "cuda" else [])))
 
 
-def workload(form: str, shape: Shape, device: torch.device, dtype: str = "bf16") -> Workload:
-    if len(shape) != 2 or shape[1] % BLOCK:
-        got = spell_shape(shape)
-        raise ValueError(f"shape must be MxK with K a multiple of {BLOCK}, got {got}")
-    rows, k = shape
-    backward, rowwise, colwise = "_bwd_" in form, not form.endswith("col"), not form.endswith("row")
-    generator = torch.Generator(device).manual_seed(0)
+def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+    """With `skip_padding`, every row is live, so that every byte is written."""
+    if len(shape) != 2:
+        raise ValueError(f"shape must be MxK, got {spell_shape(shape)}")
+    function, x, keywords = arguments(form, shape, device, **options)
+    tensors = [
+        keywords.get(name) for name in ("grad_output", "row_weights", "expert_ends", "scale")
+    ]
+    settings = Settings(function, **{k: v for k, v in keywords.items() if k in Settings._fields})
+    call = Call(settings, (x, None, tensors[0], tensors[1], None, tensors[2], tensors[3]))
 
-    def normal(width: int) -> Tensor:
-        return torch.randn(rows, width, dtype=torch.bfloat16, device=device, generator=generator)
+    nothing, sums = x.new_empty(0), call.stage == "bwd" and "row_weights" in keywords
+    workspace = torch.empty(workspace_shape(call), device=device) if sums else None
+    weights_grad = torch.empty(shape[0] if sums else 0, device=device)
+    buffers: tuple[Tensor, ...] = (x.new_empty(call.result_shape()), nothing, nothing, nothing)
+    if call.quantizes:
+        outputs = call.outputs()
+        buffers = outputs.complete(NO_BUFFERS, *shared_empties(x.device, outputs.scale_dtype))
 
-    inputs = (normal(2 * k), normal(k)) if backward else (normal(2 * k),)
+    def expected() -> list[Tensor]:
+        summed = {"row_weights_grad": torch.empty_like(weights_grad)} if sums else {}
+        result = getattr(reference, function)(x, **keywords, **summed)
+        results = result if call.quantizes else (result, *buffers[1:])
+        return [*results, summed.get("row_weights_grad", weights_grad)]
 
-    def expected() -> Quantized:
-        values = reference.swiglu_backward(*inputs) if backward else reference.swiglu(*inputs)
-        return mxfp8.quantize(values, rowwise=rowwise, colwise=colwise)
-
-    outputs = Outputs(inputs[0].shape, k * len(inputs), rowwise, colwise)
-    buffers = outputs.complete(NO_BUFFERS, *shared_empties(inputs[0].device))
-    return Workload(rows * k, inputs, buffers, expected)
+    inputs = (*call.inputs, *call.scalars(), workspace)
+    return Workload(call.size(), inputs, (*buffers, weights_grad), expected)
 
 
-def hard_cases(form: str, device: torch.device, dtype: str = "bf16") -> list[Workload]:
-    """One for each of a program's kernels. The first holds every gate, alone in its blocks."""
-    cases = [workload(form, shape, device) for shape in [(1024, 2048), (144, 2912), (131, 160)]]
+def arguments(
+    form: str, shape: Shape, device: torch.device, **options: Value
+) -> tuple[str, Tensor, dict[str, Any]]:
+    """The function that runs a form with these options, and unit normals and keywords for it."""
+    family = current_table().family_of(form)
+    given: dict[str, Any] = {**family.forms[form], **family.options.complete(options)}
+    dtype = next(each for each, name in FLOATS.items() if name == given["dtype"])
+    generator, (rows, k) = torch.Generator(device).manual_seed(0), shape
+
+    def normal(*size: int, dtype: torch.dtype = dtype) -> Tensor:
+        return torch.randn(size, dtype=dtype, device=device, generator=generator)
+
+    x, keywords = normal(rows, k if given["stage"] == "quantize" else 2 * k), dict[str, Any]()
+    if given["stage"] != "quantize":
+        adjustments = {"gate_scale": 0.75, "limit": 3, "up_offset": 1} if given["adjusted"] else {}
+        keywords["activation"] = Activation(given["activation"], **adjustments)
+        keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
+    if given["stage"] == "bwd":
+        keywords["grad_output"] = normal(rows, k)
+    if given["weighted"]:
+        keywords["row_weights"] = normal(rows, dtype=torch.float32)
+    if given["skip_padding"]:
+        keywords["expert_ends"] = torch.tensor([rows // 2, rows], dtype=torch.int32, device=device)
+    if given["format"] == "fp8_tensor":
+        keywords["scale"] = torch.tensor(0.03, device=device)
+    if quantizes := given["format"] != "none":
+        keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
+    return _FUNCTIONS[given["stage"]].format("_quantize" * quantizes), x, keywords
+
+
+def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
+    """One for each of a program's kernels. The first holds every BF16 gate, alone in its 32-blocks.
+
+    Where there is no format it leaves out the largest, since a NaN has no one pattern.
+    """
+    ragged = [(144, 2944), (131, 128)] if "block" in form else [(144, 2912), (131, 160)]
+    cases = [workload(form, shape, device, **options) for shape in [(1024, 2048), *ragged]]
     gates = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16)
+    if "fp8" not in form or options.get("weighted"):
+        gates = gates.where(gates.abs() < 1000, 1)
     squares = torch.diag_embed(gates.view(32, 64, 32))
     cases[0].inputs[0][:, :2048] = squares.transpose(1, 2).reshape(1024, 2048)
     return cases
@@ -59,17 +109,38 @@ def hard_cases(form: str, device: torch.device, dtype: str = "bf16") -> list[Wor
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
     if device.type == "cpu":
         return every_combination(tile_rows=[32, 64, 128], tile_cols=[128, 256, 512])
+    if "fp8_row" in form:
+        threads, evicted = [256, 512, 1024], [0, 32, 64] if size >= 2**19 else [0]
+        return every_combination(
+            row_threads=threads, chunks_per_thread=[1, 2, 4], evict_first_mib=evicted
+        )
+    if "2d" in form or ("block" in form and not form.endswith("row")):
+        return _square_tiles(size)
     small = _small_tiles(form) if size < 2**23 else []
     return small + (_large_tiles(form) if size >= 2**19 else [])
 
 
+def _square_tiles(size: int) -> list[dict[str, Value]]:
+    splits = [(1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2)]
+    large = size >= 2**19
+    settings = every_combination(
+        band_tiles=[1, 4] if large else [1], evict_first_mib=[0, 24] if large else [0]
+    )
+    return [
+        {"tile_rows": 128, "rows_per_thread": each, "batches": batches, **more}
+        for each, batches in splits
+        for more in settings
+    ]
+
+
 def _small_tiles(form: str) -> list[dict[str, Value]]:
     """Latency decides: few instructions a thread, and no barrier that can be spared."""
-    if form.endswith("row"):
-        shapes = [(2, 128, 4), (4, 128, 4), (2, 256, 4), (4, 256, 4), (8, 256, 4), (8, 256, 8)]
-    else:
+    if form.endswith(("col", "both")):
         shapes = [(32, 32, 8), (32, 64, 8), (64, 32, 8), (32, 128, 8), (64, 64, 8)]
-    settings = every_combination(gather_scales=[False, True], evict_first_mib=[0, 32])
+    else:
+        shapes = [(2, 128, 4), (4, 128, 4), (2, 256, 4), (4, 256, 4), (8, 256, 4), (8, 256, 8)]
+    gathering = [False, True] if "mxfp8" in form or "block" in form else [True]
+    settings = every_combination(gather_scales=gathering, evict_first_mib=[0, 32])
     return [
         {
             "tile_rows": rows,
@@ -85,15 +156,15 @@ def _small_tiles(form: str) -> list[dict[str, Value]]:
 
 def _large_tiles(form: str) -> list[dict[str, Value]]:
     """Bandwidth decides. The more that a form writes, the less of its input is worth evicting."""
-    if form.endswith("row"):
-        shapes = [(8, 256, 1), (16, 256, 1), (8, 512, 1), (16, 512, 1), (32, 128, 1)]
-        shapes += [(32, 128, 2), (16, 256, 2), (16, 256, 4), (32, 128, 4)]
-        settings = every_combination(evict_first_mib=[0, 32, 48, 64, 96])
-    else:
+    if form.endswith(("col", "both")):
         shapes = [(32, 128, 1), (32, 128, 2), (64, 64, 1), (64, 64, 2), (64, 128, 1)]
         shapes += [(64, 128, 2), (64, 128, 4), (64, 256, 2)]
         evicted = [16, 24, 48] if form.endswith("both") else [32, 48, 64]
         settings = every_combination(band_tiles=[2, 4, 8], evict_first_mib=evicted)
+    else:
+        shapes = [(8, 256, 1), (16, 256, 1), (8, 512, 1), (16, 512, 1), (32, 128, 1)]
+        shapes += [(32, 128, 2), (16, 256, 2), (16, 256, 4), (32, 128, 4)]
+        settings = every_combination(evict_first_mib=[0, 32, 48, 64, 96])
     return [
         {"tile_rows": rows, "tile_cols": cols, "rows_per_thread": each, **more}
         for rows, cols, each in shapes

@@ -40,6 +40,23 @@ CAKE_INLINE constexpr T round_up(T a, U b) {
 
 CAKE_INLINE constexpr bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)) == 0; }
 
+// Compares names, such as the value of an option.
+CAKE_INLINE constexpr bool same(const char* a, const char* b) {
+  while (*a && *a == *b) ++a, ++b;
+  return *a == *b;
+}
+
+template <bool kCondition, class Then, class Else>
+struct Choose {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choose<false, Then, Else> {
+  using Type = Else;
+};
+template <bool kCondition, class Then, class Else>
+using If = typename Choose<kCondition, Then, Else>::Type;
+
 #ifdef __CUDACC__
 CAKE_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 CAKE_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
@@ -101,8 +118,6 @@ struct Grid {
     return band_index(fit) * band + blockIdx.x % band;
   }
   static CAKE_DEVICE u32 tile_col(u32 band) { return blockIdx.x / band; }
-  static CAKE_DEVICE u64 cta(Fit fit) { return u64(band_index(fit)) * gridDim.x + blockIdx.x; }
-  static CAKE_DEVICE u64 ctas() { return u64(gridDim.z * gridDim.y) * gridDim.x; }
 #endif
 };
 

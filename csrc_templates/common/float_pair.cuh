@@ -11,9 +11,6 @@ struct FloatPair {
   CAKE_DEVICE FloatPair(float both = 0) : low(both), high(both) {}
   CAKE_DEVICE FloatPair(float low, float high) : low(low), high(high) {}
 
-  static CAKE_DEVICE FloatPair widen(ptx::bf16x2 pair) { return {ptx::low(pair), ptx::high(pair)}; }
-  CAKE_DEVICE ptx::bf16x2 round_to_bf16() const { return ptx::round_to_bf16x2(low, high); }
-
   template <class Function>
   CAKE_DEVICE FloatPair map(Function f) const {
     return {f(low), f(high)};

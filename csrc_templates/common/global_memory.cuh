@@ -2,45 +2,93 @@
 #pragma once
 
 #include "common/ptx.cuh"
+#include "common/run.cuh"
 
 namespace cake {
 
-using ptx::Words;
-
-// Every access is whole and naturally aligned. A load may be given a cache policy.
+// Every access is whole and naturally aligned. `room` is what is left of the row: values for a
+// load, and bytes for a store. A load may be given a cache policy.
 template <Fit kFit>
 struct GlobalMemory {
-  template <int N, class... Policy>
-  static CAKE_DEVICE Words<N> load(const u16* values, Policy... policy) {
-    return ptx::load_read_only(reinterpret_cast<const Words<N>*>(values), policy...);
+  // The caller keeps a load inside its row.
+  template <Dtype kDtype, int N, class... Policy>
+  static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int, Policy... policy) {
+    constexpr int kWords = Run<kDtype, N>::kWords;
+    if constexpr (kWords > 4) {
+      const auto first = load<kDtype, N / 2>(values, N, policy...);
+      return join(first, load<kDtype, N / 2>(values + N / 2, N, policy...));
+    } else {
+      return {ptx::load_read_only(reinterpret_cast<const Words<kWords>*>(values), policy...)};
+    }
   }
 
-  // Stores `v` if `room`, the bytes that are left in its row, is positive.
   template <int N>
   static CAKE_DEVICE void store(u8* to, Words<N> v, int room) {
-    ptx::store_if(room > 0, to, v);
+    if constexpr (N > 4) {
+      store(to, Words<4>{v.word[0], v.word[1], v.word[2], v.word[3]}, room);
+      store(to + 16, Words<4>{v.word[4], v.word[5], v.word[6], v.word[7]}, room);
+    } else {
+      ptx::store_if(room > 0, to, v);
+    }
   }
 
   static CAKE_DEVICE void zero_word(u8* to) { *reinterpret_cast<u32*>(to) = 0; }
 };
 
-// An access may start anywhere, and a store may be cut short by the end of its row.
+// A thread's values are kStep apart, and are reached one by one. Those past the row's end are zero.
+// With a step of a warp or more, accesses coalesce at any alignment.
+template <int kStep>
+struct SpreadMemory {
+  template <Dtype kDtype, int N, class... Policy>
+  static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int room, Policy...) {
+    constexpr int kPerWord = 4 / bytes_of(kDtype);
+    Run<kDtype, N> run;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const u32 value = ptx::load_if(i * kStep < room, values + i * kStep);
+      run.word[i / kPerWord] = i % kPerWord ? __byte_perm(run.word[i / 2], value, 0x5410) : value;
+    }
+    return run;
+  }
+
+  template <Dtype kDtype, int N>
+  static CAKE_DEVICE void store(u8* to, Run<kDtype, N> run, int room) {
+    constexpr int kPerWord = 4 / bytes_of(kDtype), kBytes = kStep * bytes_of(kDtype);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Bits<kDtype> value = run.word[i / kPerWord] >> i % kPerWord * 16;
+      if (i * kBytes < room) *reinterpret_cast<Bits<kDtype>*>(to + i * kBytes) = value;
+    }
+  }
+};
+
+// Stores the bytes of `v` whose bits are set in `mask`.
+template <int N>
+CAKE_DEVICE void store_some_bytes(u8* to, Words<N> v, u32 mask) {
+#pragma unroll 1
+  for (; mask; mask >>= 1, ++to) {
+    if (mask & 1) *to = v.word[0];
+#pragma unroll
+    for (int i = 0; i < N; ++i) v.word[i] = __funnelshift_r(v.word[i], v.word[(i + 1) % N], 8);
+  }
+}
+
+// An access may start anywhere, and may be cut short by the end of its row.
 template <>
 struct GlobalMemory<Fit::kAny> {
-  template <int N, class... Policy>
-  static CAKE_DEVICE Words<N> load(const u16* values, Policy... policy) {
-    if (u64(values) % (4 * N) == 0) return GlobalMemory<Fit::kAligned>::load<N>(values, policy...);
-    Words<N> v;
-#pragma unroll
-    for (int i = 0; i < N; ++i) v.word[i] = values[2 * i] | u32(values[2 * i + 1]) << 16;
-    return v;
+  template <Dtype kDtype, int N, class... Policy>
+  static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int room, Policy... policy) {
+    if (room < N || u64(values) % alignof(Run<kDtype, N>) != 0) {
+      return SpreadMemory<1>::load<kDtype, N>(values, room);
+    }
+    return GlobalMemory<Fit::kAligned>::load<kDtype, N>(values, room, policy...);
   }
 
   template <int N>
   static CAKE_DEVICE void store(u8* to, Words<N> v, int room) {
     if (room < 4 * N) {
-      store_bytes(to, v, room);
-    } else if (u64(to) % sizeof v == 0) {
+      store_some_bytes(to, v, (1u << greater(room, 0)) - 1);
+    } else if (u64(to) % alignof(Words<N>) == 0) {
       *reinterpret_cast<Words<N>*>(to) = v;
     } else {
       store_in_pieces(to, v);
@@ -50,16 +98,6 @@ struct GlobalMemory<Fit::kAny> {
   static CAKE_DEVICE void zero_word(u8* to) { to[0] = to[1] = to[2] = to[3] = 0; }
 
  private:
-  template <int N>
-  static CAKE_DEVICE void store_bytes(u8* to, Words<N> v, int count) {
-#pragma unroll 1
-    for (int byte = 0; byte < count; ++byte) {
-      to[byte] = v.word[0];
-#pragma unroll
-      for (int i = 0; i < N; ++i) v.word[i] = __funnelshift_r(v.word[i], v.word[(i + 1) % N], 8);
-    }
-  }
-
   // Bytes up to a word boundary, whole words, then the rest.
   template <int N>
   static CAKE_DEVICE void store_in_pieces(u8* to, Words<N> v) {

@@ -112,15 +112,18 @@ class CudaKernel {
                                 device_.handle());
   }
 
-  void launch(Grid grid, Args args) const {
+  void launch(Grid grid, const Args& args) const { launch(grid, block_, args); }
+
+  // With a block no larger than the one that it was loaded for.
+  void launch(Grid grid, BlockShape block, Args args) const {
     if (grid.x > Grid::kMaxX || grid.y > Grid::kMaxYZ || grid.z > Grid::kMaxYZ) {
       fail("ValueError", "the input needs a grid of %llu x %llu x %llu, which is too large", grid.x,
            grid.y, grid.z);
     }
     const CudaDevice::Selected selected(device_);
     void* pointers[] = {&args};
-    cuda::driver().launch(kernel_, grid.x, grid.y, grid.z, block_.threads, 1, 1,
-                          block_.shared_bytes, device_.current_stream(), pointers, nullptr);
+    cuda::driver().launch(kernel_, grid.x, grid.y, grid.z, block.threads, 1, 1, block.shared_bytes,
+                          device_.current_stream(), pointers, nullptr);
   }
 
  private:

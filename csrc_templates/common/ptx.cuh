@@ -24,6 +24,16 @@ CAKE_DEVICE float fma_saturated(float a, float b, float c) {  // clamps to [0, 1
   return a;
 }
 
+CAKE_DEVICE float min_keeping_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+CAKE_DEVICE float max_keeping_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // Two floats in a 64-bit register. The arithmetic is from sm_100.
 CAKE_DEVICE u64 pack(float low, float high) {
   u64 pair;
@@ -56,6 +66,18 @@ CAKE_DEVICE bf16x2 round_to_bf16x2(float low, float high) {
   return pair;
 }
 
+CAKE_DEVICE float widen_f16(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+CAKE_DEVICE u32 round_to_f16x2(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 CAKE_DEVICE bf16x2 multiply_add(bf16x2 a, bf16x2 b, bf16x2 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -77,24 +99,30 @@ CAKE_DEVICE bf16x2 max_magnitude(bf16x2 a, bf16x2 b) {
 }
 
 // Four codes, the first in the lowest byte. From sm_89.
-CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
+CAKE_DEVICE u32 round_to_e4m3x4(float a, float b, float c, float d) {
   u32 codes;
+  asm("{ .reg .b16 first, second;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 first, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 second, %4, %3;\n"
+      "mov.b32 %0, {first, second}; }"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+}
+
+CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
 #if __CUDA_ARCH__ >= 1000 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1301
+  u32 codes;
   asm("{ .reg .b16 first, second;\n"
       "cvt.rn.satfinite.e4m3x2.bf16x2 first, %1;\n"
       "cvt.rn.satfinite.e4m3x2.bf16x2 second, %2;\n"
       "mov.b32 %0, {first, second}; }"
       : "=r"(codes)
       : "r"(first), "r"(second));
-#else
-  asm("{ .reg .b16 first, second;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 first, %2, %1;\n"
-      "cvt.rn.satfinite.e4m3x2.f32 second, %4, %3;\n"
-      "mov.b32 %0, {first, second}; }"
-      : "=r"(codes)
-      : "f"(low(first)), "f"(high(first)), "f"(low(second)), "f"(high(second)));
-#endif
   return codes;
+#else
+  return round_to_e4m3x4(low(first), high(first), low(second), high(second));
+#endif
 }
 
 // Memory
@@ -115,6 +143,13 @@ CAKE_DEVICE CachePolicy evict_first_if(bool first) {
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(early));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
   return {first ? early : normal};
+}
+
+template <class... Policy>
+CAKE_DEVICE Words<1> load_read_only(const Words<1>* address, Policy...) {
+  Words<1> v;
+  asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(v.word[0]) : "l"(address));
+  return v;
 }
 
 CAKE_DEVICE Words<2> load_read_only(const Words<2>* address) {
@@ -146,6 +181,24 @@ CAKE_DEVICE Words<4> load_read_only(const Words<4>* address, CachePolicy policy)
   asm volatile("ld.global.nc.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
                : "l"(address), "l"(policy.bits));
+  return v;
+}
+
+// Zero unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
+// loads then wait for it.
+CAKE_DEVICE u32 load_if(bool live, const u16* address) {
+  u32 v = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u16 %0, [%2]; }"
+               : "+r"(v)
+               : "r"(+live), "l"(address));
+  return v;
+}
+
+CAKE_DEVICE u32 load_if(bool live, const u32* address) {
+  u32 v = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u32 %0, [%2]; }"
+               : "+r"(v)
+               : "r"(+live), "l"(address));
   return v;
 }
 

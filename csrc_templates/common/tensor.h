@@ -9,37 +9,47 @@
 #include <string>
 
 #include "common/base.h"
+#include "common/elements.h"
 #include "common/errors.h"
 
 namespace cake {
 
 constexpr DLDataType kFloat32{kDLFloat, 32, 1};
+constexpr DLDataType kFloat16{kDLFloat, 16, 1};
 constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
 constexpr DLDataType kE8M0{kDLFloat8_e8m0fnu, 8, 1};
+constexpr DLDataType kInt32{kDLInt, 32, 1};
 constexpr DLDataType kUInt8{kDLUInt, 8, 1};
 
-// A shape or strides: the leading dimensions of some tensor, if any, and one or two more.
+inline DLDataType dlpack_type(Dtype dtype) {
+  return dtype == Dtype::kBf16 ? kBFloat16 : dtype == Dtype::kFp16 ? kFloat16 : kFloat32;
+}
+
+// A shape or strides: the leading dimensions of some tensor, if any, and up to three more.
 class Dims {
  public:
+  Dims(const int64_t* leading, int count) : leading_(leading), count_(count), tail_count_(0) {}
   Dims(const int64_t* leading, int count, i64 last)
       : leading_(leading), count_(count), tail_{last} {}
   Dims(i64 only) : Dims(nullptr, 0, only) {}
   Dims(i64 first, i64 last) : tail_{first, last}, tail_count_(2) {}
+  Dims(i64 first, const Dims& rest)
+      : tail_{first, rest[0], rest[rest.size() - 1]}, tail_count_(1 + rest.size()) {}
 
   int size() const { return count_ + tail_count_; }
   i64 operator[](int i) const { return i < count_ ? leading_[i] : tail_[i - count_]; }
 
   std::string str() const {
-    std::string text;
-    for (int i = 0; i < size(); ++i) text += (i ? ", " : "[") + std::to_string((*this)[i]);
+    std::string text = "[";
+    for (int i = 0; i < size(); ++i) text += (i ? ", " : "") + std::to_string((*this)[i]);
     return text + "]";
   }
 
  private:
   const int64_t* leading_ = nullptr;
   int count_ = 0;
-  i64 tail_[2];
+  i64 tail_[3];
   int tail_count_ = 1;
 };
 
@@ -61,9 +71,13 @@ class Tensor {
 
   const char* name() const { return name_; }
   int rank() const { return tensor_->ndim; }
-  i64 width() const { return tensor_->shape[rank() - 1]; }
+  i64 size(int i) const { return tensor_->shape[i]; }
+  i64 width() const { return rank() ? size(rank() - 1) : 1; }
   i64 rows() const { return product(0, rank() - 1); }  // the leading dimensions, flattened
-  bool empty() const { return product(0, rank()) == 0; }
+  i64 elements() const { return product(0, rank()); }
+  bool empty() const { return elements() == 0; }
+  Dims shape() const { return {tensor_->shape, rank()}; }
+  Dims leading_shape() const { return {tensor_->shape, rank() - 1}; }
   Dims shape_with_width(i64 width) const { return {tensor_->shape, rank() - 1, width}; }
 
   template <class T>
@@ -133,6 +147,10 @@ class Tensor {
     return *this;
   }
 
+  [[noreturn]] void refuse_shape(const std::string& must_have) const {
+    refuse("ValueError", "have " + must_have, shape_str());
+  }
+
   void expect_empty(const char* reason) const {
     if (!empty()) refuse("ValueError", std::string("be None or zero-size ") + reason, shape_str());
   }
@@ -178,9 +196,7 @@ class Tensor {
     return *this;
   }
 
-  std::string shape_str() const {
-    return "shape " + (rank() ? shape_with_width(width()).str() : "[]");
-  }
+  std::string shape_str() const { return "shape " + shape().str(); }
   std::string strides_str() const {
     return "strides " + Dims(tensor_->strides, rank() - 1, stride(rank() - 1)).str();
   }

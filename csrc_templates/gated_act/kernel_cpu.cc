@@ -1,84 +1,34 @@
-// Fused SwiGLU + MXFP8 quantization on the CPU. The inner loops are written for the vectorizer.
-#include <math.h>
+// The family on the CPU, with one tile a task. The inner loops are written for the vectorizer.
 #include <string.h>
 
 #include "common/cpu_parallel.h"
-#include "common/mxfp8.h"
-#include "config.h"
-#include "gated_act/problem.h"
-#include "gated_act/swiglu.h"
+#include "common/fp8_cpu.h"
+#include "gated_act/source_cpu.h"
 
 namespace cake::gated_act {
 namespace {
 
-using mxfp8::kBlock;
+using Encoder = fp8::CpuEncoder<kFormat, kDtype>;
 
-constexpr int kParts = Form{config::backward, config::rowwise, config::colwise}.parts();
-constexpr int kRows = config::tile_rows, kCols = config::tile_cols, kSize = kRows * kCols;
-constexpr u16 kInfinity = 0x7F80, kNan = 0x7FFF;
+constexpr int kRows = config::tile_rows, kSize = kRows * kCols;
+constexpr bool kStaged = config::colwise || kFormat == Format::kBlock2d;
 constexpr i64 kElementsWorthThreads = 1 << 15;
-static_assert(is_power_of_two(kRows) && kRows % kBlock == 0 && kCols % kBlock == 0);
+static_assert(is_power_of_two(kRows) && kCols % kBlock == 0 && (!kStaged || kRows % kBlock == 0));
 
-CAKE_INLINE float widen(u16 bf16) { return float_from(u32(bf16) << 16); }
+constexpr auto kStore = [](u8* to, auto value) { memcpy(to, &value, sizeof value); };
 
-// Arithmetic on BF16 inputs yields only NaNs whose low half is zero, so they need no case here.
-CAKE_INLINE u16 round_to_bf16(float x) {
-  return (bits_of(x) + 0x7FFF + (bits_of(x) >> 16 & 1)) >> 16;
+Scales row_scales(const Args& args, u32 matrix) {
+  return {args.rowwise.scales, args.row_scale_count(kForm), args.layout, matrix};
+}
+Scales col_scales(const Args& args, u32 matrix) {
+  return {args.colwise.scales, args.col_scale_count(kForm), args.layout, matrix};
 }
 
-// A gate has 65,536 values, and a look-up is far quicker than a correctly rounded 2^t.
-struct SigmoidTable {
-  float of[1 << 16];
-
-  SigmoidTable() {
-    const IeeeArithmetic ieee;
-    for (u32 gate = 0; gate < 1 << 16; ++gate) {
-      of[gate] = 1.0f / (1.0f + float(exp2(double(widen(gate) * kMinusLog2E))));
-    }
-  }
-};
-const SigmoidTable sigmoid;
-
-// Computes `count` results of one row into each part of a tile.
-void activate(const Args& args, i64 row, i64 col, int count, u16* __restrict out) {
-  const u16 *gate = args.gated.at(row, col), *up = gate + args.cols;
-  const u16* grad = config::backward ? args.grad.at(row, col) : up;
-  float s[kCols];
-#pragma GCC unroll 8
-  for (int i = 0; i < count; ++i) s[i] = sigmoid.of[gate[i]];
-  for (int i = 0; i < count; ++i) {
-    const Parts<float> parts =
-        swiglu<config::backward>(widen(gate[i]), s[i], widen(up[i]), widen(grad[i]));
-    for (int part = 0; part < kParts; ++part) {
-      out[part * kSize + i] = round_to_bf16(parts.value[part]);
-    }
-  }
+bool is_live(const Args& args, u32 matrix, u32 row) {
+  return !config::skip_padding || args.experts.is_live(matrix, row);
 }
 
-// Writes one block's codes and returns its scale.
-CAKE_INLINE u8 quantize_block(const u16* __restrict values, u8* __restrict codes) {
-  short amax = mxfp8::kLeastAmax;
-#pragma omp simd reduction(max : amax)
-  for (int i = 0; i < kBlock; ++i) amax = greater<short>(amax, values[i] & 0x7FFF);
-  const u16 inverse = amax < kInfinity ? mxfp8::inverse_scales(amax) : kNan;
-#pragma omp simd
-  for (int i = 0; i < kBlock; ++i) codes[i] = mxfp8::encode(widen(values[i]) * widen(inverse));
-  return mxfp8::scale_byte(inverse);
-}
-
-// Quantizes `count` values, padded to whole blocks, that start at (row, col) of a side.
-void quantize_run(const u16* values, int count, u8* codes, i64 width,
-                  const mxfp8::SwizzledScales& scales, i64 row, i64 col) {
-  codes += row * width + col;
-  for (int i = 0; i < count; i += kBlock) {
-    u8 partial[kBlock];
-    const bool whole = count - i >= kBlock;
-    *scales.at(row, (col + i) / kBlock) = quantize_block(values + i, whole ? codes + i : partial);
-    if (!whole) memcpy(codes + i, partial, count - i);
-  }
-}
-
-void riffle(const u16* __restrict from, u16* __restrict to) {
+void riffle(const Element* __restrict from, Element* __restrict to) {
   for (int i = 0; i < kSize / 2; ++i) {
     to[2 * i] = from[i];
     to[2 * i + 1] = from[kSize / 2 + i];
@@ -87,58 +37,181 @@ void riffle(const u16* __restrict from, u16* __restrict to) {
 
 // Each riffle moves one bit of the row index to the low end of the address. Returns the buffer
 // that ends up with the transpose.
-const u16* transpose(u16* tile, u16* spare) {
+const Element* transpose(Element* tile, Element* spare) {
   for (int rows = kRows; rows > 1; rows /= 2) {
     riffle(tile, spare);
-    u16* const result = spare;
+    Element* const result = spare;
     spare = tile;
     tile = result;
   }
   return tile;
 }
 
-struct Outputs {
-  i64 width;
-  mxfp8::SwizzledScales row_scales, col_scales;
-};
+class TileTask {
+ public:
+  TileTask(const Args& args, u32 matrix, u32 top, u32 left)
+      : args_(args), matrix_(matrix), top_(top), left_(left) {}
 
-void run_tile(const Args& args, const Outputs& out, i64 top, i64 left) {
-  const int rows = lesser<i64>(kRows, args.rows - top), cols = lesser<i64>(kCols, args.cols - left);
-  alignas(64) u16 tile[kParts * kSize], spare[kSize];
-  if (config::colwise && rows * cols < kSize) memset(tile, 0, sizeof tile);
-
-  for (int r = 0; r < rows; ++r) {
-    u16* const values = config::colwise ? tile + r * kCols : tile;
-    activate(args, top + r, left, cols, values);
-    for (int part = 0; config::rowwise && part < kParts; ++part) {
-      quantize_run(values + part * kSize, cols, args.rowwise.codes, out.width, out.row_scales,
-                   top + r, part * args.cols + left);
+  void run() {
+    if (kStaged && rows_ * cols_ < kSize) memset(tile_, 0, sizeof tile_);
+    for (int r = 0; r < rows_; ++r) {
+      live_[r] = is_live(args_, matrix_, top_ + r);
+      compute(args_, live_[r], first_row_ + top_ + r, left_, cols_, values(0, r), kSize);
+      for (int part = 0; kFormat != Format::kBlock2d && part < kParts; ++part) write_row(part, r);
+    }
+    for (int part = 0; kStaged && part < kParts; ++part) {
+      if constexpr (kFormat == Format::kBlock2d) {
+        find_square_maxima(part);
+        for (int r = 0; r < rows_; ++r) write_row(part, r);
+      }
+      if constexpr (config::colwise) write_columns(part);
     }
   }
-  for (int part = 0; config::colwise && part < kParts; ++part) {
-    const u16* const columns = transpose(tile + part * kSize, spare);
-    for (int c = 0; c < cols; ++c) {
-      quantize_run(columns + c * kRows, rows, args.colwise.codes, args.rows, out.col_scales,
-                   part * args.cols + left + c, top);
+
+ private:
+  Element* values(int part, int row) { return tile_ + part * kSize + (kStaged ? row * kCols : 0); }
+
+  void write_row(int part, int r) {
+    if constexpr (config::rowwise) {
+      const u32 row = first_row_ + top_ + r, left = part * args_.cols + left_;
+      const bool written = !kLeavesPadding || live_[r];
+      if constexpr (kFormat == Format::kNone) {
+        u8* const to = result_at(args_, part, row, left_);
+        if (written) memcpy(to, values(part, r), cols_ * sizeof(Element));
+      } else {
+        u8* const codes = args_.rowwise.codes + (u64(row) * args_.width(kForm) + left);
+        if constexpr (kFormat == Format::kTensor) {
+          if (written) given_encoder().write(values(part, r), cols_, codes);
+        } else {
+          quantize_row(values(part, r), r, left, written ? codes : nullptr);
+        }
+      }
     }
+  }
+
+  Encoder given_encoder() const { return Encoder(args_.given_scale[matrix_ * args_.given_stride]); }
+
+  void quantize_row(const Element* run, int r, u32 left, u8* codes) const {
+    const Scales scales = row_scales(args_, matrix_);
+    for (int c = 0; c < cols_; c += kBlock) {
+      const Encoder encoder(maximum(run + c, r, c), args_.rule);
+      const bool live = kFormat == Format::kBlock2d ? any_live(r / kBlock * kBlock) : live_[r];
+      scales.put(scale_row(top_ + r), (left + c) / kBlock, live ? encoder.scale() : 0, kStore);
+      if (codes) encoder.write_block(run + c, cols_ - c, codes + c);
+    }
+  }
+
+  void write_columns(int part) {
+    alignas(64) Element spare[kSize];
+    const Element* run = transpose(values(part, 0), spare);
+    const Scales scales = col_scales(args_, matrix_);
+    for (int c = 0; c < cols_; ++c, run += kRows) {
+      const u32 col = part * args_.cols + left_ + c;
+      u8* const codes = args_.colwise.codes +
+                        (u64(first_row_) * args_.width(kForm) + u64(col) * args_.rows + top_);
+      u8 with_padding[kRows];
+      for (int r = 0; r < rows_; r += kBlock) {
+        const Encoder encoder(maximum(run + r, r, c), args_.rule);
+        scales.put(scale_row(col), (top_ + r) / kBlock, any_live(r) ? encoder.scale() : 0, kStore);
+        encoder.write_block(run + r, rows_ - r, (kLeavesPadding ? with_padding : codes) + r);
+      }
+      for (int r = 0; kLeavesPadding && r < rows_; ++r) {
+        if (live_[r]) codes[r] = with_padding[r];
+      }
+    }
+  }
+
+  void find_square_maxima(int part) {
+    memset(squares_, 0, sizeof squares_);
+    for (int r = 0; r < rows_; ++r) {
+      for (int c = 0; c < cols_; c += kBlock) {
+        Element& amax = squares_[r / kBlock][c / kBlock];
+        amax = greater(amax, Encoder::maximum(values(part, r) + c, kBlock));
+      }
+    }
+  }
+
+  // Of the block that starts at `run`, which is at (r, c) of the tile.
+  CAKE_INLINE Element maximum(const Element* run, int r, int c) const {
+    if (kFormat == Format::kBlock2d) return squares_[r / kBlock][c / kBlock];
+    return Encoder::maximum(run, kBlock);
+  }
+
+  static u32 scale_row(u32 row) { return kFormat == Format::kBlock2d ? row / kBlock : row; }
+
+  bool any_live(int first) const {
+    return !config::skip_padding || memchr(live_ + first, true, lesser(kBlock, rows_ - first));
+  }
+
+  const Args& args_;
+  const u32 matrix_, top_, left_, first_row_ = matrix_ * args_.rows;
+  const int rows_ = lesser<u32>(kRows, args_.rows - top_);
+  const int cols_ = lesser<u32>(kCols, args_.cols - left_);
+  bool live_[kRows];
+  Element squares_[ceil_div(kRows, 128)][ceil_div(kCols, 128)];
+  alignas(64) Element tile_[kParts * kSize];
+};
+
+// fp8_row. The first kSize columns wait for the row's maximum, and the rest are computed twice.
+void quantize_whole_row(const Args& args, u32 row) {
+  const bool live = is_live(args, row / args.rows, row % args.rows);
+  const u32 cols = kLeavesPadding && !live ? 0 : args.cols;
+  constexpr int kPitch = kSize + kCols;
+  alignas(64) Element kept[kParts * kPitch];
+  const auto place = [&](u32 col) { return kept + lesser<u32>(col, kSize); };
+  const auto count = [&](u32 col) { return int(lesser<u32>(kCols, cols - col)); };
+
+  Element amax = 0;
+  for (u32 col = 0; col < cols; col += kCols) {
+    compute(args, live, row, col, count(col), place(col), kPitch);
+    for (int part = 0; part < kParts; ++part) {
+      amax = greater(amax, Encoder::maximum(place(col) + part * kPitch, count(col)));
+    }
+  }
+  const Encoder encoder(amax, args.rule);
+  kStore(args.rowwise.scales + u64(row) * sizeof(float), live ? encoder.scale() : 0);
+  for (u32 col = 0; col < cols; col += kCols) {
+    if (col >= kSize) compute(args, live, row, col, count(col), place(col), kPitch);
+    for (int part = 0; part < kParts; ++part) {
+      u8* const codes = args.rowwise.codes + (u64(row) * args.width(kForm) + part * cols + col);
+      encoder.write(place(col) + part * kPitch, count(col), codes);
+    }
+  }
+}
+
+// The scales that belong to no tile.
+void write_other_scales(const Args& args, u32 matrix) {
+  const auto zero_padding = [](const Scales& scales) {
+    if (scales.has_padding()) scales.zero_padding(0, 1, [](u8* word) { kStore(word, 0); });
+  };
+  if (config::rowwise) zero_padding(row_scales(args, matrix));
+  if (config::colwise) zero_padding(col_scales(args, matrix));
+  if (kFormat == Format::kTensor) {
+    kStore(row_scales(args, matrix).data, args.given_scale[matrix * args.given_stride]);
   }
 }
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) void gated_act_mxfp8(const Args& args,
-                                                                       bool may_use_threads) {
-  const u32 width = kParts * args.cols;
-  const Outputs out{
-      width, {args.rowwise.scales, args.rows, width}, {args.colwise.scales, width, args.rows}};
-  const auto zero_word = [](u8* word) { memset(word, 0, 4); };
-  if (config::rowwise) out.row_scales.zero_padding(0, 1, zero_word);
-  if (config::colwise) out.col_scales.zero_padding(0, 1, zero_word);
-
-  const i64 across = ceil_div(args.cols, kCols), down = ceil_div(args.rows, kRows);
-  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kElementsWorthThreads;
-  parallel_for(down * across, use_threads,
-               [&](i64 i) { run_tile(args, out, i / across * kRows, i % across * kCols); });
+extern "C" __attribute__((visibility("default"))) void gated_act(const Args& args,
+                                                                 bool may_use_threads) {
+  const i64 matrices = args.matrices(kForm), rows = matrices * args.rows;
+  const bool use_threads = may_use_threads && rows * args.cols >= kElementsWorthThreads;
+  if constexpr (kFormat == Format::kRow) {
+    parallel_for(rows, use_threads, [&](i64 row) { quantize_whole_row(args, row); });
+  } else {
+    for (u32 i = 0; kForm.quantizes() && i < matrices; ++i) write_other_scales(args, i);
+    const i64 across = ceil_div(args.cols, kCols), down = ceil_div(args.rows, kRows);
+    parallel_for(matrices * down * across, use_threads, [&](i64 i) {
+      TileTask(args, i / across / down, i / across % down * kRows, i % across * kCols).run();
+    });
+  }
+  if (kForm.sums_rows() && args.workspace) {
+    parallel_for(rows, use_threads, [&](i64 row) {
+      const u32 count = args.sums_per_row();
+      args.row_weights_grad[row] = sum_pairwise(args.workspace + row * count, count) + 0.0f;
+    });
+  }
 }
 
 }  // namespace cake::gated_act

@@ -1,79 +1,99 @@
-// What the kernels and the binding agree on: the arguments and the launch geometry.
+// What the kernels and the binding agree on: what a program computes, and its arguments.
 #pragma once
 
+#include "common/adjustments.h"
 #include "common/base.h"
-#include "common/mxfp8.h"
+#include "common/elements.h"
+#include "common/fp8.h"
+#include "common/scale_layouts.h"
 
 namespace cake::gated_act {
 
-// BF16 rows, `stride` elements apart.
-struct Input {
-  const u16* data;
-  i64 stride;
+using fp8::Format;
 
-  CAKE_INLINE const u16* at(u32 row, u32 col) const { return data + (row * stride + col); }
-};
+// Which values are written: the activation, its gradients, or the input itself.
+enum class Stage { kForward, kBackward, kQuantize };
 
-// The result has `parts` of `rows` x `cols` side by side: the activation, or the gradients of gate
-// and of up. What the forward row form reads comes first, to share one line of the constant cache.
-struct Args {
-  u32 rows, cols;
-  Input gated;  // `cols` of gate, then `cols` of up
-  mxfp8::Side rowwise, colwise;
-  Input grad;
-};
-
-struct Form {
-  bool backward, rowwise, colwise;
-
-  CAKE_INLINE constexpr int parts() const { return backward ? 2 : 1; }
-};
-
-// Whether the scales of either side would have padding.
-CAKE_INLINE constexpr bool has_padding(Form form, const Args& args) {
-  return (args.rows | form.parts() * args.cols) % mxfp8::SwizzledScales::kTileRows != 0;
+CAKE_INLINE constexpr Stage stage_named(const char* name) {
+  return same(name, "fwd")   ? Stage::kForward
+         : same(name, "bwd") ? Stage::kBackward
+                             : Stage::kQuantize;
 }
 
-// A CTA's tile. Each thread loads `cols_per_thread` neighbours from each of `rows_per_thread` rows.
-struct Tile {
-  int rows, cols, rows_per_thread, cols_per_thread;
-  int band;  // see Grid::of_tiles
+struct Form {
+  Stage stage;
+  Format format;
+  bool rowwise, colwise;
+  Dtype dtype = Dtype::kBf16;
+  bool interleaved = false, weighted = false, skip_padding = false;
 
-  CAKE_INLINE constexpr int threads_across() const { return cols / cols_per_thread; }
-  CAKE_INLINE constexpr int threads_down() const { return rows / rows_per_thread; }
+  CAKE_INLINE constexpr bool backward() const { return stage == Stage::kBackward; }
+  CAKE_INLINE constexpr bool quantizes() const { return format != Format::kNone; }
+  CAKE_INLINE constexpr bool sums_rows() const { return backward() && weighted; }
 
-  CAKE_INLINE constexpr BlockShape block(Form form) const {
-    const int transposed_bytes = form.colwise ? form.parts() * rows * cols * sizeof(u16) : 0;
-    return {threads_across() * threads_down(), transposed_bytes};
-  }
+  // The gradients of gate and of up are two parts, side by side. Interleaved, they are one part
+  // that is twice as wide, and columns are counted in it.
+  CAKE_INLINE constexpr int parts() const { return backward() && !interleaved ? 2 : 1; }
+  CAKE_INLINE constexpr int cols_per_gate() const { return backward() && interleaved ? 2 : 1; }
+};
 
-  CAKE_INLINE constexpr Grid grid(const Args& args) const {
-    return Grid::of_tiles(ceil_div(args.rows, rows), ceil_div(args.cols, cols), band);
-  }
+// Which rows hold tokens. The rest are padding.
+struct Experts {
+  const int* bounds;  // each expert's count or, if the rows are sorted, where its rows end
+  u32 count;
+  u32 alignment;  // of the starts of sorted rows; 0 where each expert has a matrix of its own
 
-  CAKE_INLINE Fit fit(Form form, const Args& args) const {
-    u64 addresses = u64(args.gated.data) | args.gated.stride * sizeof(u16) | u64(args.grad.data) |
-                    args.grad.stride * sizeof(u16);
-    if (form.rowwise) addresses |= u64(args.rowwise.codes) | u64(args.rowwise.scales);
-    if (form.colwise) addresses |= u64(args.colwise.codes) | u64(args.colwise.scales) | args.rows;
-    if (addresses % 16 != 0 || grid(args).z > 1) return Fit::kAny;
-    const bool has_edges = args.rows % (rows * band) != 0 || args.cols % cols != 0;
-    return has_edges || has_padding(form, args) ? Fit::kAligned : Fit::kWhole;
-  }
+  CAKE_INLINE u32 matrices() const { return alignment ? 1 : count; }
 
-  // Why `form` cannot use this tile, or null if it can.
-  CAKE_INLINE constexpr const char* flaw(Form form) const {
-    if (!is_power_of_two(rows) || !is_power_of_two(cols) || !is_power_of_two(rows_per_thread)) {
-      return "its sizes must be powers of two";
+  CAKE_INLINE bool is_live(u32 matrix, int row) const {
+    if (!alignment) return row < bounds[matrix];
+    u32 expert = 0;  // becomes the first that ends after the row
+    for (u32 left = count; left > 0;) {
+      const u32 half = left / 2;
+      const bool ended = bounds[expert + half] <= row;
+      expert += ended ? half + 1 : 0;
+      left = ended ? left - half - 1 : half;
     }
-    if (cols < mxfp8::kBlock || (form.colwise && rows < mxfp8::kBlock)) {
-      return "it must hold whole blocks of 32";
-    }
-    if (cols_per_thread != 8 && (cols_per_thread != 4 || form.colwise)) {
-      return "a thread takes 8 columns, or 4 in a form with no colwise side";
-    }
-    const int threads = block(form).threads;
-    return threads < kWarpSize || threads > 1024 ? "it must have 32 to 1024 threads" : nullptr;
+    return expert < count && (expert == 0 || bounds[expert - 1] <= int(row - row % alignment));
+  }
+};
+
+// The gradient of a row's weight is a pairwise sum. Kernels sum each kSumCols columns into the
+// workspace, and a second pass completes the same tree.
+constexpr int kSumCols = 32;
+
+// Each matrix of the result has `parts` of `rows` x `cols`. Strides are in elements. What the
+// forward row forms read comes first, to share one line of the constant cache.
+struct Args {
+  u32 rows, cols;
+  u32 gate_stride, up_stride;
+  const void *gate, *up;
+  fp8::Side rowwise;  // with no format, `codes` is the result
+
+  fp8::Side colwise;
+  const void* grad;
+  u32 grad_stride;
+  fp8::Layout layout;
+  fp8::ScaleRule rule;
+  Adjustments adjustments;
+
+  u8* up_grad;        // with no format, the second part
+  u32 result_stride;  // with no format
+  u32 given_stride;   // from one matrix's given scale to the next
+  const float* given_scale;
+  const float* row_weights;
+  float *row_weights_grad, *workspace;  // both null if that gradient is not wanted
+  Experts experts;
+
+  CAKE_INLINE u32 width(Form form) const { return form.parts() * cols; }
+  CAKE_INLINE u32 matrices(Form form) const { return form.skip_padding ? experts.matrices() : 1; }
+  CAKE_INLINE u32 sums_per_row() const { return ceil_div(cols, kSumCols); }
+
+  CAKE_INLINE fp8::ScaleCount row_scale_count(Form form) const {
+    return fp8::ScaleCount::of(form.format, rows, width(form));
+  }
+  CAKE_INLINE fp8::ScaleCount col_scale_count(Form form) const {
+    return fp8::ScaleCount::of(form.format, width(form), rows);
   }
 };
 

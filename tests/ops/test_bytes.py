@@ -87,7 +87,7 @@ def check_programs(form, programs, device, named_inputs):
         expected = form.expected(x, grad)
         for program, binding in zip(programs, bindings, strict=True):
             buffers = Guarded(expected)
-            binding(*form.inputs(x, grad), *buffers.out)
+            binding(*form.arguments(x, grad, *buffers.out))
             buffers.assert_holds(expected, f"on {name} with {program.params}")
 
 
@@ -205,7 +205,7 @@ def test_more_than_65535_rows_of_tiles(large_gpu):
             q = form.call(x, grad)
             for tensor in q:
                 as_bytes(tensor).fill_(0xFF)
-            binding(*form.inputs(x, grad), *q)
+            binding(*form.arguments(x, grad, *q))
             check_first_and_last_rows(form, q, x, grad)
             del x, grad, q
 

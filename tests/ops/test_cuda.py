@@ -24,7 +24,7 @@ def gpu_activity(call):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_one_launch_and_no_allocation_but_the_outputs(form):
     x, grad = normals(320, 96, "cuda")
-    assert gpu_activity(lambda: form.call(x[::2], grad[::2])) == ["gated_act_mxfp8_aligned"]
+    assert gpu_activity(lambda: form.call(x[::2], grad[::2])) == ["gated_act_aligned"]
     assert gpu_activity(lambda: form.call(x[:0], grad[:0])) == []
 
     def allocations():

@@ -3,13 +3,13 @@ import torch
 from support import FWD_BOTH, as_bytes, normals
 
 from cake_jit import dequantize, reference
-from cake_jit.reference.mxfp8 import unswizzle
+from cake_jit.reference.fp8 import unswizzle
 
 
 @pytest.mark.parametrize("shape", [(130, 96), (1, 32), (0, 32)])
 def test_round_trip_is_within_half_a_step(device, shape):
     x, _ = normals(*shape, device)
-    exact, q = reference.swiglu(x).float(), FWD_BOTH.call(x, None)
+    exact, q = reference.gated_act(x).float(), FWD_BOTH.call(x, None)
     for values in (
         dequantize(q.row_output, q.row_scales),
         dequantize(q.col_output, as_bytes(q.col_scales), colwise=True),
@@ -31,7 +31,7 @@ def test_known_bytes():
 def test_leading_dimensions_and_linear_scales():
     q = FWD_BOTH.call(normals(60, 64)[0].view(3, 20, 128), None)
     values = dequantize(q.row_output, q.row_scales)
-    linear = unswizzle(as_bytes(q.row_scales), 60, 64)
+    linear = unswizzle(as_bytes(q.row_scales)[None], 60, 2)[0]
     assert values.shape == (3, 20, 64)
     assert torch.equal(values, dequantize(q.row_output, linear, scale_layout="linear"))
 

@@ -37,11 +37,16 @@ FAULTS = [
 ]
 
 
+def function(x, grad, *out):
+    return BWD_BOTH.call(x, grad, out=out)
+
+
 @pytest.fixture(params=["function", "binding"])
 def call(request, device):
-    if request.param == "binding":
-        return cake_jit.load(BWD_BOTH.name, device, 48 * 64)
-    return lambda x, grad, *out: BWD_BOTH.call(x, grad, out=out)
+    if request.param == "function":
+        return function
+    binding = cake_jit.load(BWD_BOTH.name, device, 48 * 64)
+    return lambda *tensors: binding(*BWD_BOTH.arguments(*tensors))
 
 
 class Arguments(dict):
@@ -51,6 +56,8 @@ class Arguments(dict):
         super().__init__(zip(NAMES, (*inputs, *self.buffers.out), strict=True))
 
     def refused(self, call, error, pattern):
+        if call is not function:
+            pattern = pattern.replace("gated_input", "x")
         with pytest.raises(error, match=pattern):
             call(*self.values())
         self.buffers.assert_untouched()
@@ -75,8 +82,7 @@ def test_mixed_devices(call, device, name):
 def test_a_meta_tensor_among_real_ones(device, name):
     arguments = Arguments(device)
     arguments[name] = arguments[name].to("meta")
-    call = lambda x, grad, *out: BWD_BOTH.call(x, grad, out=out)  # noqa: E731
-    arguments.refused(call, ValueError, f"{name} must be on {device}, got meta")
+    arguments.refused(function, ValueError, f"{name} must be on {device}, got meta")
 
 
 @pytest.mark.parametrize("other", ["gated_input", "grad_output", "row_output", "row_scales"])
@@ -95,7 +101,9 @@ def test_a_buffer_for_a_disabled_side(device):
         FWD_ROW.call(x, None, out=out)
     q = FWD_ROW.call(x, None)
     with pytest.raises(ValueError, match=r"col_output must .* when colwise=False"):
-        cake_jit.load(FWD_ROW.name, device, 1024)(x, q.row_output, out[1], q.row_scales, None)
+        cake_jit.load(FWD_ROW.name, device, 1024)(
+            *FWD_ROW.arguments(x, None, q.row_output, out[1], q.row_scales, None)
+        )
 
 
 def test_the_binding_counts_arguments_and_takes_only_even_rows(device):
@@ -103,12 +111,12 @@ def test_the_binding_counts_arguments_and_takes_only_even_rows(device):
     binding, q = cake_jit.load(FWD_ROW.name, device, 1), FWD_ROW.call(x, None)
     with pytest.raises(TypeError, match="got 2 arguments"):
         binding(x, q.row_output)
-    with pytest.raises(ValueError, match=r"gated_input must have dense.* got strides \[1, 64\]"):
-        binding(x.t(), *q)
+    with pytest.raises(ValueError, match=r"x must have dense.* got strides \[1, 64\]"):
+        binding(*FWD_ROW.arguments(x.t(), None, *q))
     with pytest.raises(TypeError, match="row_output must be a tensor"):
-        binding(x, None, None, None, None)
-    with pytest.raises(ValueError, match="gated_input must have at most"):
-        binding(x[:1].expand(2**31, 64), *q)
+        binding(*FWD_ROW.arguments(x, None, None, None, None, None))
+    with pytest.raises(ValueError, match="x must have at most"):
+        binding(*FWD_ROW.arguments(x[:1].expand(2**31, 64), None, *q))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from calls import GPT_OSS
 from processes import python
 from support import (
     BWD_BOTH,
@@ -11,6 +12,7 @@ from support import (
     Guarded,
     as_bytes,
     assert_same,
+    assert_same_values,
     every_form,
     normals,
     over,
@@ -21,6 +23,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import cake_jit
+from cake_jit import reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -137,3 +140,87 @@ def test_errors_come_at_trace_time():
     x = torch.empty(4, 64, dtype=torch.float32, device="meta")
     with pytest.raises(TypeError, match="gated_input must have dtype bfloat16"):
         cake_jit.silu_and_mul_mxfp8_quantize(x)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_gated_act_and_its_gradients_in_one_graph(device, apart):
+    def model(x, weights):
+        activation = cake_jit.Activation("gelu", limit=2, gate_scale=0.5)
+        inputs = x.chunk(2, -1) if apart else [x]
+        return cake_jit.gated_act(*inputs, activation=activation, row_weights=weights).mul_(2)
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for rows in (5, 130):
+        x, grad = normals(rows, 431, device)
+        leaves = [x.requires_grad_(), torch.rand(rows, device=device, requires_grad=True)]
+        for each in leaves:
+            torch._dynamo.mark_dynamic(each, 0)
+        results = [function(*leaves) for function in (compiled, model)]
+        assert_same_values(*results)
+        for pair in zip(*(torch.autograd.grad(r, leaves, grad) for r in results), strict=True):
+            assert_same_values(*pair)
+    assert counter.frame_count == 1
+
+
+def test_gated_act_into_a_buffer_under_inductor(device):
+    x, out = normals(9, 40, device)
+    torch.compile(lambda: cake_jit.gated_act(x, out=out), fullgraph=True)()
+    assert_same_values(out, reference.gated_act(x))
+
+
+def test_every_format_in_one_graph(device):
+    def model(x, grad, counts, scale, weights, weights_grad, module):
+        gating = {"activation": GPT_OSS, "interleaved": True, "grad_output": grad}
+        gating |= {"row_weights": weights, "row_weights_grad": weights_grad, "counts": counts}
+        packed = {"format": "fp8_block", "scale_layout": "packed", "pow2_scales": True}
+        aligned = {"format": "fp8_block", "scale_layout": "column_major_aligned", "colwise": True}
+        return [
+            module.quantize(x, scale_layout="linear", colwise=True),
+            module.quantize(x, format="fp8_block_2d", amax_floor=1e-4),
+            module.quantize(x, format="fp8_tensor", scale=scale),
+            module.gated_act_quantize(x, format="fp8_row"),
+            module.gated_act_quantize(x, **packed),
+            module.gated_act_quantize_backward(x, **gating, **aligned),
+        ]
+
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(model, fullgraph=True, backend=counter)
+    for rows in (131, 259):
+        x, grad = (t.view(2, rows, -1) for t in normals(2 * rows, 640, device))
+        counts = torch.tensor([rows, 7], dtype=torch.int32, device=device)
+        weights, *buffers = (torch.rand(2, rows, device=device) for _ in range(3))
+        for each in (x, grad, weights, buffers[0]):
+            torch._dynamo.mark_dynamic(each, 1)
+        inputs = (x, grad, counts, torch.tensor(0.1, device=device), weights)
+        ours = compiled(*inputs, buffers[0], cake_jit)
+        for q, expected in zip(ours, model(*inputs, buffers[1], reference), strict=True):
+            assert_same(q, expected)
+            assert layout(q) == layout(expected)
+        assert torch.equal(*buffers)
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("v2", [False, True])
+def test_padded_strides_of_out_survive_inductor(device, v2):
+    x, _ = normals(131, 384, device)
+    keywords = {"format": "fp8_block", "scale_layout": "column_major_aligned"}
+    expected = reference.gated_act_quantize(x, **keywords)
+    buffers = Guarded(expected)
+
+    def model():
+        q = cake_jit.gated_act_quantize(x, out=buffers.out, **keywords)
+        return cake_jit.dequantize(q.row_output, q.row_scales, **keywords)
+
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=v2):
+        values = torch.compile(model, fullgraph=True)()
+    buffers.assert_holds(expected)
+    assert torch.equal(values, cake_jit.dequantize(*expected[::2], **keywords))
+
+
+def test_the_op_of_gated_act_is_well_formed(device):
+    x = normals(6, 24, device)[0].float().requires_grad_()
+    weights = torch.rand(6, device=device, requires_grad=True)
+    arguments = (x, None, weights, None, None, 1, "silu", 1.0, 1.0, None, 0.0, False, False)
+    report = torch.library.opcheck(torch.ops.cake_jit.gated_act.default, arguments)
+    assert set(report.values()) == {"SUCCESS"}

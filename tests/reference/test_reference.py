@@ -8,8 +8,8 @@ import torch
 from support import BWD_BOTH, FWD_BOTH, as_bytes, needs, normals, over
 
 from cake_jit import reference
-from cake_jit.reference import mxfp8
-from cake_jit.reference.gated_act import _fma
+from cake_jit.reference import fp8
+from cake_jit.reference.activations import _fma
 
 
 def test_values_and_gradients_agree_with_float64():
@@ -17,8 +17,10 @@ def test_values_and_gradients_agree_with_float64():
     exact = x.double().requires_grad_()
     value = torch.nn.functional.silu(exact[:, :256]) * exact[:, 256:]
     value.backward(grad.double())
-    assert (reference.swiglu(x) - value).norm() < 1e-6 * value.norm()
-    assert (reference.swiglu_backward(x, grad) - exact.grad).norm() < 1e-6 * exact.grad.norm()
+    assert (reference.gated_act(x) - value).norm() < 1e-6 * value.norm()
+    assert (
+        reference.gated_act_backward(x, grad_output=grad) - exact.grad
+    ).norm() < 1e-6 * exact.grad.norm()
 
 
 def test_fma_rounds_once():
@@ -29,8 +31,8 @@ def test_fma_rounds_once():
 
 def test_the_scale_of_every_amax_is_the_smallest_that_fits():
     amax = torch.arange(0x7F80, dtype=torch.int16).view(torch.bfloat16)
-    q = mxfp8.quantize(amax[:, None].expand(-1, 32), rowwise=True, colwise=False)
-    scales = mxfp8.unswizzle(as_bytes(q.row_scales), len(amax), 32)[:, 0]
+    q = reference.quantize(amax[:, None].expand(-1, 32), scale_layout="linear")
+    scales = as_bytes(q.row_scales)[:, 0]
     for value, byte in zip(amax.tolist(), scales.tolist(), strict=True):
         limit = 448 * Fraction(2) ** (byte - 127)
         assert value <= limit
@@ -45,8 +47,8 @@ def test_swizzle_follows_the_formula():
         for b in range(blocks):
             tile = r // 128 * 2 + b // 4
             expected[tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + b % 4] = scales[r, b]
-    assert torch.equal(mxfp8.swizzle(scales).flatten(), expected)
-    assert torch.equal(mxfp8.unswizzle(expected, rows, blocks * 32), scales)
+    assert torch.equal(fp8.swizzle(scales[None]).flatten(), expected)
+    assert torch.equal(fp8.unswizzle(expected[None], rows, blocks)[0], scales)
 
 
 @over(FWD_BOTH, BWD_BOTH)
@@ -59,7 +61,11 @@ def test_torchao_gives_the_kernels_bytes(form, device, shape):
     x, grad = normals(*shape, device)
     x[:, shape[1] :] *= torch.logspace(-20, 20, shape[0], base=2, device=device)[:, None]
     q = form.call(x, grad)
-    values = reference.swiglu_backward(x, grad) if form.backward else reference.swiglu(x)
+    values = (
+        reference.gated_act_backward(x, grad_output=grad)
+        if form.backward
+        else reference.gated_act(x)
+    )
     for matrix, codes, scales in [
         (values, q.row_output, q.row_scales),
         (values.t().contiguous(), q.col_output.t(), q.col_scales),

@@ -1,0 +1,81 @@
+"""The FP8 formats, and how their codes and scales are laid out."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from cake_jit.errors import unknown
+
+CODES, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+AMAX_FLOOR = 1e-10
+
+
+class Format(NamedTuple):
+    block: int | None  # None where one scale serves a whole row or matrix
+    layouts: tuple[str, ...]  # the default first
+
+
+FORMATS = {
+    "mxfp8": Format(32, ("swizzled", "linear")),
+    "fp8_block": Format(128, ("column_major", "column_major_aligned", "packed", "linear")),
+    "fp8_block_2d": Format(128, ("linear", "column_major", "column_major_aligned")),
+    "fp8_row": Format(None, ("linear",)),
+    "fp8_tensor": Format(None, ("linear",)),
+}
+
+
+class Buffer(NamedTuple):
+    """What it takes to allocate a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # None for row-major
+
+    def stacked(self, experts: int) -> "Buffer":
+        """One of these for each expert."""
+        if self.strides is None:
+            return Buffer((experts, *self.shape), None)
+        return Buffer((experts, *self.shape), (self.shape[1] * self.strides[1], *self.strides))
+
+
+def layout_of(format: str, scale_layout: str | None) -> str:
+    """Checks both, and fills in the default."""
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(unknown("format", format, FORMATS, list_all=True))
+    layouts = FORMATS[format].layouts
+    if scale_layout is not None and scale_layout not in layouts:
+        raise ValueError(unknown(f"{format} scale_layout", scale_layout, layouts, list_all=True))
+    return scale_layout or layouts[0]
+
+
+def scale_dtype(format: str, layout: str) -> torch.dtype:
+    return E8M0 if format == "mxfp8" else torch.int32 if layout == "packed" else torch.float32
+
+
+def scale_count(format: str, rows: int, cols: int) -> tuple[int, int]:
+    """How many scales a matrix has, down and across."""
+    block = FORMATS[format].block
+    if block is None:
+        return (rows if format == "fp8_row" else 1), 1
+    return (ceil_div(rows, block) if format == "fp8_block_2d" else rows), ceil_div(cols, block)
+
+
+def scales_of(format: str, layout: str, rows: int, cols: int, colwise: bool = False) -> Buffer:
+    """The scales of one side of a `rows` x `cols` matrix."""
+    down, across = scale_count(format, cols, rows) if colwise else scale_count(format, rows, cols)
+    if layout == "swizzled":
+        shape = swizzled_shape(down, across)
+        return Buffer((math.prod(shape),) if colwise else shape, None)
+    if layout == "linear":
+        return Buffer((down, across), None)
+    pitch = down if layout == "column_major" else ceil_div(down, 4) * 4
+    return Buffer((down, ceil_div(across, 4) if layout == "packed" else across), (1, pitch))
+
+
+def swizzled_shape(rows: int, blocks: int) -> tuple[int, int]:
+    """Padded to whole tiles of 128 rows by 4 blocks."""
+    return ceil_div(rows, 128) * 128, ceil_div(blocks, 4) * 4
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b

@@ -1,0 +1,229 @@
+"""What any call of the family is made of, and the checks that name a bad argument."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cake_jit import formats
+from cake_jit.activation import Activation, as_activation, is_adjusted
+from cake_jit.formats import AMAX_FLOOR, FORMATS
+from cake_jit.jit.family import Value
+from cake_jit.ops.arguments import (
+    FLOATS,
+    expect_device,
+    expect_supported_device,
+    expect_tensor,
+    refuse_shape,
+)
+from cake_jit.ops.outputs import Outputs
+
+INPUT_NAMES = ("x", "up", "grad_output", "row_weights", "counts", "expert_ends", "scale")
+# In that order, which is the binding's. A named tuple would show in a call's host time.
+Optional = Tensor | None
+Inputs = tuple[Tensor, Optional, Optional, Optional, Optional, Optional, Optional]
+
+_STAGES = {
+    "gated_act": "fwd",
+    "gated_act_backward": "bwd",
+    "gated_act_quantize": "fwd",
+    "gated_act_quantize_backward": "bwd",
+    "quantize": "quantize",
+    "silu_and_mul_mxfp8_quantize": "fwd",
+    "silu_and_mul_mxfp8_quantize_backward": "bwd",
+}
+
+
+class Settings(NamedTuple):
+    """A call's arguments but for its tensors, as they were given."""
+
+    function: str
+    activation: Activation | str = "silu"
+    interleaved: bool = False
+    match_eager: bool = False
+    expert_alignment: int = 1
+    format: str = "mxfp8"
+    scale_layout: str | None = None
+    rowwise: bool = True
+    colwise: bool = False
+    amax_floor: float = AMAX_FLOOR
+    pow2_scales: bool = False
+
+
+def input_name(settings: Settings) -> str:
+    return "gated_input" if settings.function.startswith("silu_and_mul") else "x"
+
+
+class Call:
+    """A call that has passed the checks that allocation needs. The binding makes the rest."""
+
+    def __init__(self, settings: Settings, inputs: Inputs) -> None:
+        self.settings, self.inputs = settings, inputs
+        self.stage = _STAGES[settings.function]
+        self.quantizes = "quantize" in settings.function
+        self.activation = as_activation(settings.activation)
+        self.layout = formats.layout_of(settings.format, settings.scale_layout)
+        self.gates = self._check_values()
+        self._check_experts()
+        if self.quantizes:
+            self._check_format()
+
+    def result_shape(self) -> tuple[int, ...]:
+        """Of the values before they are quantized, with both gradients side by side."""
+        return (*self.inputs[0].shape[:-1], self.gates * (2 if self.stage == "bwd" else 1))
+
+    def outputs(self) -> Outputs:
+        settings, stacked = self.settings, self.inputs[4] is not None
+        sides = bool(settings.rowwise), bool(settings.colwise)
+        return Outputs(self.result_shape(), settings.format, self.layout, *sides, stacked)
+
+    def form(self) -> str:
+        settings = self.settings
+        if not self.quantizes:
+            return f"gated_act.{self.stage}"
+        sides = "row" if not settings.colwise else "both" if settings.rowwise else "col"
+        return f"gated_act.{settings.format}_{self.stage}_{sides}"
+
+    def size(self) -> int:
+        return self.inputs[0].shape[:-1].numel() * self.gates
+
+    def options(self) -> dict[str, Value]:
+        x, _, _, row_weights, counts, expert_ends, _ = self.inputs
+        skip_padding = counts is not None or expert_ends is not None
+        options: dict[str, Value] = {"dtype": FLOATS[x.dtype], "skip_padding": skip_padding}
+        if self.stage == "quantize":
+            return options
+        return options | {
+            "activation": self.activation.kind,
+            "adjusted": is_adjusted(self.activation),
+            "interleaved": bool(self.settings.interleaved),
+            "match_eager": bool(self.settings.match_eager) and x.dtype != torch.float32,
+            "weighted": row_weights is not None,
+        }
+
+    def scalars(self) -> tuple[object, ...]:
+        """The binding's arguments after the inputs. None, its default, is the quickest to pass."""
+        settings, by = self.settings, self.activation
+        adjustments = (by.gate_scale, by.alpha, by.limit, by.up_offset)
+        return (
+            None if self.inputs[5] is None else settings.expert_alignment,
+            *(adjustments if is_adjusted(by) else [None] * 4),
+            settings.scale_layout,
+            None if settings.amax_floor == AMAX_FLOOR else float(settings.amax_floor),
+            bool(settings.pow2_scales) or None,
+        )
+
+    def check_out(self, out: object) -> None:
+        x = self.inputs[0]
+        if out is not None and self.quantizes:
+            self.outputs().check(out, x.device)
+        elif out is not None:
+            self._expect_like("out", out, self.result_shape())
+
+    def check_row_weights_grad(self, buffer: Tensor | None) -> None:
+        if buffer is not None:
+            if self.inputs[3] is None:
+                raise ValueError("row_weights_grad needs row_weights, got None")
+            self._expect_per_row("row_weights_grad", buffer)
+
+    def _check_values(self) -> int:
+        """Returns K."""
+        x, up, grad_output, row_weights = self.inputs[:4]
+        name = input_name(self.settings)
+        expect_tensor(name, x, *(FLOATS if name == "x" else [torch.bfloat16]))
+        expect_supported_device(name, x)
+        if x.dim() < 1 + self.quantizes:
+            raise refuse_shape(
+                name, x, "at least " + ("2 dimensions" if self.quantizes else "1 dimension")
+            )
+        if up is not None:
+            if self.settings.interleaved:
+                raise ValueError("up must be None when interleaved=True, since x then holds both")
+            self._expect_like("up", up, x.shape)
+        merged = up is None and self.stage != "quantize"
+        gates = x.shape[-1] // 2 if merged else x.shape[-1]
+        multiple = self._multiple_of_k()
+        if x.shape[-1] % (2 * multiple if merged else multiple):
+            columns = "2K columns" if merged else "K columns"
+            with_k = f"with K a multiple of {multiple}" if multiple > 1 else "of gate and up"
+            raise refuse_shape(name, x, f"{columns} {with_k}")
+        if self.stage == "bwd":
+            self._expect_like("grad_output", grad_output, (*x.shape[:-1], gates))
+        if row_weights is not None:
+            self._expect_per_row("row_weights", row_weights)
+        return gates
+
+    def _multiple_of_k(self) -> int:
+        """No block may span the gradients of gate and of up."""
+        settings = self.settings
+        two_parts = self.quantizes and self.stage == "bwd" and not settings.interleaved
+        fixed = two_parts or input_name(settings) == "gated_input"
+        return (FORMATS[settings.format].block or 1) if fixed else 1
+
+    def _check_experts(self) -> None:
+        x, counts, ends = self.inputs[0], self.inputs[4], self.inputs[5]
+        if counts is not None and ends is not None:
+            raise ValueError("give counts for 3-D input or expert_ends for 2-D input, not both")
+        for name, bounds, rank in (("counts", counts, 3), ("expert_ends", ends, 2)):
+            if bounds is not None:
+                expect_tensor(name, bounds, torch.int32)
+                expect_device(name, bounds, x.device)
+                if x.dim() != rank:
+                    raise refuse_shape("x", x, f"{rank} dimensions with {name}")
+                if bounds.dim() != 1 or (rank == 3 and bounds.shape[0] != x.shape[0]):
+                    count = x.shape[0] if rank == 3 else "experts"
+                    raise refuse_shape(name, bounds, f"shape [{count}]")
+        alignment = self.settings.expert_alignment
+        if ends is not None and not (isinstance(alignment, int) and 1 <= alignment <= 2**30):
+            raise ValueError(
+                f"expert_alignment must be an integer from 1 to 2^30, got {alignment!r}"
+            )
+
+    def _check_format(self) -> None:
+        settings, format = self.settings, self.settings.format
+        if not (settings.rowwise or settings.colwise):
+            raise ValueError("at least one of rowwise and colwise must be true, got neither")
+        if settings.colwise and FORMATS[format].block is None:
+            raise _not_offered("colwise=True", format, "mxfp8, fp8_block and fp8_block_2d")
+        if format in ("mxfp8", "fp8_tensor") and settings.amax_floor != AMAX_FLOOR:
+            raise _not_offered("amax_floor", format, "fp8_block, fp8_block_2d and fp8_row")
+        if format == "fp8_tensor" and settings.pow2_scales:
+            raise _not_offered("pow2_scales", format, "every other format")
+        floor = settings.amax_floor
+        if not (isinstance(floor, int | float) and 1e-30 <= floor <= 1e30):
+            raise ValueError(f"amax_floor must be a number from 1e-30 to 1e30, got {floor!r}")
+        if self.layout == "packed" and not settings.pow2_scales:
+            raise ValueError("scale_layout='packed' holds only exponents; pass pow2_scales=True")
+        self._check_scale()
+
+    def _check_scale(self) -> None:
+        x, counts, scale = self.inputs[0], self.inputs[4], self.inputs[6]
+        if self.settings.format != "fp8_tensor":
+            if scale is not None:
+                raise _not_offered("scale", self.settings.format, "fp8_tensor")
+            return
+        if scale is None:
+            raise ValueError("format 'fp8_tensor' needs scale=, a float32 tensor on the device")
+        expect_tensor("scale", scale, torch.float32)
+        expect_device("scale", scale, x.device)
+        if scale.numel() != 1 and (counts is None or scale.numel() != x.shape[0]):
+            raise refuse_shape("scale", scale, "one element, or with counts one for each expert")
+
+    def _expect_like(self, name: str, value: object, shape: tuple[int, ...]) -> None:
+        x = self.inputs[0]
+        tensor = expect_tensor(name, value, x.dtype)
+        expect_device(name, tensor, x.device)
+        if tensor.shape != shape:
+            raise refuse_shape(name, tensor, f"shape {list(shape)}")
+
+    def _expect_per_row(self, name: str, tensor: Tensor) -> None:
+        x = self.inputs[0]
+        expect_tensor(name, tensor, torch.float32)
+        expect_device(name, tensor, x.device)
+        leading = tuple(x.shape[:-1])
+        if tensor.shape != ((*leading, 1) if tensor.dim() == x.dim() else leading):
+            raise refuse_shape(name, tensor, f"shape {list(leading)} or {[*leading, 1]}")
+
+
+def _not_offered(what: str, format: str, where: str) -> ValueError:
+    return ValueError(f"{what} is not offered with format {format!r}, only with {where}")

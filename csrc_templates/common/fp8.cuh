@@ -1,0 +1,94 @@
+// FP8 on the GPU. An encoder is made from a block's maximum, and turns runs into codes.
+#pragma once
+
+#include "common/fp8.h"
+#include "common/ptx.cuh"
+#include "common/run.cuh"
+
+namespace cake::fp8 {
+
+template <int kArch>
+CAKE_DEVICE u32 encode_four(FloatPair first, FloatPair second) {
+  if constexpr (kArch >= 890) {
+    return ptx::round_to_e4m3x4(first.low, first.high, second.low, second.high);
+  } else {
+    return encode(first.low) | encode(first.high) << 8 | encode(second.low) << 16 |
+           encode(second.high) << 24;
+  }
+}
+
+// What is right for every format and dtype.
+template <Format kFormat, Dtype kDtype, int kArch>
+class GeneralEncoder {
+ public:
+  using Maximum = Amax<kDtype, kArch>;
+
+  static CAKE_DEVICE Maximum start() { return Maximum(); }
+
+  CAKE_DEVICE GeneralEncoder(Maximum amax, const ScaleRule& rule)
+      : scale_(kFormat == Format::kMxfp8 ? mx_scale(amax.value())
+                                         : rule(amax.value(), reciprocal)) {}
+
+  CAKE_DEVICE explicit GeneralEncoder(float given) : scale_{bits_of(given), 1.0f / given} {}
+
+  CAKE_DEVICE u32 scale() const { return scale_.bits; }
+
+  template <int N>
+  CAKE_DEVICE Words<N / 4> codes(const Run<kDtype, N>& run) const {
+    Words<N / 4> result;
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) {
+      result.word[i] = encode_four<kArch>(scaled(run.pair(2 * i)), scaled(run.pair(2 * i + 1)));
+    }
+    return result;
+  }
+
+ private:
+  static CAKE_DEVICE float reciprocal(float x) {
+    const float estimate = ptx::reciprocal_approx(x);
+    return fused_multiply_add(estimate, fused_multiply_add(-x, estimate, 1.0f), estimate);
+  }
+
+  CAKE_DEVICE FloatPair scaled(FloatPair x) const {
+    return kFormat == Format::kTensor ? scaled_or_nan(x, scale_.inverse) : x * scale_.inverse;
+  }
+
+  Scale scale_;
+};
+
+// mx_scale on both halves of a word. Scaling by a power of two is exact in BF16, but for values
+// that round to zero either way, so this never widens.
+template <int kArch>
+class Bf16MxEncoder {
+ public:
+  using Maximum = Amax<Dtype::kBf16, kArch>;
+
+  static CAKE_DEVICE Maximum start() { return Maximum(kLeastMxAmax >> 16); }
+
+  CAKE_DEVICE Bf16MxEncoder(Maximum amax, const ScaleRule&) {
+    const ptx::bf16x2 power = ((0x43E0u + 0x3F80u) * 0x10001 - amax.bits()) & 0x7F807F80;
+    inverse_ = ptx::multiply_add(amax.bits(), 0, power);
+  }
+
+  CAKE_DEVICE u32 scale() const { return 254 - (inverse_ >> 7); }  // in the low byte
+
+  template <int N>
+  CAKE_DEVICE Words<N / 4> codes(const Run<Dtype::kBf16, N>& run) const {
+    Words<N / 4> result;
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) {
+      result.word[i] = ptx::round_to_e4m3x4(ptx::multiply(run.word[2 * i], inverse_),
+                                            ptx::multiply(run.word[2 * i + 1], inverse_));
+    }
+    return result;
+  }
+
+ private:
+  ptx::bf16x2 inverse_;
+};
+
+template <Format kFormat, Dtype kDtype, int kArch>
+using Encoder = If<kFormat == Format::kMxfp8 && kDtype == Dtype::kBf16 && kArch >= 890,
+                   Bf16MxEncoder<kArch>, GeneralEncoder<kFormat, kDtype, kArch>>;
+
+}  // namespace cake::fp8

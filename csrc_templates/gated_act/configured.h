@@ -1,0 +1,72 @@
+// The form and options of this program, as its CUDA and CPU kernels see them.
+#pragma once
+
+#include "common/activations.h"
+#include "config.h"
+#include "gated_act/problem.h"
+
+namespace cake::gated_act {
+
+constexpr Stage kStage = stage_named(config::stage);
+constexpr Format kFormat = fp8::format_named(config::format);
+constexpr Dtype kDtype = dtype_named(config::dtype);
+constexpr Form kForm{kStage,           kFormat,
+                     config::rowwise,  config::colwise,
+                     kDtype,           config::interleaved,
+                     config::weighted, config::skip_padding};
+constexpr int kParts = kForm.parts(), kColsPerGate = kForm.cols_per_gate();
+constexpr int kBlock = fp8::block_of(kFormat);
+
+// A padding row's gradients are zero. Its other values are left as they were.
+constexpr bool kLeavesPadding = config::skip_padding && !kForm.backward();
+
+using Element = Bits<kDtype>;
+using Scales = fp8::Scales<kFormat>;
+
+// The results for one gate and its up, before they are rounded.
+template <class Math>
+class Formula {
+ public:
+  using Real = typename Math::Real;
+  struct Results {
+    Real part[2];      // the activation, or the gradients of gate and of up
+    Real weight_grad;  // this column's term of it
+  };
+
+  CAKE_KERNEL_INLINE explicit Formula(const Args& args) : activation_(args.adjustments) {}
+
+  CAKE_KERNEL_INLINE Curve<Real> curve(Real gate) const { return activation_.curve(gate); }
+
+  CAKE_KERNEL_INLINE Results operator()(Curve<Real> f, Real gate, Real up, Real grad,
+                                        float weight) const {
+    const Real result = activation_.forward(f, up);
+    if constexpr (kStage == Stage::kForward) {
+      return {{config::weighted ? step(result) * weight : result}};
+    } else {
+      const auto of =
+          activation_.backward(f, gate, up, config::weighted ? step(grad * weight) : grad);
+      return {{of.gate, of.up}, step(result) * grad};
+    }
+  }
+
+ private:
+  using Activation =
+      GatedActivation<Math, ActivationKind<activation_named(config::activation)>, config::adjusted,
+                      config::match_eager && kDtype != Dtype::kFp32>;
+
+  static CAKE_KERNEL_INLINE Real step(Real x) { return Activation::step(x); }
+
+  const Activation activation_;
+};
+
+CAKE_KERNEL_INLINE const Element* element_at(const void* rows, u32 stride, u32 row, u32 col) {
+  return static_cast<const Element*>(rows) + (u64(row) * stride + col);
+}
+
+// With no format: where a part of the result goes.
+CAKE_KERNEL_INLINE u8* result_at(const Args& args, int part, u32 row, u32 col) {
+  u8* const rows = part ? args.up_grad : args.rowwise.codes;
+  return rows + (u64(row) * args.result_stride + col) * sizeof(Element);
+}
+
+}  // namespace cake::gated_act

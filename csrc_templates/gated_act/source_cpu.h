@@ -1,0 +1,94 @@
+// The first two phases of the CPU kernel: load a run of a row, and compute its values.
+#pragma once
+
+#include <string.h>
+
+#include "common/cpu_math.h"
+#include "common/cpu_parallel.h"
+#include "gated_act/configured.h"
+
+namespace cake::gated_act {
+namespace {
+
+constexpr int kCols = config::tile_cols;  // the longest run
+
+// A 16-bit gate has 65,536 values, and a look-up is quicker than a correctly rounded 2^t.
+constexpr bool kHasTable = kStage != Stage::kQuantize && sizeof(Element) == 2 && !config::adjusted;
+
+struct CurveTable {
+  static constexpr u32 kGates = kHasTable ? 1 << 16 : 1;
+  // Each entry is the value and, for backward, the slope.
+  static constexpr int kFloats = kForm.backward() ? 2 : 1;
+
+  float of[kGates][kFloats];
+
+  CurveTable() {
+    const IeeeArithmetic ieee;
+    const Formula<CpuMath<kDtype>> formula(Args{});
+    for (u32 gate = 0; gate < kGates; ++gate) {
+      const Curve<float> f = formula.curve(widen<kDtype>(gate));
+      memcpy(of[gate], &f, sizeof of[gate]);
+    }
+  }
+};
+const CurveTable table;
+
+// Adds neighbours, then neighbouring sums, and so on, in place.
+CAKE_INLINE float sum_pairwise(float* terms, u32 count) {
+  for (; count > 1; count = ceil_div(count, 2)) {
+    for (u32 i = 0; i < count / 2; ++i) terms[i] = terms[2 * i] + terms[2 * i + 1];
+    if (count % 2) terms[count / 2] = terms[count - 1];
+  }
+  return count ? terms[0] : 0;
+}
+
+CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Element* __restrict out,
+                          int pitch, float* __restrict terms) {
+  constexpr int kStep = config::interleaved ? 2 : 1;
+  const Element* const gate = element_at(args.gate, args.gate_stride, row, kStep * first);
+  const Element* const up = kStep == 2 ? gate + 1 : element_at(args.up, args.up_stride, row, first);
+  const Element* const grad =
+      kForm.backward() ? element_at(args.grad, args.grad_stride, row, first) : gate;
+  const float weight = config::weighted ? args.row_weights[row] : 1;
+  const Formula<CpuMath<kDtype>> formula(args);
+
+  float found[kCols][CurveTable::kFloats];
+  if constexpr (kHasTable) {
+#pragma GCC unroll 8
+    for (int i = 0; i < gates; ++i) memcpy(found[i], table.of[gate[kStep * i]], sizeof found[i]);
+  }
+  for (int i = 0; i < gates; ++i) {
+    const float g = widen<kDtype>(gate[kStep * i]);
+    const Curve<float> f =
+        kHasTable ? Curve<float>{found[i][0], found[i][CurveTable::kFloats - 1]} : formula.curve(g);
+    const auto results =
+        formula(f, g, widen<kDtype>(up[kStep * i]), widen<kDtype>(grad[i]), weight);
+    out[kColsPerGate * i] = narrow<kDtype>(results.part[0]);
+    if (kForm.backward())
+      out[kParts == 2 ? pitch + i : 2 * i + 1] = narrow<kDtype>(results.part[1]);
+    if (kForm.sums_rows()) terms[i] = results.weight_grad;
+  }
+}
+
+// Computes `count` columns of each part, `pitch` apart, and pads them with zeros to whole blocks.
+void compute(const Args& args, bool live, u32 row, u32 col, int count, Element* out, int pitch) {
+  const int gates = live ? count / kColsPerGate : 0;
+  float terms[kCols];
+  if constexpr (kStage == Stage::kQuantize) {
+    memcpy(out, element_at(args.gate, args.gate_stride, row, col), gates * sizeof(Element));
+  } else if (live) {
+    activate(args, row, col / kColsPerGate, gates, out, pitch, terms);
+  }
+  const int done = gates * kColsPerGate, padded = round_up(count, kBlock);
+  for (int part = 0; done < padded && part < kParts; ++part) {
+    memset(out + part * pitch + done, 0, (padded - done) * sizeof(Element));
+  }
+  for (int i = 0; kForm.sums_rows() && args.workspace && i < count; i += kSumCols) {
+    const int summed = live ? lesser(kSumCols, count - i) / kColsPerGate : 0;
+    args.workspace[u64(row) * args.sums_per_row() + (col + i) / kSumCols] =
+        sum_pairwise(terms + i / kColsPerGate, summed);
+  }
+}
+
+}  // namespace
+}  // namespace cake::gated_act

@@ -1,0 +1,301 @@
+// The kernel of every format but fp8_row, with one tile a CTA.
+#pragma once
+
+#include "common/tile_writer.cuh"
+#include "common/transposer.cuh"
+#include "gated_act/geometry.h"
+#include "gated_act/live_rows.cuh"
+#include "gated_act/source.cuh"
+
+namespace cake::gated_act {
+
+constexpr Tile kTile{config::tile_rows,       config::tile_cols, config::rows_per_thread,
+                     config::cols_per_thread, config::batches,   config::band_tiles};
+static_assert(kTile.flaw(kForm) == nullptr, "impossible tile: see Tile::flaw");
+constexpr BlockShape kBlockShape = kTile.block(kForm);
+
+template <Fit kFit>
+class TileCta {
+ public:
+  CAKE_DEVICE explicit TileCta(const Args& args) : args_(args) {}
+
+  CAKE_DEVICE void run() {
+    if constexpr (config::skip_padding) {
+      any_live_ = Live::template find<kThreads>(args_, matrix_, top_);
+      if (kLeavesPadding && !any_live_) return zero_scales();
+    }
+#pragma unroll 1
+    for (u32 batch = 0; batch < config::batches; ++batch) run_batch(batch);
+    if constexpr (kStaged) __syncthreads();
+    if constexpr (kFormat == Format::kBlock2d) quantize_squares();
+    if constexpr (kFormat != Format::kBlock2d && config::colwise) quantize_columns();
+    if constexpr (kGathers) flush_scales();
+  }
+
+ private:
+  static constexpr int kRows = kTile.rows, kCols = kTile.cols, kChunkCols = kTile.cols_per_thread;
+  static constexpr int kPasses = kTile.rows_per_thread, kThreads = kBlockShape.threads;
+  static constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.threads_down();
+  static constexpr bool kEdges = kFit != Fit::kWhole, kStaged = Tile::is_staged(kForm);
+  static constexpr bool kLineBlocks = kFormat == Format::kMxfp8 || kFormat == Format::kBlock;
+  static constexpr bool kGathers = config::gather_scales && kLineBlocks;
+  // Where no result depends on its neighbours, an unaligned thread need not hold neighbours.
+  static constexpr bool kSpread =
+      kFit == Fit::kAny && !kForm.quantizes() && !config::interleaved && !kForm.sums_rows();
+  // Rows of a column that a thread takes at once: 16 where it has as many, for 16-byte stores.
+  static constexpr int kColumnRun =
+      kBlock > 32 || (kRows >= 64 && kParts * kRows * kCols >= 16 * kThreads) ? 16 : 8;
+  static constexpr int kFar = 1 << 30;  // a distance to an edge that lets the checks fold away
+
+  using Memory = If<kSpread, SpreadMemory<kThreadsAcross>, GlobalMemory<kFit>>;
+  using Values = Source<Memory, kChunkCols>;
+  using Chunk = typename Values::Chunk;
+  using Live = LiveRows<kRows>;
+  using Staged = Transposer<kDtype, kRows, kCols, kColumnRun>;
+  using RowWriter = fp8::TileWriter<kFormat, Memory, kRows, kCols, kGathers>;
+  using ColumnWriter = fp8::TileWriter<kFormat, Memory, kCols, kRows, kGathers>;
+
+  CAKE_DEVICE void run_batch(u32 batch) const {
+    const Values values(args_, args_.matrices(kForm) * args_.rows - (first_row_ + top_));
+    const u32 first = batch * kPasses * kThreadsDown + threadIdx.x / kThreadsAcross;
+    typename Values::Inputs inputs[kPasses]{};
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const u32 row = first + i * kThreadsDown;
+      if (Live::any(row)) inputs[i] = load(values, row);
+    }
+
+    // This runs while the loads are in flight. Whole tiles, and forms with no scales, never take
+    // the branch, but without it ptxas would delay later passes' loads to save registers.
+    constexpr bool kMayPad = kEdges && kLineBlocks;
+    if ((kMayPad || kPasses > 1) && batch == 0 && !has_simple_scales(kForm, args_)) zero_padding();
+
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      const u32 row = first + i * kThreadsDown;
+      typename Values::Results results = values.compute(inputs[i]);
+      if (!Live::any(row)) results = {};
+#pragma unroll
+      for (int p = 0; p < kParts; ++p) {
+        if constexpr (kStaged) staged(p).put(row, col_ / 8, results.part[p]);
+        if constexpr (config::rowwise) write_row(p, row, results.part[p]);
+      }
+      if constexpr (kForm.sums_rows()) {
+        values.sum_weight_grad(int(row) < rows_left_ && int(col_) < cols_left_,
+                               first_row_ + top_ + row, left_ + col_, results.weight_grad);
+      }
+    }
+  }
+
+  // Threads past an edge read the last row or chunk again, or zeros. That changes no maximum.
+  CAKE_DEVICE auto load(const Values& values, u32 row) const {
+    const u32 col = left_ + col_;
+    return values.load(first_row_ + (kEdges ? lesser(top_ + row, args_.rows - 1) : top_ + row),
+                       kFit == Fit::kAligned ? lesser(col, args_.cols - kChunkCols) : col);
+  }
+
+  CAKE_DEVICE void write_row(int part, u32 row, Chunk chunk) const {
+    if constexpr (kFormat == Format::kNone) {
+      const int cols = int(row) < rows_left_ && is_written(row) ? cols_left_ - int(col_) : 0;
+      const int room =
+          (kFit == Fit::kAny ? lesser(greater(cols, 0), kCols) * sizeof(Element) : cols);
+      Memory::store(result_at(args_, part, first_row_ + top_ + row, left_ + col_), chunk, room);
+    } else if constexpr (kFormat == Format::kTensor) {
+      const fp8::GeneralEncoder<kFormat, kDtype, kArch> encoder(given_scale());
+      write_row_codes(part, row, encoder, chunk);
+      if (part == 0 && row == 0) row_writer(0).write_only_scale(encoder.scale());
+    } else if constexpr (kLineBlocks) {
+      auto amax = Encoder::start();
+      amax.add(chunk);
+      amax.template share_among_lanes<kBlock / kChunkCols>();
+      const Encoder encoder(amax, args_.rule);
+      row_writer(part).write_scale(row, col_, Live::any(row) ? encoder.scale() : 0);
+      write_row_codes(part, row, encoder, chunk);
+    }
+  }
+
+  template <class AnyEncoder>
+  CAKE_DEVICE void write_row_codes(int part, u32 row, AnyEncoder encoder, Chunk chunk) const {
+    if (is_written(row)) row_writer(part).write_codes(row, col_, encoder.codes(chunk));
+  }
+
+  // Four lanes hold a column of a strip, and a block of 128 takes two strips.
+  static constexpr int kStripsPerUnit = ceil_div(kBlock, Staged::kStripRows);
+  static constexpr int kUnitRows = kStripsPerUnit * Staged::kStripRows;
+  struct ColumnPiece {
+    u32 part, row, col;
+    Run<kDtype, kColumnRun> runs[kStripsPerUnit];
+  };
+
+  // A warp works down a chunk before it moves across, so that its stores complete whole lines.
+  template <class Body>
+  CAKE_DEVICE void for_each_column_piece(u32 first_part, Body body) const {
+    constexpr int kDown = ceil_div(kRows, kUnitRows), kWarps = kThreads / kWarpSize;
+    constexpr int kUnits = (kLineBlocks ? kParts : 1) * Staged::kChunks * kDown;
+    constexpr int kUnitsPerWarp = ceil_div(kUnits, kWarps);
+    const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    if (kUnits < kWarps && warp >= kUnits) return;
+#pragma unroll(lesser(kUnitsPerWarp, 4 / kStripsPerUnit))
+    for (int i = 0; i < kUnitsPerWarp; ++i) {
+      const u32 unit = warp * kUnitsPerWarp + i, row = unit % kDown * kUnitRows;
+      const u32 chunk = unit / kDown % Staged::kChunks;
+      ColumnPiece piece{first_part + unit / kDown / Staged::kChunks % kParts,
+                        row + lane % 4 * kColumnRun, 8 * chunk + lane / 4};
+#pragma unroll
+      for (int s = 0; s < kStripsPerUnit; ++s) {
+        piece.runs[s] = staged(piece.part).take(row + s * Staged::kStripRows, chunk);
+      }
+      body(piece);
+    }
+  }
+
+  CAKE_DEVICE void quantize_columns() const {
+    for_each_column_piece(0, [&](const ColumnPiece& piece) {
+      auto amax = Encoder::start();
+#pragma unroll
+      for (const auto& run : piece.runs) amax.add(run);
+      amax.template share_among_lanes<lesser(kBlock / kColumnRun, 4)>();
+      const Encoder encoder(amax, args_.rule);
+      const bool live = Live::template any<kBlock>(piece.row / kBlock * kBlock);
+      col_writer(piece.part).write_scale(piece.col, piece.row, live ? encoder.scale() : 0);
+      write_column_codes(piece, encoder);
+    });
+  }
+
+  CAKE_DEVICE void write_column_codes(const ColumnPiece& piece, Encoder encoder) const {
+    const ColumnWriter writer = col_writer(piece.part);
+#pragma unroll
+    for (int s = 0; s < kStripsPerUnit; ++s) {
+      const u32 row = piece.row + s * Staged::kStripRows,
+                live = Live::template mask<kColumnRun>(row);
+      const auto codes = encoder.codes(piece.runs[s]);
+      if (!kLeavesPadding || live == (1u << kColumnRun) - 1) {
+        writer.write_codes(piece.col, row, codes);
+      } else if (int(piece.col) < cols_left_) {
+        store_some_bytes(writer.at(piece.col, row), codes, live);
+      }
+    }
+  }
+
+  // Each part of the tile is one block, and both sides have its scale.
+  CAKE_DEVICE void quantize_squares() const {
+    __shared__ u32 maxima[kParts][kWarpSize];
+    const u32 first = threadIdx.x / kThreadsAcross;
+#pragma unroll 1
+    for (int p = 0; p < kParts; ++p) {
+      auto amax = Encoder::start();
+      for (u32 row = first; row < kRows; row += kThreadsDown)
+        amax.add(staged(p).get(row, col_ / 8));
+      amax.share_in_cta(maxima[p]);
+      const Encoder encoder(amax, args_.rule);
+      if constexpr (config::rowwise) {
+        row_writer(p).write_only_scale(any_live_ ? encoder.scale() : 0);
+        for (u32 row = first; row < kRows; row += kThreadsDown) {
+          write_row_codes(p, row, encoder, staged(p).get(row, col_ / 8));
+        }
+      }
+      if constexpr (config::colwise) {
+        col_writer(p).write_only_scale(any_live_ ? encoder.scale() : 0);
+        for_each_column_piece(
+            p, [&](const ColumnPiece& piece) { write_column_codes(piece, encoder); });
+      }
+    }
+  }
+
+  CAKE_DEVICE void flush_scales() const {
+    __syncthreads();
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) {
+      if constexpr (config::rowwise) row_writer(p).template flush_scales<kThreads>();
+      if constexpr (config::colwise) col_writer(p).template flush_scales<kThreads>();
+    }
+  }
+
+  // All that a tile of padding rows does.
+  CAKE_DEVICE void zero_scales() const {
+    if constexpr (kFormat == Format::kTensor) {
+      row_writer(0).write_only_scale(bits_of(given_scale()));
+    } else if constexpr (kForm.quantizes()) {
+      if (kEdges && !has_simple_scales(kForm, args_)) zero_padding();
+      if constexpr (config::rowwise) row_writer(0).template zero_scales<kThreads>();
+      if constexpr (config::colwise) col_writer(0).template zero_scales<kThreads>();
+    }
+  }
+
+  // The CTAs of a matrix share the padding of its scales.
+  CAKE_DEVICE void zero_padding() const {
+    if (rows_left_ <= 0) return;
+    const u32 across = gridDim.x / config::band_tiles;
+    const u64 worker = (u64(top_ / kRows) * across + left_ / kCols) * kThreads + threadIdx.x;
+    const u64 workers = u64(ceil_div(args_.rows, kRows)) * across * kThreads;
+    const auto zero = [&](const Scales& scales) {
+      if (scales.has_padding()) scales.zero_padding(worker, workers, GlobalMemory<kFit>::zero_word);
+    };
+    if (config::rowwise) zero(row_scales(args_.layout));
+    if (config::colwise) zero(col_scales(args_.layout));
+  }
+
+  CAKE_DEVICE float given_scale() const {
+    return __ldg(args_.given_scale + matrix_ * args_.given_stride);
+  }
+
+  static CAKE_DEVICE bool is_written(u32 row) { return !kLeavesPadding || Live::any(row); }
+
+  static CAKE_DEVICE Staged staged(u32 part) {
+    extern __shared__ Words<4> tiles[];
+    return {tiles + part * Staged::kSize};
+  }
+
+  CAKE_DEVICE RowWriter row_writer(u32 part) const {
+    __shared__ typename RowWriter::Stored gathered[kParts][RowWriter::kGathered];
+    return {args_.rowwise.codes + u64(first_row_) * width_,
+            row_scales(layout()),
+            width_,
+            top_,
+            part * args_.cols + left_,
+            rows_left_,
+            cols_left_,
+            gathered[part]};
+  }
+
+  CAKE_DEVICE ColumnWriter col_writer(u32 part) const {
+    __shared__ typename ColumnWriter::Stored gathered[kParts][ColumnWriter::kGathered];
+    return {args_.colwise.codes + u64(first_row_) * width_,
+            col_scales(layout()),
+            args_.rows,
+            part * args_.cols + left_,
+            top_,
+            cols_left_,
+            rows_left_,
+            gathered[part]};
+  }
+
+  // Says what it can at compile time: see has_simple_scales.
+  CAKE_DEVICE fp8::Layout layout() const {
+    if (kFormat == Format::kMxfp8 && !kEdges) return fp8::Layout::kSwizzled;
+    if (!kEdges || !kLineBlocks) __builtin_assume(args_.layout != fp8::Layout::kPacked);
+    return args_.layout;
+  }
+  CAKE_DEVICE Scales row_scales(fp8::Layout layout) const {
+    return {args_.rowwise.scales, args_.row_scale_count(kForm), layout, matrix_};
+  }
+  CAKE_DEVICE Scales col_scales(fp8::Layout layout) const {
+    return {args_.colwise.scales, args_.col_scale_count(kForm), layout, matrix_};
+  }
+
+  const Args& args_;
+  const u32 width_ = args_.width(kForm);
+  const u32 tile_row_ = Grid::tile_row(kFit, config::band_tiles);
+  const u32 tiles_down_ = ceil_div(args_.rows, kRows);  // of one matrix
+  const u32 matrix_ =
+      config::skip_padding ? lesser(tile_row_ / tiles_down_, args_.matrices(kForm) - 1) : 0;
+  const u32 first_row_ = matrix_ * args_.rows;
+  const u32 top_ = (tile_row_ - matrix_ * tiles_down_) * kRows;
+  const u32 left_ = Grid::tile_col(config::band_tiles) * kCols;
+  const u32 col_ = threadIdx.x % kThreadsAcross * (kSpread ? 1 : kChunkCols);
+  const int rows_left_ = kEdges ? args_.rows - top_ : kFar;
+  const int cols_left_ = kEdges ? args_.cols - left_ : kFar;
+  bool any_live_ = true;
+};
+
+}  // namespace cake::gated_act

@@ -1,0 +1,204 @@
+"""Any call of the `gated_act` family, made up from a seed and checked against the reference."""
+
+import random
+from dataclasses import dataclass, field
+
+import torch
+from support import SHIPPED, Guarded, as_bits, assert_same_values, bind_all
+
+import cake_jit
+from cake_jit import Activation, reference
+from cake_jit.formats import FORMATS
+from cake_jit.jit.family import flaw
+from cake_jit.jit.program import Program
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.ops.gated_act.call import INPUT_NAMES, Call, Settings
+from cake_jit.ops.gated_act.eager import workspace_shape
+from cake_jit.ops.outputs import NO_BUFFERS, new_empties
+from cake_jit.reference.gated import live_rows
+
+FAMILY = SHIPPED.family_of("gated_act.fwd")
+DTYPES = {name: dtype for dtype, name in FLOATS.items()}
+GPT_OSS = Activation(alpha=1.702, limit=7, up_offset=1)
+EXPERT_KEYWORDS = ("counts", "expert_ends", "expert_alignment")
+SPECIALS = [0.0, -0.0, 1e-38, 6e-8, 6e4, -88.0, -100.0, 3e38, torch.inf, -torch.inf, torch.nan]
+
+
+@dataclass
+class Case:
+    function: str
+    x: torch.Tensor
+    keywords: dict = field(default_factory=dict)
+
+    def __str__(self):
+        shown = {k: list(v.shape) if torch.is_tensor(v) else v for k, v in self.keywords.items()}
+        return f"{self.function}({self.x.dtype} {list(self.x.shape)}, {shown})"
+
+    def run(self, module=cake_jit, **more):
+        return getattr(module, self.function)(self.x, **self.keywords, **more)
+
+    def call(self):
+        settings = {k: v for k, v in self.keywords.items() if k in Settings._fields}
+        inputs = (self.x, *map(self.keywords.get, INPUT_NAMES[1:]))
+        return Call(Settings(self.function, **settings), inputs)
+
+    def live(self):
+        return live_rows(self.x, **{k: v for k, v in self.keywords.items() if k in EXPERT_KEYWORDS})
+
+    def expected(self):
+        """The binding's five outputs, with 0xFF where it must write nothing."""
+        call, nothing = self.call(), self.x.new_empty(0)
+        weights = self.keywords.get("row_weights") if call.stage == "bwd" else None
+        summed = {} if weights is None else {"row_weights_grad": torch.empty_like(weights)}
+        result = self.run(reference, **summed)
+        if not call.quantizes:
+            apart = call.stage == "bwd" and "up" in self.keywords
+            parts = result.tensor_split(2, -1) if apart else [result, nothing]
+            result = [*(part.contiguous() for part in parts), nothing, nothing]
+        for values in result[:2] if call.stage != "bwd" else ():
+            if values.numel():
+                as_bits(values).masked_fill_(~self.live().reshape(*values.shape[:-1], 1), -1)
+        return [*result, summed.get("row_weights_grad", nothing)]
+
+    def buffers(self):
+        """The binding's five outputs."""
+        call, x = self.call(), self.x
+        weights = self.keywords.get("row_weights") if call.stage == "bwd" else None
+        weights_grad = None if weights is None else torch.empty_like(weights)
+        if call.quantizes:
+            outputs = call.outputs()
+            return [
+                *outputs.complete(NO_BUFFERS, *new_empties(x, outputs.scale_dtype)),
+                weights_grad,
+            ]
+        if call.stage == "bwd" and "up" in self.keywords:
+            return [x.new_empty(x.shape), x.new_empty(x.shape), None, None, weights_grad]
+        return [x.new_empty(call.result_shape()), None, None, None, weights_grad]
+
+    def check(self, binding=None, guard=256, context=""):
+        call, expected = self.call(), self.expected()
+        binding = binding or cake_jit.load(
+            call.form(), self.x.device, call.size(), **call.options()
+        )
+        buffers, workspace = (
+            Guarded(expected, guard),
+            torch.empty(workspace_shape(call), device=self.x.device),
+        )
+        binding(*call.inputs, *call.scalars(), workspace, *buffers.out)
+        for i, (actual, wanted) in enumerate(zip(buffers.out, expected, strict=True)):
+            if call.quantizes and i < 4:
+                actual, wanted = as_bits(actual), as_bits(wanted)
+            assert_same_values(actual, wanted, f"in output {i} of {self} {context}")
+        buffers.assert_nothing_else_written(f"by {self} {context}")
+
+
+def random_options(generator, form):
+    choices = FAMILY.options_of(form).by_name
+    return {name: generator.choice(choice.values) for name, choice in choices.items()}
+
+
+def random_program(generator, form, options, device):
+    choices = FAMILY.backends[device.type].params.by_name
+    while True:
+        params = {name: generator.choice(choice.values) for name, choice in choices.items()}
+        if not flaw(FAMILY, form, device.type, params):
+            return Program(FAMILY, form, device.type, options, params)
+
+
+def random_case(generator, program, device, whole=False):
+    """A call that `program` serves. If `whole`, no tile of it crosses an edge."""
+    given, pick = program.constants, generator.choice
+    stage, format, dtype = given["stage"], given["format"], DTYPES[given["dtype"]]
+    block = FORMATS[format].block if format != "none" else None
+    rows = pick([1, 3, 16, 33, 128, 144, 259, 272])
+    k = pick([1, 7, 8, 40, 128, 264, 431, 512, 1160])
+    if whole:
+        rows = max(128, given["tile_rows"] * given.get("band_tiles", 1))
+        k = max(256, given["tile_cols"])
+    elif stage == "bwd" and block and not given["interleaved"]:
+        k = block * pick([1, 2, 3, 5])
+    leading, keywords = (rows,), {}
+    if given["skip_padding"]:
+        leading, keywords = _random_experts(generator, rows, device)
+    elif rows % 4 == 0 and generator.random() < 0.3:
+        leading = (2, 2, rows // 4)
+
+    torch.manual_seed(generator.getrandbits(32))
+    special = generator.random() < 0.3
+
+    def values(width):
+        before, after = (0, 0) if whole else pick([(0, 0), (0, 0), (8, 8), (1, 0), (3, 2)])
+        wide = torch.randn(*leading, before + width + after, device=device) * pick([0.01, 1, 6])
+        for value in SPECIALS if special else ():
+            wide.view(-1)[generator.randrange(wide.numel())] = value
+        return wide.to(dtype)[..., before : before + width]
+
+    apart = stage != "quantize" and not given["interleaved"] and pick([False, True])
+    x = values(k if apart or stage == "quantize" else 2 * k)
+    if stage != "quantize":
+        keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
+        keywords["activation"] = _random_activation(generator, given)
+    keywords |= {"up": values(k)} if apart else {}
+    keywords |= {"grad_output": values(k)} if stage == "bwd" else {}
+    if given["weighted"]:
+        keywords["row_weights"] = torch.randn(leading + pick([(), (1,)]), device=device)
+    if format != "none":
+        keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
+        experts = leading[0] if "counts" in keywords else 1
+        keywords |= _random_scaling(generator, format, experts, device, whole)
+    function = {"fwd": "gated_act{}", "bwd": "gated_act{}_backward", "quantize": "quantize"}[stage]
+    return Case(function.format("_quantize" * (format != "none")), x, keywords)
+
+
+def _random_activation(generator, given):
+    kind, pick = given["activation"], generator.choice
+    if not given["adjusted"]:
+        return Activation(kind)
+    alpha = pick([1, 1.702]) if kind == "silu" else 1
+    limit, offset = pick([(None, 1), (2, 0), (0.3, -0.7), (7, 1)])
+    return Activation(
+        kind, gate_scale=pick([1, 0.37, -2]), alpha=alpha, limit=limit, up_offset=offset
+    )
+
+
+def _random_experts(generator, rows, device):
+    experts = generator.randint(1, 5)
+    if generator.random() < 0.5:
+        counts = [
+            generator.choice([0, rows, rows + 5, -1, *[generator.randint(0, rows)] * 4])
+            for _ in range(experts)
+        ]
+        return (experts, rows), {"counts": torch.tensor(counts, dtype=torch.int32, device=device)}
+    alignment, ends = generator.choice([1, 3, 16, 128]), [0]
+    for _ in range(experts):
+        start = -(-ends[-1] // alignment) * alignment
+        ends.append(start + generator.choice([0, generator.randint(0, rows // 2 + 1)]))
+    ends = torch.tensor(ends[1:], dtype=torch.int32, device=device)
+    return (rows,), {"expert_ends": ends, "expert_alignment": alignment}
+
+
+def _random_scaling(generator, format, experts, device, default_layout):
+    layout = None if default_layout else generator.choice(FORMATS[format].layouts)
+    if format == "fp8_tensor":
+        return {"scale": torch.rand(generator.choice([1, experts]), device=device) * 0.1 + 1e-3}
+    if format == "mxfp8":
+        return {"scale_layout": layout}
+    pow2 = layout == "packed" or generator.random() < 0.3
+    return {
+        "scale_layout": layout,
+        "pow2_scales": pow2,
+        "amax_floor": generator.choice([1e-10, 1e-4]),
+    }
+
+
+def seeded_programs(form, device, count):
+    """The routed programs with default options, then some with random options and params."""
+    generator = random.Random(form)
+    arch = "cpu" if device.type == "cpu" else "sm_90a"
+    routed = [route.program for route in SHIPPED.spans(form, arch, {}).routes]
+    others = [
+        random_program(generator, form, random_options(generator, form), device)
+        for _ in range(count)
+    ]
+    programs = list({each.hash: each for each in routed + others}.values())
+    return zip(programs, bind_all(programs, device), strict=True)

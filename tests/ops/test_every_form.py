@@ -1,0 +1,28 @@
+"""Every form gives the reference's bits, under seeded options, params, shapes and alignments."""
+
+import random
+
+import pytest
+import torch
+from calls import FAMILY, Case, random_case, seeded_programs
+
+
+@pytest.mark.parametrize("form", FAMILY.forms)
+def test_seeded_calls(form, device):
+    generator, on_gpu = random.Random(form), device.type == "cuda"
+    plain = "fp8" not in form
+    for program, binding in seeded_programs(form, device, (4 if on_gpu else 1) * (1 + 3 * plain)):
+        for i in range(14):
+            whole = on_gpu and i < 2
+            guard = 256 if whole else generator.choice([256, 256, 257, 258, 260])
+            random_case(generator, program, device, whole).check(binding, guard, program.params)
+
+
+@pytest.mark.parametrize("k", [14336, 24584, 70001])
+def test_fp8_row_at_widths_that_are_computed_twice(device, k):
+    x, grad = (torch.randn(3, width, device=device).bfloat16() for width in (2 * k, k))
+    x[0, -1] = x[1, k] = 300
+    weights = torch.randn(3, device=device)
+    Case("gated_act_quantize", x, {"format": "fp8_row"}).check()
+    keywords = {"format": "fp8_row", "grad_output": grad, "row_weights": weights}
+    Case("gated_act_quantize_backward", x, keywords).check()
