@@ -3,7 +3,6 @@
 import argparse
 import functools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import peers
 import torch
+from tables import heading, host_times, row
 
 import cake_jit
 from cake_jit.cli.common import shape
@@ -20,16 +20,6 @@ from cake_jit.routing.table import current_table
 from cake_jit.tuning import bench, gated_act, ledger, timer
 
 PEERS = ["SGLang", "torchao compiled"]
-
-
-def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def heading(title, *columns):
-    print(f"\n{title}\n")
-    row(*columns)
-    row(*["---"] * len(columns))
 
 
 def normal(rows, k, device):
@@ -43,7 +33,7 @@ def kernels(device, args):
         for rows, k in args.shape or subject.shapes():
             workload, calls = subject.workload((rows, k)), {}
             # Each gets its own input, in case one's cache hints keep it in the L2 past a flush.
-            (x,) = workload.inputs
+            x = workload.inputs[0]
             if device.type == "cuda" and not colwise and (sglang := peers.sglang()):
                 calls[PEERS[0]] = functools.partial(sglang, x.clone())
             if rows >= 128 and (torchao := peers.torchao(colwise)):  # each takes seconds to compile
@@ -70,12 +60,12 @@ def scaled(device, args):
     shapes = args.shape or gated_act.shapes("", device)
     title = "Time with 32-blocks scaled by 2^-8 to 2^8, over the time on unit normals"
     heading(title, "Form", *(f"{rows} x {k}" for rows, k in shapes))
-    for form in current_table().matching("gated_act.mxfp8_*"):
+    for form in current_table().matching("gated_act.mxfp8_[fb]wd_*"):
         ratios = []
         for each in shapes:
             work = gated_act.workload(form, each, device)
             binding = cake_jit.load(form, device, work.size)
-            inputs = [work.inputs, [scale_blocks(tensor) for tensor in work.inputs]]
+            inputs = [work.inputs, list(map(scale_blocks, work.inputs))]
             calls = [functools.partial(binding, *each, *work.outputs) for each in inputs]
             plain, spread = timer.time_calls(calls, device, args.rounds)
             ratios.append(f"{spread.microseconds / plain.microseconds:.3f}")
@@ -83,6 +73,8 @@ def scaled(device, args):
 
 
 def scale_blocks(tensor):
+    if tensor is None:
+        return None
     blocks = tensor.view(-1, 32)
     exponents = torch.randint(-8, 9, (len(blocks), 1), device=tensor.device)
     return (blocks * torch.exp2(exponents).bfloat16()).view(tensor.shape)
@@ -106,17 +98,9 @@ def host(device, args):
     }
     if device.type == "cuda" and (sglang := peers.sglang()):
         calls["SGLang, two outputs allocated"] = lambda: sglang(x)
-    samples = {name: [] for name in calls}
-    for _ in range(args.rounds):
-        for name, call in calls.items():
-            torch.get_device_module(device).synchronize()
-            start = time.perf_counter()
-            for _ in range(200):  # too few to fill the launch queue
-                call()
-            samples[name].append((time.perf_counter() - start) / 200 * 1e6)
     heading("Host time at 128 x 128", "Call", "Microseconds")
-    for name, times in samples.items():
-        row(name, f"{statistics.median(times):.1f}")
+    for name, microseconds in host_times(calls, device, args.rounds).items():
+        row(name, f"{microseconds:.1f}")
 
 
 def first(device, args):

@@ -49,3 +49,10 @@ def torchao(colwise):
         return quantize(values), quantize(values.t().contiguous()) if colwise else None
 
     return function
+
+
+def liger(module):
+    """A module of `liger_kernel`, or None. `pip install --no-deps liger-kernel` is enough."""
+    if importlib.util.find_spec("liger_kernel") is None or not torch.cuda.is_available():
+        return None
+    return importlib.import_module(f"liger_kernel.{module}")

@@ -56,5 +56,6 @@ def _is_colwise(values: Tensor, scales: Tensor, format: str, layout: str) -> boo
     """A colwise side's scales may have the very shape that a rowwise side's would."""
     if values.is_contiguous() or not values.mT.is_contiguous():
         return False
-    shape = formats.scales_of(format, layout, *values.shape[-2:], colwise=True).shape
+    rows, cols = values.shape[-2:]
+    shape = formats.scales_of(format, layout, rows, cols, colwise=True).shape
     return scales.shape == (*values.shape[:-2], *shape)

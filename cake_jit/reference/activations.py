@@ -12,8 +12,8 @@ _LOG2_E = math.log2(math.e)
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 # log2 of the normal distribution's tail, from the highest power down.
-_TAIL = (-8.90447211e-07, 1.53856599e-05, -7.08789885e-05, -0.000411364541, 0.00740502309)
-_TAIL += (-0.0527119152, -0.459147096, -1.15111077, -1.0)
+_TAIL = [-8.90447211e-07, 1.53856599e-05, -7.08789885e-05, -0.000411364541, 0.00740502309]
+_TAIL += [-0.0527119152, -0.459147096, -1.15111077, -1.0]
 
 Step = Callable[[Tensor], Tensor]
 

@@ -111,8 +111,9 @@ def silu_and_mul_mxfp8_quantize(
 def silu_and_mul_mxfp8_quantize_backward(
     gated_input: Tensor, grad_output: Tensor, *, rowwise: bool = True, colwise: bool = False
 ) -> Quantized:
-    sides = {"rowwise": rowwise, "colwise": colwise}
-    return gated_act_quantize_backward(gated_input, grad_output=grad_output, **sides)
+    return gated_act_quantize_backward(
+        gated_input, grad_output=grad_output, rowwise=rowwise, colwise=colwise
+    )
 
 
 def live_rows(

@@ -53,7 +53,7 @@ def gated_act(
         if out is not None:
             raise ValueError("out cannot be used when a tensor requires grad; use torch.no_grad()")
         if direct:
-            result: Tensor = GatedAct.apply(settings, *inputs)
+            result: Tensor = GatedAct.apply(settings, *inputs)  # type: ignore[no-untyped-call]
             return result
     return (eager.activate if direct else registered.activate)(settings, inputs, out)
 
@@ -82,7 +82,7 @@ def gated_act_quantize(
     gating = (activation, interleaved, match_eager, expert_alignment)
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
     inputs = (x, up, None, _as_float32(row_weights), counts, expert_ends, scale)
-    return _quantize(Settings("gated_act_quantize", *gating, *scaling), inputs, out)
+    return _quantize(Settings("gated_act_quantize", *(gating + scaling)), inputs, out)
 
 
 def gated_act_quantize_backward(
@@ -116,7 +116,7 @@ def gated_act_quantize_backward(
     gating = (activation, interleaved, match_eager, expert_alignment)
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
     inputs = (x, up, grad_output, _as_float32(row_weights), counts, expert_ends, scale)
-    settings = Settings("gated_act_quantize_backward", *gating, *scaling)
+    settings = Settings("gated_act_quantize_backward", *(gating + scaling))
     return _quantize(settings, inputs, out, row_weights_grad)
 
 
