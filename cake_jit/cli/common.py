@@ -62,10 +62,10 @@ def hint_to_use(file: Path) -> str:
     return f"\nTo use it: export CAKE_JIT_ROUTES={shlex.quote(paths)}"
 
 
-def one_form(table: Table, pattern: str) -> str:
+def one_form(table: Table, pattern: str, flag: str = "--form") -> str:
     first, *others = table.matching(pattern)
     if others:
-        raise ValueError(f"--form must name one form, but {pattern!r} matches {1 + len(others)}")
+        raise ValueError(f"{flag} must name one form, but {pattern!r} matches {1 + len(others)}")
     return first
 
 

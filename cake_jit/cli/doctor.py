@@ -155,11 +155,13 @@ def _devices(report: _Report) -> None:
         name = host.cpu_name() if device == "cpu" else torch.cuda.get_device_name(device)
         report.section[device] = name
         with report.failures_as(report.problems):
-            arch = host.cpu_level() if device == "cpu" else target_of(device).arch
-            backend = device.partition(":")[0]
-            forms = [form for form in table.forms() if backend in table.family_of(form).backends]
+            arch = target_of(device).arch
+            level = host.cpu_level() if device == "cpu" else arch
+            forms = [form for form in table.forms() if table.serves(form, arch)]
             lacking = [form for form in forms if not is_supported(device, form)]
-            report.section[device] += f", {arch}: {len(forms) - len(lacking)} of {len(forms)} forms"
+            report.section[device] += (
+                f", {level}: {len(forms) - len(lacking)} of {len(forms)} forms"
+            )
             if lacking and (device in gpus or not gpus):
                 # An image may hold just the forms that its server uses.
                 partly = len(lacking) < len(forms)

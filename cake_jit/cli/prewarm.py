@@ -8,7 +8,7 @@ from cake_jit.cli.progress import Progress
 from cake_jit.jit import arch as archs
 from cake_jit.jit import folders
 from cake_jit.routing.prewarm import prewarm_units
-from cake_jit.routing.selection import select, units_of
+from cake_jit.routing.selection import options_in_play, select, units_of
 from cake_jit.routing.table import current_table
 
 
@@ -39,9 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     forms = args.form or "*"
-    table = current_table()
-    choices = [table.family_of(form).options_of(form) for form in table.matching(forms)]
-    variants = common.option_variants(args.option, choices)
+    choices = options_in_play(current_table().matching(forms), with_needs=args.record is None)
+    variants = common.option_variants(args.option, list(choices.values()))
     uses = [use for options in variants for use in select(forms, args.record, options)]
     units = units_of(uses, archs.parse_list(args.arch))
     with Progress(len(units)) as progress:
@@ -60,5 +59,5 @@ def run(args: argparse.Namespace) -> int:
             f"{len(result.built)} built in {folders.writable_cache()}, {len(result.cached)} cached"
         )
     else:
-        print(f"all {len(result.cached)} entries are cached")
+        print(f"all {len(result.cached)} entries are cached" if units else "nothing needs building")
     return 0

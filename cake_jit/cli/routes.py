@@ -48,7 +48,8 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
         "max_size": None if record.max_size == MAX_SIZE else record.max_size,
         "when": record.when,
         "params": record.params,
-        "hash": evidence.program(record, arch).hash,
+        "use": record.use or None,
+        "hash": None if record.use else evidence.program(record, arch).hash,
         "evidence": evidence.status(record, arch),
         "source": record.source,
         "shared_by": record.shared_by,
@@ -83,11 +84,11 @@ def _list(args: argparse.Namespace) -> int:
         return 0
     lines = [["form", "arch", "sizes", "hash", "evidence", "source", "when and params"]]
     for row in rows:
-        values = " ".join(assignments({**row["when"], **row["params"]}))
+        use = {"use": row["use"]} if row["use"] else {}
+        values = " ".join(assignments({**row["when"], **row["params"], **use}))
         where = row["source"].rpartition("/")[2] + (" (shared)" if row["shared_by"] else "")
-        lines.append(
-            [row["form"], row["arch"], _sizes(row), row["hash"], row["evidence"], where, values]
-        )
+        hash = row["hash"] or "-"
+        lines.append([row["form"], row["arch"], _sizes(row), hash, row["evidence"], where, values])
     print(common.table(lines))
     return 0
 
@@ -96,24 +97,32 @@ def _explain(args: argparse.Namespace) -> int:
     table = current_table()
     form, arch = common.one_form(table, args.form), archs.parse(args.arch)
     size = math.prod(args.shape) if args.shape else parse_size(args.size, "--size")
-    options = common.read_values(args.option, table.family_of(form).options_of(form))
+    choices = table.family_of(form).options_of(form)
+    options = choices.complete(common.read_values(args.option, choices))
     route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
     rows, decided = [], False
     for layer in table.layers(form, arch):
         for record in sorted(layer, key=lambda each: (-each.min_size, not each.when)):
             chosen = record.source == route.source and not decided
-            reason = _objection(record, size, route.program.options) or (
+            reason = _objection(record, size, options) or (
                 "an earlier one admits the call" if decided else "chosen"
             )
             decided |= chosen
             name = arch if arch in record.archs else ANY_GPU
             rows.append({**_describe(record, name, evidence), "verdict": reason})
+    hash = route.program.hash if route.program else None
     if args.json:
-        about = {"hash": route.program.hash, "params": route.params, "source": route.source}
+        about: dict[str, Any] = {"hash": hash, "params": route.params, "source": route.source}
+        about |= {"served_by": route.form, "via": route.via}
         common.print_json({"form": form, "arch": arch, "size": size, **about, "records": rows})
         return 0
-    print(f"{form} on {arch} at size {size} runs {route.program.hash}")
-    print(f"  {' '.join(assignments(route.params))}\n\nRecords, in the order that they are tried:")
+    other = f" of {route.form}" if hash and route.form != form else ""
+    print(f"{form} on {arch} at size {size} runs {hash or route.form}{other}")
+    if route.program:
+        print(f"  {' '.join(assignments(route.params))}")
+    for source in route.via:
+        print(f"  by way of {source}")
+    print("\nRecords, in the order that they are tried:")
     print(
         common.table(
             [["", r["arch"], _sizes(r), r["verdict"], r["evidence"], _source(r)] for r in rows]

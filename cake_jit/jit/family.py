@@ -49,6 +49,10 @@ class Choices(NamedTuple):
         """The given values that are for these choices."""
         return {name: value for name, value in given.items() if name in self.by_name}
 
+    def admitted(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        """The given values that are legal for these choices."""
+        return {n: v for n, v in self.among(given).items() if self.by_name[n].admits(v)}
+
     def changed(self, given: Mapping[str, Value]) -> dict[str, Value]:
         """The given values that are not the defaults."""
         return {
@@ -95,6 +99,8 @@ class Family:
     backends: Mapping[str, Backend]
     ops: str | None  # the module that registers its torch ops
     workloads: str | None  # the module, or the file in the folder, that serves `bench` and `tune`
+    torch: bool  # whether its op can also do the work PyTorch's way
+    needs: tuple[str, ...]  # names and globs of the forms that its op calls on its general way
 
     @property
     def name(self) -> str:
@@ -172,9 +178,8 @@ def read_family(folder: Path) -> Family:
 
 
 def _parse(folder: Path, document: dict[str, Any]) -> Family:
-    expect_keys(
-        document, ["version", "binding", "forms"], ["options", "ops", "workloads", *BACKENDS]
-    )
+    optional = ["options", "ops", "workloads", "torch", "needs", *BACKENDS]
+    expect_keys(document, ["version", "binding", "forms"], optional)
     forms = {
         f"{_name(folder.name)}.{_name(form)}": {
             _name(name): _value(value) for name, value in expect_table(constants, form).items()
@@ -201,9 +206,14 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
             raise ValueError(f"{twice} names more than one constant, option or param")
     if taken := sorted(_ARGUMENT_NAMES & options.by_name.keys()):
         raise ValueError(f"an option cannot be named {taken[0]}, as an argument beside it is")
-    modules = [_module(document.get(key)) for key in ("ops", "workloads")]
+    ops, workloads = (_module(document.get(key)) for key in ("ops", "workloads"))
+    if not isinstance(torch := document.get("torch", False), bool):
+        raise ValueError(f"torch must be true or false, got {torch!r}")
+    listed = document.get("needs", [])
+    needs = () if listed == [] else tuple(read_patterns(listed, "needs"))
     by_form = _form_options(forms, options, document.get("options") or {})
-    return Family(folder, str(document["binding"]), forms, options, by_form, backends, *modules)
+    binding = str(document["binding"])
+    return Family(folder, binding, forms, options, by_form, backends, ops, workloads, torch, needs)
 
 
 def _form_options(

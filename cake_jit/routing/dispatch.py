@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from cake_jit import settings
+from cake_jit.errors import RouteError
 from cake_jit.jit.family import Value
 from cake_jit.jit.load import Binding, load_program
 from cake_jit.jit.program import Program
 from cake_jit.routing.devices import Target, target_of
-from cake_jit.routing.table import check_size, current_table
+from cake_jit.routing.table import Route, check_size, current_table
 
 if TYPE_CHECKING:
     from cake_jit.routing.devices import Device
@@ -31,9 +33,28 @@ def load(form: str, device: Device, size: int, **options: Value) -> Binding:
     It is built if no cache has it. Look-ups take some microseconds, so keep the result.
     """
     target = target_of(device)
-    route = current_table().spans(form, target.arch, options).at(check_size(size))
+    route = _route(form, target, size, options)
+    if route.program is None:
+        raise RouteError(
+            f"{route.source} routes {form} on {target.arch} at size {size} to torch, which has no "
+            "binding; call the family's op"
+        )
+    return bind(route.program, target)
+
+
+def find(form: str, device: Device, size: int, **options: Value) -> tuple[str, Binding] | None:
+    """As `load`, for an op: the form that serves with its binding, or None for PyTorch's way."""
+    target = target_of(device)
+    program = _route(form, target, size, options).program
+    return (program.form, bind(program, target)) if program else None
+
+
+def _route(form: str, target: Target, size: int, options: Mapping[str, Value]) -> Route:
+    table = current_table()
+    route = table.spans(form, target.arch, options).at(check_size(size))
     if record := settings.path("CAKE_JIT_RECORD"):
         from cake_jit.routing import usage
 
-        usage.note(record, route.program)
-    return bind(route.program, target)
+        choices = table.family_of(form).options_of(form)
+        usage.note(record, usage.Use(form, choices.complete(options)))
+    return route

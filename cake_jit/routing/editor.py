@@ -97,7 +97,8 @@ def spell_record(record: Record) -> str:
             )
     if record.when:
         lines.append(f"when = {_inline(record.when)}")
-    return "\n".join([*lines, f"params = {_inline(record.params)}"])
+    way = f"use = {literal(record.use)}" if record.use else f"params = {_inline(record.params)}"
+    return "\n".join([*lines, way])
 
 
 def _inline(values: Mapping[str, Value]) -> str:

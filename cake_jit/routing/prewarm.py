@@ -15,7 +15,8 @@ from cake_jit.jit.family import Value
 from cake_jit.jit.program import Unit
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.dispatch import bind
-from cake_jit.routing.selection import Forms, Records, programs_of, select, units_of
+from cake_jit.routing.selection import Forms, Records, programs_of, select, served, units_of
+from cake_jit.routing.table import current_table
 
 if TYPE_CHECKING:
     from cake_jit.jit.build import Progress
@@ -43,7 +44,7 @@ def prewarm(
 
     Args:
         arch: Architectures, as a list or as text such as `"9.0 10.0"`.
-        forms: Globs of form names.
+        forms: Globs of form names. Without `record`, the forms that they need are taken too.
         record: Usage records. Only the forms and options in them are built.
         check: Build nothing, and raise `NotPrebuiltError` if anything is missing.
         jobs: How many compilers to run at once. By default, what the machine allows.
@@ -93,9 +94,10 @@ def warmup(device: Device, forms: Forms = "*", record: Records = None, **options
     target = target_of(device)
     uses = select(forms, record, options)
     cache.obtain(units_of(uses, [target.arch]))
+    for use in served(uses, target.arch):
+        if ops := current_table().family_of(use.form).ops:
+            importlib.import_module(ops)
     for program in programs_of(uses, target.arch):
-        if program.family.ops:
-            importlib.import_module(program.family.ops)
         bind(program, target)
 
 

@@ -14,6 +14,7 @@ from cake_jit.textfile import expect_keys, expect_table
 
 FORMAT_VERSION = 1
 ANY_GPU = "cuda"
+TORCH = "torch"
 MAX_SIZE = 2**63 - 1
 
 _POWER = re.compile(r"2\s*(?:\^|\*\*)\s*(\d{1,2})")
@@ -34,6 +35,7 @@ class Record(NamedTuple):
     source: str
     number: int = 0  # in its file, from 1
     shared_by: tuple[str, ...] = ()  # the names and globs of a shared record
+    use: str = ""  # in place of params, TORCH or another form
 
     def admits(self, options: Mapping[str, Value]) -> bool:
         """Whether `when` agrees with `options` wherever both name one."""
@@ -80,7 +82,7 @@ def read_route_file(path: Path, text: str | None = None) -> RouteFile:
 
 
 def _check_rules(record: Record, family: Family) -> None:
-    for backend in set(map(archs.backend, record.archs)):
+    for backend in () if record.use else set(map(archs.backend, record.archs)):
         if reason := flaw(family, record.form, backend, {**record.when, **record.params}):
             which = f" for {record.form}" if record.shared_by else ""
             raise ValueError(f"impossible params{which}: {reason}")
@@ -128,16 +130,33 @@ def _read_forms(patterns: list[str], expand: Expand) -> tuple[Family, list[Choic
     return family, list(map(family.options_of, forms))
 
 
+def _read_use(use: object, family: Family, expand: Expand) -> str:
+    if not isinstance(use, str) or is_glob(use) or (use != TORCH and "." not in use):
+        raise ValueError(f'use must be "{TORCH}" or the full name of one form, got {use!r}')
+    if use != TORCH:
+        expand(use)
+    elif not family.torch:
+        raise ValueError(
+            f'{family.name} cannot use "{TORCH}": its family.toml does not say `torch = true`'
+        )
+    return use
+
+
 def _parse(
     table: dict[str, Any], source: str, number: int, expand: Expand
 ) -> tuple[Family, list[Record]]:
-    expect_keys(table, ["form", "arch", "params"], ["min_size", "max_size", "when"])
+    expect_keys(table, ["form", "arch"], ["params", "use", "min_size", "max_size", "when"])
+    if "params" in table and "use" in table:
+        raise ValueError("has both `params` and `use`; remove one")
+    if "params" not in table and "use" not in table:
+        raise ValueError("`params` is missing, or `use` in its place")
     patterns = read_patterns(table["form"], "form")
     shared_by = tuple(patterns) if isinstance(table["form"], list) or is_glob(patterns[0]) else ()
     family, choices = _read_forms(patterns, expand)
     names = parse_archs(table["arch"])
-    params = expect_table(table["params"], "params")
-    for backend in set(map(archs.backend, names)):
+    use = _read_use(table["use"], family, expand) if "use" in table else ""
+    params = expect_table(table.get("params", {}), "params")
+    for backend in () if use else set(map(archs.backend, names)):
         if backend not in family.backends:
             raise ValueError(f"{family.name} has no {backend} kernel")
         params = _read_values(params, family.backends[backend].params)
@@ -154,6 +173,6 @@ def _parse(
     if not forms:
         raise ValueError(f"none of its forms has all of the options {', '.join(changed)}")
     return family, [
-        Record(form, names, min_size, max_size, when, params, source, number, shared_by)
+        Record(form, names, min_size, max_size, when, params, source, number, shared_by, use)
         for form in forms
     ]

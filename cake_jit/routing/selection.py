@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from cake_jit.errors import RouteError
-from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Value, owner_of
+from cake_jit.jit.family import Choices, Value, owner_of
 from cake_jit.jit.inventory import Item
 from cake_jit.jit.program import HOST, Program, Unit, binding_of
 from cake_jit.routing.table import current_table
@@ -20,7 +19,8 @@ Records = File | Iterable[File] | None
 def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[Use]:
     """The lines of `record`, or else all forms, that match `forms`.
 
-    Each of `options` is set for the forms that have it.
+    Without a record, the forms that their families need follow. Each of `options` is set for the
+    forms that have it.
     """
     table = current_table()
     chosen = table.matching(forms)
@@ -35,21 +35,52 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[
     if not uses:
         raise ValueError("forms must name at least one form")
 
-    known = {use.form: table.family_of(use.form).options_of(use.form) for use in uses}
+    names = list(dict.fromkeys(use.form for use in uses))
+    known = options_in_play(names, with_needs=record is None)
     for name in options:
         owner_of(name, list(known.values()))
-    return [Use(form, {**given, **known[form].among(options)}) for form, given in uses]
+    uses = [Use(form, {**given, **known[form].among(options)}) for form, given, _ in uses]
+    return uses + _needed(names, known, options) if record is None else uses
+
+
+def options_in_play(forms: Sequence[str], with_needs: bool) -> dict[str, Choices]:
+    """By form, the options of these and perhaps of those that they need."""
+    table = current_table()
+    families = dict.fromkeys(map(table.family_of, forms)) if with_needs else {}
+    needed = [form for family in families for form in table.needs(family)]
+    return {form: table.family_of(form).options_of(form) for form in [*forms, *needed]}
+
+
+def _needed(
+    forms: Sequence[str], known: Mapping[str, Choices], options: Mapping[str, Value]
+) -> list[Use]:
+    """An op passes its options on, so it cannot call a form that refuses one of their values."""
+    table, uses = current_table(), []
+    needs = {family: table.needs(family) for family in dict.fromkeys(map(table.family_of, forms))}
+    for form in forms:
+        passed = known[form].defaults | known[form].among(options)
+        for other in needs[table.family_of(form)]:
+            if known[other].admitted(passed) == known[other].among(passed):
+                uses.append(Use(other, known[other].among({**options, **passed}), form))
+    return uses
+
+
+def served(uses: Sequence[Use], arch: str) -> list[Use]:
+    """A form may have no routes for a backend. That is an error only if no chosen one is left."""
+    table = current_table()
+    left = [
+        use
+        for use in uses
+        if table.serves(use.form, arch) and table.serves(use.needed_by or use.form, arch)
+    ]
+    return left if any(not use.needed_by for use in left) else list(uses)
 
 
 def programs_of(uses: Sequence[Use], arch: str) -> list[Program]:
-    """The program of every size route."""
+    """The program of every size route that has one."""
     table = current_table()
-    # A family may have no kernel for a backend. That is an error only if nothing else is left.
-    uses = [
-        use for use in uses if archs.backend(arch) in table.family_of(use.form).backends
-    ] or uses
-    routes = (route for form, options in uses for route in table.spans(form, arch, options).routes)
-    return list({route.program.hash: route.program for route in routes}.values())
+    spans = (table.spans(use.form, arch, use.options) for use in served(uses, arch))
+    return list({program.hash: program for each in spans for program in each.programs}.values())
 
 
 def units_of(uses: Sequence[Use], names: Iterable[str]) -> list[Unit]:
@@ -64,7 +95,7 @@ def is_routed(item: Item) -> bool:
         families = {table.family_of(form) for form in table.forms()}
         return any(binding_of(family).hash == item.hash for family in families)
     try:
-        routes = table.spans(manifest["name"], item.arch, manifest["options"]).routes
+        programs = table.spans(manifest["name"], item.arch, manifest["options"]).programs
     except (ValueError, RouteError):  # its form, an option or its records are no more
         return False
-    return any(route.program.hash == item.hash for route in routes)
+    return any(program.hash == item.hash for program in programs)

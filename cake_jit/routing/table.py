@@ -7,7 +7,7 @@ import heapq
 import operator
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,20 +17,28 @@ from cake_jit.errors import RouteError, unknown
 from cake_jit.jit import arch as archs
 from cake_jit.jit.family import Family, Value, is_glob, matches, read_family
 from cake_jit.jit.program import Program
-from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, RouteFile, read_route_file
+from cake_jit.routing.record import ANY_GPU, MAX_SIZE, TORCH, Record, RouteFile, read_route_file
+
+MAX_CHAIN = 8  # records in a row that each use another form
 
 
 @dataclass(frozen=True)
 class Route:
     """The program that a record chose, and that record's `min_size` and place."""
 
-    program: Program
+    program: Program | None  # None for PyTorch's way
     min_size: int
     source: str
+    via: tuple[str, ...] = ()  # the places of the other forms' records that its `use` led to
+
+    @property
+    def form(self) -> str:
+        """The form that serves, or "torch"."""
+        return self.program.form if self.program else TORCH
 
     @property
     def params(self) -> Mapping[str, Value]:
-        return self.program.params
+        return self.program.params if self.program else {}
 
 
 class Spans(NamedTuple):
@@ -41,6 +49,10 @@ class Spans(NamedTuple):
 
     def at(self, size: int) -> Route:
         return self.routes[bisect.bisect_right(self.starts, size) - 1]
+
+    @property
+    def programs(self) -> list[Program]:
+        return [route.program for route in self.routes if route.program]
 
 
 class Layer:
@@ -100,13 +112,50 @@ class Table:
         origins = self._user, self._shipped_layer(self.family_of(form))
         return [layer.records(form, name) for layer in origins for name in names]
 
+    def serves(self, form: str, arch: str) -> bool:
+        """Whether `form` has a kernel for `arch`, or a record that does without one."""
+        return archs.backend(arch) in self.family_of(form).backends or any(self.layers(form, arch))
+
+    def needs(self, family: Family) -> list[str]:
+        """The forms that a family's op calls, and those that their ops call in turn."""
+        families, forms = [family], []
+        for each in families:
+            for pattern in each.needs:
+                try:
+                    other, found = self.expand(pattern)
+                except ValueError as error:
+                    raise RouteError(f"{each.folder / 'family.toml'}: needs: {error}") from None
+                forms += found
+                if other not in families:
+                    families.append(other)
+        return list(dict.fromkeys(forms))
+
     def validate(self) -> None:
         """Raises `RouteError` if a source file is missing, or a record that some call needs."""
+        for name in self._names:
+            self.needs(self._family(name))
         for form in self.forms():
             named = {arch for record in self.records(form) for arch in record.archs}
             lacking = self.family_of(form).backends.keys() - set(map(archs.backend, named))
             for arch in sorted(named | lacking):
-                self.spans(form, arch, {}).routes[0].program.units(arch)
+                for program in self.spans(form, arch, {}).programs[:1]:
+                    program.units(arch)
+            self.check_uses(form)
+
+    def check_uses(self, form: str) -> None:
+        """Raises `RouteError` if `use` leads nowhere under the options that some `when` names."""
+        cases: list[tuple[str, dict[str, Value]]] = [(form, {})]
+        named: set[str] = set()
+        for each, given in cases:
+            for record in () if each == TORCH else self.records(each):
+                if record.use and record.admits(given):
+                    named.update(record.archs)
+                    if (case := (record.use, {**given, **record.when})) not in cases:
+                        cases.append(case)
+        choices = self.family_of(form).options_of(form)
+        for arch in sorted(named):
+            for _, given in cases if any(self.layers(form, arch)) else ():
+                self.spans(form, arch, choices.admitted(given))
 
     def matching(self, patterns: str | Iterable[str]) -> list[str]:
         """The forms that match globs. The family's name may be left out of one."""
@@ -145,21 +194,58 @@ class Table:
         options = family.options_of(form).complete(options)
         key = (form, arch, *options.values())
         if key not in self._spans:
-            self._spans[key] = self._resolve(family, form, arch, options)
+            found = dict(self._resolve(form, arch, options, 0, MAX_SIZE, ()))
+            self._spans[key] = Spans(list(found), list(found.values()))
         return self._spans[key]
 
-    def _resolve(self, family: Family, form: str, arch: str, options: Mapping[str, Value]) -> Spans:
+    def _resolve(
+        self,
+        form: str,
+        arch: str,
+        options: Mapping[str, Value],
+        low: int,
+        high: int,
+        chain: tuple[Record, ...],
+    ) -> Iterator[tuple[int, Route]]:
+        """Each route from `low` to `high`, with its start. The records of `chain` led here."""
         layers = [
             [each for each in layer if each.admits(options)] for layer in self.layers(form, arch)
         ]
-        spans = Spans([], [])
-        for start, record in winners(layers):
+        changes = list(winners(layers))
+        ends = [start - 1 for start, _ in changes[1:]] + [MAX_SIZE]
+        for (start, record), end in zip(changes, ends, strict=True):
+            start, end = max(start, low), min(end, high)
+            if start > end:
+                continue
             if record is None:
-                raise RouteError(f"no record routes {form} on {arch} at size {start}")
-            program = Program(family, form, archs.backend(arch), options, record.params)
-            spans.starts.append(start)
-            spans.routes.append(Route(program, record.min_size, record.source))
-        return spans
+                because = f": {_spell_chain(chain)}" if chain else ""
+                raise RouteError(f"no record routes {form} on {arch} at size {start}{because}")
+            first, *rest = path = (*chain, record)
+            if record.use in ("", TORCH):
+                family, backend = self.family_of(form), archs.backend(arch)
+                program = (
+                    None if record.use else Program(family, form, backend, options, record.params)
+                )
+                via = tuple(each.source for each in rest)
+                yield start, Route(program, first.min_size, first.source, via)
+            else:
+                passed = self._hand_over(path, options, f"{first.form} on {arch} at size {start}")
+                yield from self._resolve(record.use, arch, passed, start, end, path)
+
+    def _hand_over(
+        self, chain: Sequence[Record], options: Mapping[str, Value], call: str
+    ) -> dict[str, Value]:
+        """The options of the form that the last record uses."""
+        form = chain[-1].use
+        choices = self.family_of(form).options_of(form)
+        try:
+            if any(each.form == form for each in chain):
+                raise ValueError("the records form a cycle")
+            if len(chain) > MAX_CHAIN:
+                raise ValueError(f"the chain of records is longer than the limit of {MAX_CHAIN}")
+            return choices.complete(choices.among(options))
+        except ValueError as error:
+            raise RouteError(f"cannot route {call}: {error}: {_spell_chain(chain)}") from None
 
     def _family(self, name: str) -> Family:
         if name not in self._families:
@@ -195,6 +281,10 @@ class Table:
             )
         self._families[folder.name] = read_family(folder)
         self._names.append(folder.name)
+
+
+def _spell_chain(chain: Sequence[Record]) -> str:
+    return "; ".join(f"{each.source} uses {each.use}" for each in chain)
 
 
 def is_shipped(file: Path) -> bool:

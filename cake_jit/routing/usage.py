@@ -28,11 +28,12 @@ _noted: set[tuple[Path, str]] = set()
 class Use(NamedTuple):
     form: str
     options: Mapping[str, Value]
+    needed_by: str = ""  # the chosen form whose op calls this one, if it was not chosen itself
 
 
-def note(file: Path, program: Program) -> None:
-    """Adds a program's form and options to a record. A failure is only a warning."""
-    line = " ".join([program.form, *assignments(program.options)])
+def note(file: Path, use: Use | Program) -> None:
+    """Adds a form and its options to a record. A failure is only a warning."""
+    line = " ".join([use.form, *assignments(use.options)])
     if (file, line) not in _noted:
         _noted.add((file, line))
         try:

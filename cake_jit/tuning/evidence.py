@@ -42,7 +42,7 @@ class Evidence:
         """Stale means that these params were measured, but only before their hash changed."""
         defaults = self._table.family_of(record.form).options.defaults
         status = COMPILED_ONLY
-        for each in self._by_form[record.form]:
+        for each in () if record.use else self._by_form[record.form]:
             options = {**defaults, **each.options}
             if not (
                 (each.arch == arch or (arch == ANY_GPU and each.arch != archs.CPU))
