@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from cake_jit.errors import RouteError
 from cake_jit.jit.family import Choices, Value, owner_of
@@ -16,7 +17,18 @@ File = str | os.PathLike[str]
 Records = File | Iterable[File] | None
 
 
-def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[Use]:
+class Need(NamedTuple):
+    """A form that is taken because the op of a chosen one calls it."""
+
+    form: str
+    options: Mapping[str, Value]
+    needed_by: str
+
+
+Selection = Sequence[Use | Need]
+
+
+def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> Selection:
     """The lines of `record`, or else all forms, that match `forms`.
 
     Without a record, the forms that their families need follow. Each of `options` is set for the
@@ -39,8 +51,8 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> list[
     known = options_in_play(names, with_needs=record is None)
     for name in options:
         owner_of(name, list(known.values()))
-    uses = [Use(form, {**given, **known[form].among(options)}) for form, given, _ in uses]
-    return uses + _needed(names, known, options) if record is None else uses
+    uses = [Use(form, {**given, **known[form].among(options)}) for form, given in uses]
+    return [*uses, *_needed(names, known, options)] if record is None else uses
 
 
 def options_in_play(forms: Sequence[str], with_needs: bool) -> dict[str, Choices]:
@@ -53,7 +65,7 @@ def options_in_play(forms: Sequence[str], with_needs: bool) -> dict[str, Choices
 
 def _needed(
     forms: Sequence[str], known: Mapping[str, Choices], options: Mapping[str, Value]
-) -> list[Use]:
+) -> list[Need]:
     """An op passes its options on, so it cannot call a form that refuses one of their values."""
     table, uses = current_table(), []
     needs = {family: table.needs(family) for family in dict.fromkeys(map(table.family_of, forms))}
@@ -61,29 +73,26 @@ def _needed(
         passed = known[form].defaults | known[form].among(options)
         for other in needs[table.family_of(form)]:
             if known[other].admitted(passed) == known[other].among(passed):
-                uses.append(Use(other, known[other].among({**options, **passed}), form))
+                uses.append(Need(other, known[other].among({**options, **passed}), form))
     return uses
 
 
-def served(uses: Sequence[Use], arch: str) -> list[Use]:
+def served(uses: Selection, arch: str) -> Selection:
     """A form may have no routes for a backend. That is an error only if no chosen one is left."""
     table = current_table()
-    left = [
-        use
-        for use in uses
-        if table.serves(use.form, arch) and table.serves(use.needed_by or use.form, arch)
-    ]
-    return left if any(not use.needed_by for use in left) else list(uses)
+    left = [use for use in uses if table.serves(use.form, arch)]
+    chosen = {use.form for use in left if isinstance(use, Use)}
+    return [use for use in left if isinstance(use, Use) or use.needed_by in chosen] or uses
 
 
-def programs_of(uses: Sequence[Use], arch: str) -> list[Program]:
+def programs_of(uses: Selection, arch: str) -> list[Program]:
     """The program of every size route that has one."""
     table = current_table()
     spans = (table.spans(use.form, arch, use.options) for use in served(uses, arch))
     return list({program.hash: program for each in spans for program in each.programs}.values())
 
 
-def units_of(uses: Sequence[Use], names: Iterable[str]) -> list[Unit]:
+def units_of(uses: Selection, names: Iterable[str]) -> list[Unit]:
     programs = [(arch, program) for arch in names for program in programs_of(uses, arch)]
     return list(dict.fromkeys(unit for arch, program in programs for unit in program.units(arch)))
 

@@ -28,7 +28,6 @@ _noted: set[tuple[Path, str]] = set()
 class Use(NamedTuple):
     form: str
     options: Mapping[str, Value]
-    needed_by: str = ""  # the chosen form whose op calls this one, if it was not chosen itself
 
 
 def note(file: Path, use: Use | Program) -> None:
