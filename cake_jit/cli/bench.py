@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     earlier = ledger.standings(ledger.read(args.against)) if args.against else []
-    baseline = {each.record.contest: each.of(ledger.OURS) for each in earlier}
+    baseline = {each.record.contest: each for each in earlier}
     subjects = measuring.subjects(args, current_table())
 
     from cake_jit.tuning import bench, timer
@@ -70,7 +70,9 @@ def run(args: argparse.Namespace) -> int:
                 show(measuring.label(subject), spell_shape(shape), "no memory", *[""] * 5)
                 continue
             measuring.save(args, [result])
-            comparison = _compare(result, baseline.get(result.contest), args.tolerance / 100)
+            standing = baseline.get(result.contest)
+            old = standing.routed if standing else None
+            comparison = _compare(result, old, args.tolerance / 100)
             results.append(result.to_json() | comparison)
             show(measuring.label(subject), *_cells(result, comparison))
 
@@ -99,6 +101,8 @@ def _compare(new: Measurement, old: Measurement | None, tolerance: float) -> dic
 
 def _cells(result: Measurement, comparison: dict[str, Any]) -> list[str]:
     verdict = " REGRESSION" if comparison.get("regression") else ""
+    notes = [f"{comparison['change']:+.1%}{verdict}"] if comparison else []
+    notes += [f"({result.implementation})"] if result.implementation != ledger.OURS else []
     return [
         result.workload,
         f"{result.microseconds:.2f}",
@@ -106,5 +110,5 @@ def _cells(result: Measurement, comparison: dict[str, Any]) -> list[str]:
         f"{result.gigabytes_per_second:.1f}",
         f"{result.floor_microseconds:.2f}",
         f"{result.share_of_floor:.1%}",
-        f"{comparison['change']:+.1%}{verdict}" if comparison else "",
+        " ".join(notes),
     ]

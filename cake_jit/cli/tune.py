@@ -13,6 +13,7 @@ from cake_jit.jit.family import assignments
 from cake_jit.jit.program import Program
 from cake_jit.routing import editor
 from cake_jit.routing.devices import target_of
+from cake_jit.tuning import ledger
 from cake_jit.tuning.journal import Journal, OutOfTime
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ def _tune(
     from cake_jit.tuning.tune import Tuner
     from cake_jit.tuning.workload import spell_shape
 
+    subject.require_kernel()
     shapes = list(dict.fromkeys(args.shape or subject.shapes(for_tuning=True)))
     arch = target_of(subject.device).arch
     sources = Program(subject.family, subject.form, subject.device.type, subject.options, {}).hash
@@ -91,7 +93,7 @@ def _tune(
         raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
     records, replaced, routed = commit(subject, result, arch, file, args.all_sizes)
     incumbents = {(point.size, point.incumbent) for point in result.points}
-    before = {m.workload: m for m in result.measurements if (m.size, m.hash) in incumbents}
+    before = {m.workload: m for m in result.measurements if (m.size, m.entrant) in incumbents}
     measuring.save(args, [m for m in before.values() if m not in routed] + routed)
     outcome = {
         "form": subject.form,
@@ -106,6 +108,7 @@ def _tune(
         ],
         "records": [
             {"min_size": each.min_size, "max_size": each.max_size, "params": each.params}
+            | {"use": each.use or None}
             for each in records
         ],
     }
@@ -117,7 +120,8 @@ def _text(label: str, outcome: dict[str, Any]) -> str:
     rows = [["", "shape", "before (us)", "now (us)", "of floor", "params"]]
     for each in outcome["shapes"]:
         times = [f"{each[key]:.2f}" for key in ("before_microseconds", "microseconds")]
-        params = " ".join(assignments(each["params"]))
+        use = {} if each["implementation"] == ledger.OURS else {"use": each["implementation"]}
+        params = " ".join(assignments(use | each["params"]))
         rows.append(["", each["workload"], *times, f"{each['share_of_floor']:.1%}", params])
     counts = f"{outcome['candidates']} programs, {len(outcome['records'])} new records"
     lines = [f"{label}: {counts}"]

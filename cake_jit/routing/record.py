@@ -37,6 +37,10 @@ class Record(NamedTuple):
     shared_by: tuple[str, ...] = ()  # the names and globs of a shared record
     use: str = ""  # in place of params, TORCH or another form
 
+    @property
+    def way(self) -> tuple[Mapping[str, Value], str]:
+        return self.params, self.use
+
     def admits(self, options: Mapping[str, Value]) -> bool:
         """Whether `when` agrees with `options` wherever both name one."""
         return all(options.get(name, value) == value for name, value in self.when.items())

@@ -1,6 +1,5 @@
-"""Times a form's routed program beside the floor."""
+"""Times a form's route beside the floor."""
 
-import functools
 from collections.abc import Mapping
 
 import torch
@@ -8,9 +7,9 @@ import torch
 from cake_jit.jit import host
 from cake_jit.jit.program import Program
 from cake_jit.routing.devices import target_of
-from cake_jit.routing.dispatch import bind
+from cake_jit.routing.record import TORCH
 from cake_jit.routing.table import current_table
-from cake_jit.tuning import ledger, timer
+from cake_jit.tuning import ledger, race, timer
 from cake_jit.tuning.ledger import Measurement
 from cake_jit.tuning.timer import Call, Timing
 from cake_jit.tuning.workload import Shape, Subject, Workload, spell_shape
@@ -27,14 +26,16 @@ def bench(
     workload: Workload | None = None,
     peers: Mapping[str, Call] = {},
 ) -> list[Measurement]:
-    """Each peer's measurement, then cake_jit's."""
+    """Each peer's measurement, then the route's."""
     target, workload = target_of(subject.device), workload or subject.workload(shape)
     spans = current_table().spans(subject.form, target.arch, subject.options)
     program = spans.at(workload.size).program
-    ours = functools.partial(bind(program, target), *workload.arguments)
+    if program is None:
+        subject.check_torch(workload)
+    ours = race.call_of(program, workload, subject.device)
     calls: list[Call] = [timer.copy_of(workload.bytes_moved, subject.device), *peers.values(), ours]
     floor, *timings = timer.time_calls(calls, subject.device, rounds)
-    runners: list[Program | str] = [*peers, program]
+    runners: list[Program | str] = [*peers, program or TORCH]
     return [
         measurement(subject, shape, workload, runner, timing, floor)
         for runner, timing in zip(runners, timings, strict=True)
@@ -49,8 +50,9 @@ def measurement(
     timing: Timing,
     floor: Timing,
 ) -> Measurement:
-    """`runner` is a program of ours, or a peer's name."""
+    """`runner` is a program of ours, or the name of PyTorch's way or of a peer."""
     program = runner if isinstance(runner, Program) else None
+    name = program.form if program else str(runner)
     return Measurement(
         operation=subject.form,
         workload=spell_shape(shape),
@@ -58,7 +60,7 @@ def measurement(
         options=subject.options,
         hardware=hardware(subject.device),
         arch=target_of(subject.device).arch,
-        implementation=ledger.OURS if program else str(runner),
+        implementation=ledger.OURS if name == subject.form else name,
         hash=program.hash if program else "",
         params=program.params if program else {},
         size=workload.size,

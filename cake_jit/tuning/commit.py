@@ -6,13 +6,13 @@ from pathlib import Path
 
 from cake_jit.errors import RouteError
 from cake_jit.jit.family import Value, assignments
-from cake_jit.jit.program import Program
 from cake_jit.routing.editor import Draft, editing
-from cake_jit.routing.record import Record
+from cake_jit.routing.record import TORCH, Record
 from cake_jit.routing.table import Route, is_shipped
 from cake_jit.settings import log
 from cake_jit.tuning import cover, ledger
 from cake_jit.tuning.ledger import Measurement
+from cake_jit.tuning.race import Entrant, name_of
 from cake_jit.tuning.tune import Result
 from cake_jit.tuning.workload import Subject
 
@@ -25,33 +25,33 @@ def commit(
     Tuning's own records are those for this one form and arch with the subject's `when`. It trims
     them where new ones overlap, and touches no other.
     """
-    sample = next(iter(result.programs.values()))
+    form = subject.form
     with editing(file) as draft:
         own = [
-            record._replace(params=_stated(sample, record.params))
+            record._replace(params=_stated(subject, record.params))
             for record in draft.records()
-            if (record.form, record.archs, record.when) == (sample.form, (arch,), subject.when)
+            if (record.form, record.archs, record.when) == (form, (arch,), subject.when)
             and not record.shared_by
         ]
         new = [
-            Record(sample.form, (arch,), low, high, subject.when, params, str(file))
+            Record(form, (arch,), low, high, subject.when, params, str(file), use=use)
             for low, high, hash in _choose(result, own, all_sizes)
-            for params in [_stated(sample, result.programs[hash].params)]
+            for params, use in [_way(subject, result.programs[hash])]
         ]
         for record in new:
-            if reason := subject.flaw(record.params):
+            if not record.use and (reason := subject.flaw(record.params)):
                 raise RouteError(
-                    f"the best params of {sample.form} do not suit all options: {reason}; "
+                    f"the best params of {form} do not suit all options: {reason}; "
                     "give that option with --option"
                 )
         others = _others(draft, own, subject, arch)
         written = _rewrite(draft, own, new, others, subject) if new else []
-        spans = draft.table().spans(sample.form, arch, sample.options)
+        spans = draft.table().spans(form, arch, subject.options)
         for record, point in itertools.product(new, result.points):
             route, inside = spans.at(point.size), record.min_size <= point.size <= record.max_size
-            if inside and _stated(sample, route.params) != record.params:
-                raise _outranked(_obstacle(draft, others, route, point.size), point.size)
-        routed = [m for m in result.measurements if m.hash == spans.at(m.size).program.hash]
+            if inside and _way(subject, route.program) != record.way:
+                raise _outranked(_obstacle(draft, others, form, route, point.size), point.size)
+        routed = [m for m in result.measurements if m.entrant == name_of(spans.at(m.size).program)]
         if new:
             draft.save()
             _warn_of_outranked(written, own, others, subject)
@@ -100,9 +100,9 @@ def _rewrite(
     return records
 
 
-def _obstacle(draft: Draft, others: list[Record], route: Route, size: int) -> Record:
+def _obstacle(draft: Draft, others: list[Record], form: str, route: Route, size: int) -> Record:
     """The record that keeps `size` from tuning's, with its number in the file as it is saved."""
-    winner = next(r for r in draft.table().records(route.program.form) if r.source == route.source)
+    winner = next(r for r in draft.table().records(form) if r.source == route.source)
     starting = [each for each in others if each.min_size == size]
     same = [r for r in others if r._replace(source=winner.source, number=winner.number) == winner]
     return (
@@ -138,6 +138,13 @@ def _warn_of_outranked(
         )
 
 
-def _stated(sample: Program, params: Mapping[str, Value]) -> dict[str, Value]:
+def _way(subject: Subject, entrant: Entrant) -> tuple[Mapping[str, Value], str]:
+    """The `params` and the `use` of a record that leads to an entrant."""
+    if entrant and entrant.form == subject.form:
+        return _stated(subject, entrant.params), ""
+    return {}, entrant.form if entrant else TORCH
+
+
+def _stated(subject: Subject, params: Mapping[str, Value]) -> dict[str, Value]:
     """The params that a record need state. Defaults never change once released."""
-    return sample.family.backends[sample.backend].params.changed(params)
+    return subject.family.backends[subject.device.type].params.changed(params)

@@ -97,7 +97,7 @@ def paint(
     ):
         if record is None or record in others:
             continue
-        if pieces and pieces[-1].max_size == start - 1 and pieces[-1].params == record.params:
+        if pieces and pieces[-1].max_size == start - 1 and pieces[-1].way == record.way:
             start = pieces.pop().min_size
         pieces.append(record._replace(min_size=start, max_size=stop - 1))
     outranking = [

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from cake_jit import settings
+from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
 from cake_jit.jit.family import Value
 from cake_jit.jit.program import Program
-from cake_jit.routing.record import ANY_GPU, Record
+from cake_jit.routing.record import ANY_GPU, TORCH, Record
 from cake_jit.routing.table import Table
 from cake_jit.tuning import ledger
 
@@ -29,7 +30,7 @@ class Evidence:
         for each in (
             ledger.read_existing(ledgers_of(table)) if measurements is None else measurements
         ):
-            if each.implementation == ledger.OURS:
+            if each.is_routable:
                 self._by_form[each.operation].append(each)
 
     def program(self, record: Record, arch: str, options: Mapping[str, Value] = {}) -> Program:
@@ -42,7 +43,7 @@ class Evidence:
         """Stale means that these params were measured, but only before their hash changed."""
         defaults = self._table.family_of(record.form).options.defaults
         status = COMPILED_ONLY
-        for each in () if record.use else self._by_form[record.form]:
+        for each in self._by_form[record.form]:
             options = {**defaults, **each.options}
             if not (
                 (each.arch == arch or (arch == ANY_GPU and each.arch != archs.CPU))
@@ -51,11 +52,29 @@ class Evidence:
             ):
                 continue
             try:
-                program = self.program(record, arch, options)
-            except ValueError:  # a value that the family no longer has
+                program = self._reached(record, each, options)
+            except (ValueError, RouteError):  # a value or a route that is no more
                 continue
-            if all(program.constants.get(n, v) == v for n, v in {**options, **each.params}.items()):
+            serving = program.form if program else TORCH
+            if each.implementation != (serving if record.use else ledger.OURS):
+                continue
+            if program is None:
+                return MEASURED
+            given = {**program.options, **each.params} if record.use else {**options, **each.params}
+            if all(program.constants.get(name, value) == value for name, value in given.items()):
                 if each.hash == program.hash:
                     return MEASURED
                 status = STALE
         return status
+
+    def _reached(
+        self, record: Record, taken: ledger.Measurement, options: Mapping[str, Value]
+    ) -> Program | None:
+        """The program that a record gives for a measured call. None is PyTorch's way."""
+        if not record.use:
+            return self.program(record, taken.arch, options)
+        if record.use == TORCH:
+            return None
+        for form in record.form, record.use:
+            options = self._table.family_of(form).options_of(form).among(options)
+        return self._table.spans(record.use, taken.arch, options).at(taken.size).program

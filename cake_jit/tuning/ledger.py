@@ -14,6 +14,7 @@ from typing import Any
 
 from cake_jit import settings, textfile
 from cake_jit.jit.family import Value
+from cake_jit.routing.record import TORCH
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
@@ -36,7 +37,7 @@ class Measurement:
     options: Mapping[str, Value] = field(default_factory=dict)
     hardware: str
     arch: str
-    implementation: str
+    implementation: str  # OURS, what a record's `use` led to, or a peer
     hash: str = ""  # of cake_jit's program
     params: Mapping[str, Value] = field(default_factory=dict)
     size: int
@@ -52,6 +53,16 @@ class Measurement:
         """Measurements with the same one can be compared."""
         options = json.dumps(self.options, sort_keys=True)
         return self.hardware, self.operation, self.dtype, options, self.workload
+
+    @property
+    def entrant(self) -> str:
+        """The hash of a program, or else the implementation."""
+        return self.hash or self.implementation
+
+    @property
+    def is_routable(self) -> bool:
+        """Whether a route could lead to what was measured, as none does to a peer."""
+        return bool(self.hash) or self.implementation in (OURS, TORCH)
 
     @property
     def share_of_floor(self) -> float:
@@ -79,6 +90,12 @@ class Standing:
 
     def of(self, implementation: str) -> Measurement | None:
         return next((each for each in self.entrants if each.implementation == implementation), None)
+
+    @property
+    def routed(self) -> Measurement | None:
+        """The latest that is not a peer's."""
+        routable = (each for each in self.entrants if each.is_routable)
+        return max(routable, key=lambda each: each.date, default=None)
 
 
 def standings(measurements: Iterable[Measurement]) -> list[Standing]:

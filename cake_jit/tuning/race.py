@@ -1,4 +1,4 @@
-"""Runs programs against each other at one shape: first their bytes, then their times."""
+"""Runs programs against each other at one shape: first their results, then their times."""
 
 import functools
 import math
@@ -8,16 +8,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from cake_jit.errors import RouteError
 from cake_jit.jit.program import Program
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.dispatch import bind
+from cake_jit.routing.record import TORCH
 from cake_jit.tuning import timer
-from cake_jit.tuning.timer import Timing
+from cake_jit.tuning.timer import Call, Timing
 from cake_jit.tuning.workload import Workload
 
+Entrant = Program | None  # None is PyTorch's way, as in a route
+
+_CHUNK = 1 << 22  # elements held in float64 at once
 _GPU_TICK = 0.032  # microseconds; CUPTI resolves no finer
 # By device: the seconds that each program gets, the seconds of a flush, and the most rounds.
 _EFFORT = {"cuda": (0.008, 1e-4, 81), "cpu": (0.4, 1e-2, 31)}
+
+
+def name_of(entrant: Entrant) -> str:
+    return entrant.hash if entrant else TORCH
+
+
+def call_of(entrant: Entrant, workload: Workload, device: torch.device) -> Call:
+    if entrant:
+        return functools.partial(bind(entrant, target_of(device)), *workload.arguments)
+    if workload.torch is None:
+        raise RouteError(f"the workload of size {workload.size} has no `torch` to time")
+    return workload.torch
 
 
 class Judge:
@@ -25,27 +42,59 @@ class Judge:
 
     def __init__(self, workload: Workload, expected: Sequence[Tensor]) -> None:
         self._workload = workload
-        pairs = zip(workload.outputs, expected, strict=True)
-        self._expected = [_memory(torch.empty_like(like).copy_(each)) for like, each in pairs]
+        self._expected = [
+            torch.empty_like(like, dtype=each.dtype).copy_(each)
+            for like, each in zip(workload.outputs, expected, strict=True)
+        ]
 
     def accepts(self, program: Program, device: torch.device) -> bool:
-        written = [_memory(output) for output in self._workload.outputs]
-        for actual, expected in zip(written, self._expected, strict=True):
+        run, tolerance = call_of(program, self._workload, device), self._workload.tolerance
+        pairs = [
+            (_flat(actual), _flat(expected))
+            for actual, expected in zip(self._workload.outputs, self._expected, strict=True)
+        ]
+        if tolerance:
+            for actual, expected in pairs:
+                actual.copy_(_unwritten(actual.dtype, expected))
+            run()
+            return all(_is_close(actual, expected, tolerance) for actual, expected in pairs)
+        pairs = [(actual.view(torch.uint8), each.view(torch.uint8)) for actual, each in pairs]
+        for actual, expected in pairs:
             torch.bitwise_not(expected, out=actual)  # so that a byte left unwritten shows
-        bind(program, target_of(device))(*self._workload.arguments)
-        return all(map(torch.equal, written, self._expected))
+        run()
+        return all(torch.equal(actual, expected) for actual, expected in pairs)
 
 
-def _memory(tensor: Tensor) -> Tensor:
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.as_strided([tensor.numel()], [1])
+
+
+def _unwritten(dtype: torch.dtype, expected: Tensor) -> Tensor:
+    """What marks an element as unwritten: NaN, or an integer half its range from the right one."""
+    if dtype.is_floating_point:
+        return torch.tensor(math.nan)
+    if dtype == torch.bool:
+        return expected == 0
+    return (expected.long() ^ (-1 << (8 * dtype.itemsize - 1))).to(dtype)
+
+
+def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """An infinity in `expected` must be matched, and counts toward neither norm."""
+    error = norm = 0.0
+    for ours, theirs in zip(actual.split(_CHUNK), expected.split(_CHUNK), strict=True):
+        if not ours.is_floating_point() and (ours == _unwritten(ours.dtype, theirs)).any():
+            return False
+        ours, theirs = ours.double(), theirs.double()
+        error = math.hypot(error, (ours - theirs).where(ours != theirs, 0).norm().item())
+        norm = math.hypot(norm, theirs.where(theirs.isfinite(), 0).norm().item())
+    return math.isfinite(error) and error <= tolerance * norm
 
 
 def race(
-    programs: Sequence[Program], workload: Workload, device: torch.device, rounds: int
+    entrants: Sequence[Entrant], workload: Workload, device: torch.device, rounds: int
 ) -> tuple[Timing, list[Timing]]:
-    """The floor's timing and each program's, taken in turns."""
-    target = target_of(device)
-    calls = [functools.partial(bind(each, target), *workload.arguments) for each in programs]
+    """The floor's timing and each entrant's, taken in turns."""
+    calls = [call_of(each, workload, device) for each in entrants]
     floor, *timings = timer.time_calls(
         [timer.copy_of(workload.bytes_moved, device), *calls], device, rounds
     )

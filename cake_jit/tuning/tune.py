@@ -2,6 +2,7 @@
 
 Heats time every candidate a few times. The best few of each shape then meet the routed program in a
 final at every shape. Before that program counts as beaten, it must lose a rematch too.
+PyTorch's way enters like a program whose hash is "torch", but is neither built nor judged.
 """
 
 import dataclasses
@@ -16,21 +17,23 @@ from cake_jit.jit.build import try_build
 from cake_jit.jit.program import Program
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.dispatch import bind
+from cake_jit.routing.record import TORCH
 from cake_jit.routing.table import Table
 from cake_jit.tuning import bench, race
 from cake_jit.tuning.cover import Point
 from cake_jit.tuning.journal import Journal
 from cake_jit.tuning.ledger import Measurement
+from cake_jit.tuning.race import Entrant, name_of
 from cake_jit.tuning.workload import Shape, Subject, is_out_of_memory, spell_shape
 
 _HEAT_ROUNDS, _FINALISTS_PER_SHAPE = 3, 5
 _BUILD_BATCH = 128
-_LARGEST_REFERENCE = 2**23  # beyond this size, the routed program's bytes stand in for it
+_LARGEST_REFERENCE = 2**23  # beyond this size, the routed program's bytes stand in, if exact
 
 
 @dataclass
 class Result:
-    programs: dict[str, Program] = field(default_factory=dict)  # all that entered, by hash
+    programs: dict[str, Entrant] = field(default_factory=dict)  # all that entered, by hash
     rejected: dict[str, str] = field(default_factory=dict)  # why, by hash
     skipped: list[Shape] = field(default_factory=list)  # for want of memory
     points: list[Point] = field(default_factory=list)  # in order of size
@@ -65,8 +68,12 @@ class Tuner:
         return self._result
 
     def _enter(self, shape: Shape) -> _Event | None:
+        spans = self._table.spans(self._subject.form, self._target.arch, self._subject.options)
         try:
             workload = self._subject.workload(shape)
+            routed = spans.at(workload.size).program
+            if workload.torch or routed is None:
+                self._subject.check_torch(workload)
             # Tuning also holds a copy of the outputs and the floor's buffers.
             workload.outputs[0].new_empty(
                 2 * workload.bytes_moved // workload.outputs[0].element_size()
@@ -76,13 +83,13 @@ class Tuner:
                 raise
             self._result.skipped.append(shape)
             return None
-        spans = self._table.spans(self._subject.form, self._target.arch, self._subject.options)
-        programs = [spans.at(workload.size).program, *self._subject.candidates(workload.size)]
-        self._result.programs |= {program.hash: program for program in programs}
-        return _Event(shape, workload.size, list(dict.fromkeys(each.hash for each in programs)))
+        entrants = [routed, *self._subject.candidates(workload.size)]
+        entrants += [None] if workload.torch else []
+        self._result.programs |= {name_of(each): each for each in entrants}
+        return _Event(shape, workload.size, list(dict.fromkeys(map(name_of, entrants))))
 
     def _qualify(self, routed: set[str]) -> None:
-        hashes = sorted(self._result.programs)
+        hashes = sorted(self._result.programs.keys() - {TORCH})
         for start in range(0, len(hashes), _BUILD_BATCH):
             batch = hashes[start : start + _BUILD_BATCH]
             self._result.rejected |= self._step("build", (), batch, self._build_and_check)
@@ -97,6 +104,7 @@ class Tuner:
 
     def _run_final(self, events: list[_Event], finalists: set[str]) -> None:
         """Routes know only the size, so shapes of one size are judged together."""
+        finalists = finalists.intersection(*(event.entrants for event in events))
         hashes = [each for each in self._sound(events[0].entrants) if each in finalists]
         point, measurements = self._contest("final", events, hashes)
         beaten = point.is_worth_changing
@@ -113,7 +121,9 @@ class Tuner:
         races = [self._step(name, each.shape, hashes, self._race, each.rounds) for each in events]
         measurements = [Measurement(**fields) for each in races for fields in each["measurements"]]
         times = {
-            hash: statistics.geometric_mean(m.microseconds for m in measurements if m.hash == hash)
+            hash: statistics.geometric_mean(
+                m.microseconds for m in measurements if m.entrant == hash
+            )
             for hash in hashes
         }
         return Point(
@@ -138,12 +148,12 @@ class Tuner:
             self._say(f"{self._subject.form}: {name} of {len(hashes)} programs{where}")
             return compute(shape, [self._result.programs[each] for each in hashes], *more)
 
-        return self._journal.step([bench.hardware(self._device), name, shape, hashes], announced)
+        where = [self._subject.form, self._subject.options, bench.hardware(self._device)]
+        return self._journal.step([*where, name, shape, hashes], announced)
 
     def _build_and_check(self, _: Shape, programs: list[Program]) -> dict[str, str]:
-        binding = programs[0].units(self._target.arch)[0]
-        cache.obtain([binding])
-        kernels = [program.units(self._target.arch)[1] for program in programs]
+        bindings, kernels = zip(*(each.units(self._target.arch) for each in programs), strict=True)
+        cache.obtain(list(dict.fromkeys(bindings)))
         failures = try_build([unit for unit in kernels if not cache.look_up(unit).entry])
         rejected = {unit.hash: f"does not compile: {why}" for unit, why in failures.items()}
         judges = [
@@ -159,30 +169,33 @@ class Tuner:
                     rejected[program.hash] = "differs from the reference on a hard case"
         return rejected
 
-    def _heat(self, shape: Shape, programs: list[Program]) -> dict[str, Any]:
-        workload = self._subject.workload(shape)
-        if workload.size <= _LARGEST_REFERENCE:
-            judge, standard = (
-                race.Judge(workload, self._subject.reference(workload)),
-                "the reference",
-            )
-        else:
-            bind(programs[0], self._target)(*workload.arguments)
+    def _heat(self, shape: Shape, entrants: list[Entrant]) -> dict[str, Any]:
+        workload, routed = self._subject.workload(shape), entrants[0]
+        if routed and not workload.tolerance and workload.size > _LARGEST_REFERENCE:
+            bind(routed, self._target)(*workload.arguments)
             judge, standard = race.Judge(workload, workload.outputs), "the routed program"
-        sound = [each for each in programs if judge.accepts(each, self._device)]
+        else:
+            judge = race.Judge(workload, self._subject.reference(workload))
+            standard = "the reference"
+        sound = [each for each in entrants if each is None or judge.accepts(each, self._device)]
         del judge
         reason = f"differs from {standard} at {spell_shape(shape)}"
+        if workload.tolerance:
+            reason += f" by more than {workload.tolerance:g}"
         _, timings = race.race(sound, workload, self._device, _HEAT_ROUNDS)
         return {
-            "rejected": {each.hash: reason for each in programs if each not in sound},
-            "times": {each.hash: t.microseconds for each, t in zip(sound, timings, strict=True)},
+            "rejected": {name_of(each): reason for each in entrants if each not in sound},
+            "times": {name_of(e): t.microseconds for e, t in zip(sound, timings, strict=True)},
         }
 
-    def _race(self, shape: Shape, programs: list[Program], rounds: int) -> dict[str, Any]:
+    def _race(self, shape: Shape, entrants: list[Entrant], rounds: int) -> dict[str, Any]:
         workload = self._subject.workload(shape)
-        floor, timings = race.race(programs, workload, self._device, rounds)
+        floor, timings = race.race(entrants, workload, self._device, rounds)
         measurements = [
-            dataclasses.asdict(bench.measurement(self._subject, shape, workload, *pair, floor))
-            for pair in zip(programs, timings, strict=True)
+            bench.measurement(self._subject, shape, workload, each or TORCH, timing, floor)
+            for each, timing in zip(entrants, timings, strict=True)
         ]
-        return {"measurements": measurements, "noise": race.noise(timings, rounds, self._device)}
+        return {
+            "measurements": list(map(dataclasses.asdict, measurements)),
+            "noise": race.noise(timings, rounds, self._device),
+        }

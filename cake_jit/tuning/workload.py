@@ -17,6 +17,7 @@ from torch import Tensor
 from cake_jit.errors import CakeJitError, RouteError
 from cake_jit.jit.family import Family, Value, assignments, flaw
 from cake_jit.jit.program import Program
+from cake_jit.routing.record import TORCH
 
 Shape = tuple[int, ...]
 
@@ -31,6 +32,14 @@ class Workload:
     inputs: Sequence[Any]
     outputs: Sequence[Tensor]  # dense, and written in full
     reference: Callable[[], Sequence[Tensor]]  # gives what the outputs must hold
+    tolerance: float = 0  # each output's largest relative error by norm; 0 is bit for bit
+    torch: Callable[[], object] | None = None  # does the same work PyTorch's way
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
+            raise ValueError(f"tolerance must be a finite number from 0, got {self.tolerance!r}")
+        if self.torch is not None and not callable(self.torch):
+            raise TypeError(f"torch must be a function or None, got {type(self.torch).__name__}")
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -67,9 +76,13 @@ class Subject:
         self.family, self.form, self.device = family, form, device
         self.options = family.options_of(form).complete(options)
         self.when = {n: v for n, v in self.options.items() if n in options or not all_options}
-        if device.type not in family.backends:
-            raise RouteError(f"{family.name} has no {device.type} kernel")
+        if not family.torch:
+            self.require_kernel()
         self._module = self._guarded("loading it", _workloads_module, family)
+
+    def require_kernel(self) -> None:
+        if self.device.type not in self.family.backends:
+            raise RouteError(f"{self.family.name} has no {self.device.type} kernel")
 
     def shapes(self, for_tuning: bool = False) -> list[Shape]:
         name = "tuning_shapes" if for_tuning and "tuning_shapes" in self._module else "shapes"
@@ -86,10 +99,24 @@ class Subject:
 
     def reference(self, workload: Workload) -> Sequence[Tensor]:
         expected = self._guarded("`reference`", workload.reference)
-        wanted = [(each.shape, each.dtype) for each in workload.outputs]
-        if not isinstance(expected, Sequence) or [(e.shape, e.dtype) for e in expected] != wanted:
+
+        def kinds(tensors: Sequence[Tensor]) -> list[object]:
+            """With a tolerance, the reference may be more precise than the outputs."""
+            return [
+                each.shape if workload.tolerance else (each.shape, each.dtype) for each in tensors
+            ]
+
+        if not isinstance(expected, Sequence) or kinds(expected) != kinds(workload.outputs):
             raise self._error("`reference` must return a list of tensors that are like the outputs")
         return expected
+
+    def check_torch(self, workload: Workload) -> None:
+        """Runs PyTorch's way once, so that a mistake in it is reported as that."""
+        if workload.torch is None:
+            raise self._error(f"{self.form} is routed to {TORCH}, but its workload has no `torch`")
+        if not self.family.torch:
+            raise self._error("a workload has `torch`, so family.toml must say `torch = true`")
+        self._guarded("`torch`", workload.torch)
 
     def hard_cases(self) -> list[Workload]:
         if "hard_cases" not in self._module:
