@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         silu_and_mul_mxfp8_quantize,
         silu_and_mul_mxfp8_quantize_backward,
     )
+    from cake_jit.ops.gated_mlp import gated_mlp
     from cake_jit.quantized import Quantized
     from cake_jit.routing.dispatch import load
     from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
@@ -47,6 +48,7 @@ __all__ = [
     "gated_act",
     "gated_act_quantize",
     "gated_act_quantize_backward",
+    "gated_mlp",
     "is_supported",
     "load",
     "prewarm",
@@ -72,6 +74,7 @@ _MODULE_OF = {
     "quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
+    "gated_mlp": "ops.gated_mlp",
     "load": "routing.dispatch",
     "Prewarmed": "routing.prewarm",
     "prewarm": "routing.prewarm",

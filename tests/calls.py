@@ -34,9 +34,6 @@ class Case:
         shown = {k: list(v.shape) if torch.is_tensor(v) else v for k, v in self.keywords.items()}
         return f"{self.function}({self.x.dtype} {list(self.x.shape)}, {shown})"
 
-    def run(self, module=cake_jit, **more):
-        return getattr(module, self.function)(self.x, **self.keywords, **more)
-
     def call(self):
         settings = {k: v for k, v in self.keywords.items() if k in Settings._fields}
         inputs = (self.x, *map(self.keywords.get, INPUT_NAMES[1:]))
@@ -50,11 +47,15 @@ class Case:
         call, nothing = self.call(), self.x.new_empty(0)
         weights = self.keywords.get("row_weights") if call.stage == "bwd" else None
         summed = {} if weights is None else {"row_weights_grad": torch.empty_like(weights)}
-        result = self.run(reference, **summed)
+        function = self.function.replace("recompute", "backward")
+        result = getattr(reference, function)(self.x, **self.keywords, **summed)
         if not call.quantizes:
             apart = call.stage == "bwd" and "up" in self.keywords
             parts = result.tensor_split(2, -1) if apart else [result, nothing]
             result = [*(part.contiguous() for part in parts), nothing, nothing]
+        if call.recomputes:
+            gating = {k: v for k, v in self.keywords.items() if k != "grad_output"}
+            result[2] = reference.gated_act(self.x, **gating)
         for values in result[:2] if call.stage != "bwd" else ():
             if values.numel():
                 as_bits(values).masked_fill_(~self.live().reshape(*values.shape[:-1], 1), -1)
@@ -71,9 +72,10 @@ class Case:
                 *outputs.complete(NO_BUFFERS, *new_empties(x, outputs.scale_dtype)),
                 weights_grad,
             ]
+        again = x.new_empty(self.keywords["grad_output"].shape) if call.recomputes else None
         if call.stage == "bwd" and "up" in self.keywords:
-            return [x.new_empty(x.shape), x.new_empty(x.shape), None, None, weights_grad]
-        return [x.new_empty(call.result_shape()), None, None, None, weights_grad]
+            return [x.new_empty(x.shape), x.new_empty(x.shape), again, None, weights_grad]
+        return [x.new_empty(call.result_shape()), None, again, None, weights_grad]
 
     def check(self, binding=None, guard=256, context=""):
         call, expected = self.call(), self.expected()
@@ -139,14 +141,19 @@ def random_case(generator, program, device, whole=False):
         keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
         keywords["activation"] = _random_activation(generator, given)
     keywords |= {"up": values(k)} if apart else {}
-    keywords |= {"grad_output": values(k)} if stage == "bwd" else {}
+    keywords |= {"grad_output": values(k)} if stage in ("bwd", "recompute") else {}
     if given["weighted"]:
         keywords["row_weights"] = torch.randn(leading + pick([(), (1,)]), device=device)
     if format != "none":
         keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
         experts = leading[0] if "counts" in keywords else 1
         keywords |= _random_scaling(generator, format, experts, device, whole)
-    function = {"fwd": "gated_act{}", "bwd": "gated_act{}_backward", "quantize": "quantize"}[stage]
+    function = {
+        "recompute": "gated_act_recompute",
+        "fwd": "gated_act{}",
+        "bwd": "gated_act{}_backward",
+        "quantize": "quantize",
+    }[stage]
     return Case(function.format("_quantize" * (format != "none")), x, keywords)
 
 

@@ -1,5 +1,7 @@
 """Checks that must pass before outputs can be allocated. The binding makes the rest."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,6 +46,15 @@ def as_rows(tensor: Tensor) -> Tensor:
     even = all(spaced[i - 1][1] == spaced[i][0] * spaced[i][1] for i in range(1, len(spaced)))
     near = not spaced or spaced[-1][1] < 2**32
     return tensor if step == 1 and even and near else tensor.contiguous()
+
+
+def autocast(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Casts as autocast would for a matrix product on the first tensor's device."""
+    kind = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

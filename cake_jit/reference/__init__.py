@@ -9,12 +9,14 @@ from cake_jit.reference.gated import (
     silu_and_mul_mxfp8_quantize,
     silu_and_mul_mxfp8_quantize_backward,
 )
+from cake_jit.reference.mlp import gated_mlp
 
 __all__ = [
     "gated_act",
     "gated_act_backward",
     "gated_act_quantize",
     "gated_act_quantize_backward",
+    "gated_mlp",
     "quantize",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",

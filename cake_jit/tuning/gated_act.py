@@ -19,7 +19,12 @@ _DECODE: list[Shape] = [(1, 14336), (16, 14336), (256, 14336)]
 _SMALL: list[Shape] = [(128, 128), (4096, 2048)]
 _LARGE: list[Shape] = [(4096, 7168), (16384, 7168), (131072, 8192)]
 
-_FUNCTIONS = {"fwd": "gated_act{}", "bwd": "gated_act{}_backward", "quantize": "quantize"}
+_FUNCTIONS = {
+    "recompute": "gated_act_recompute",
+    "fwd": "gated_act{}",
+    "bwd": "gated_act{}_backward",
+    "quantize": "quantize",
+}
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
@@ -47,15 +52,23 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
     workspace = torch.empty(workspace_shape(call), device=device) if sums else None
     weights_grad = torch.empty(shape[0] if sums else 0, device=device)
     buffers: tuple[Tensor, ...] = (x.new_empty(call.result_shape()), nothing, nothing, nothing)
+    if call.recomputes:
+        buffers = (buffers[0], nothing, x.new_empty(shape), nothing)
     if call.quantizes:
         outputs = call.outputs()
         buffers = outputs.complete(NO_BUFFERS, *shared_empties(x.device, outputs.scale_dtype))
 
     def expected() -> list[Tensor]:
+        if call.recomputes:
+            gating = {name: keywords[name] for name in ("activation", "match_eager")}
+            results = reference.gated_act_backward(x, **keywords), reference.gated_act(x, **gating)
+            return [results[0], nothing, results[1], nothing, weights_grad]
         summed = {"row_weights_grad": torch.empty_like(weights_grad)} if sums else {}
         result = getattr(reference, function)(x, **keywords, **summed)
-        results = result if call.quantizes else (result, *buffers[1:])
-        return [*results, summed.get("row_weights_grad", weights_grad)]
+        return [
+            *(result if call.quantizes else (result, *buffers[1:])),
+            summed.get("row_weights_grad", weights_grad),
+        ]
 
     inputs = (*call.inputs, *call.scalars(), workspace)
     return Workload(call.size(), inputs, (*buffers, weights_grad), expected)
@@ -78,7 +91,7 @@ def arguments(
         adjustments = {"gate_scale": 0.75, "limit": 3, "up_offset": 1} if given["adjusted"] else {}
         keywords["activation"] = Activation(given["activation"], **adjustments)
         keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
-    if given["stage"] == "bwd":
+    if given["stage"] in ("bwd", "recompute"):
         keywords["grad_output"] = normal(rows, k)
     if given["weighted"]:
         keywords["row_weights"] = normal(rows, dtype=torch.float32)

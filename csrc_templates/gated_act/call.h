@@ -12,7 +12,8 @@
 namespace cake::gated_act {
 
 // Every form takes all of these. One that it has no use for is None, or a zero-size tensor. With no
-// format, the result takes row_output's place, and the gradient of a separate `up` col_output's.
+// format, the result takes row_output's place, the gradient of a separate `up` col_output's, and a
+// recomputed activation row_scales'.
 enum Argument {
   kX,
   kUp,
@@ -128,16 +129,16 @@ class Call {
 
   void read_plain_outputs() {
     const bool two = apart_ && form_.backward();
-    const Dims shape = x_.shape_with_width(two ? gates_ : width_);
-    const auto result = [&](const char* name, Argument which) {
+    const auto result = [&](const char* name, Argument which, i64 width) {
       const Tensor tensor(name, values_[which]);
-      return output(
-          tensor.expect_dtype({dlpack_type(form_.dtype)}).expect_shape(shape).expect_contiguous());
+      tensor.expect_dtype({dlpack_type(form_.dtype)}).expect_shape(x_.shape_with_width(width));
+      return output(tensor.expect_contiguous());
     };
-    args_.rowwise.codes = result("out", kRowOutput);
     args_.result_stride = two ? gates_ : width_;
+    args_.rowwise.codes = result("out", kRowOutput, args_.result_stride);
+    if (form_.recomputes()) args_.recomputed = result("recomputed", kRowScales, gates_);
     if (two) {
-      args_.up_grad = result("up_grad", kColOutput);
+      args_.up_grad = result("up_grad", kColOutput, gates_);
     } else if (form_.parts() == 2) {
       args_.up_grad = args_.rowwise.codes + gates_ * bytes_of(form_.dtype);
     }

@@ -15,6 +15,7 @@ constexpr Form kForm{kStage,           kFormat,
                      kDtype,           config::interleaved,
                      config::weighted, config::skip_padding};
 constexpr int kParts = kForm.parts(), kColsPerGate = kForm.cols_per_gate();
+constexpr int kOutputs = kParts + kForm.recomputes();
 constexpr int kBlock = fp8::block_of(kFormat);
 
 // A padding row's gradients are zero. Its other values are left as they were.
@@ -30,6 +31,7 @@ class Formula {
   using Real = typename Math::Real;
   struct Results {
     Real part[2];      // the activation, or the gradients of gate and of up
+    Real recomputed;   // in backward, the activation
     Real weight_grad;  // this column's term of it
   };
 
@@ -45,7 +47,7 @@ class Formula {
     } else {
       const auto of =
           activation_.backward(f, gate, up, config::weighted ? step(grad * weight) : grad);
-      return {{of.gate, of.up}, step(result) * grad};
+      return {{of.gate, of.up}, result, step(result) * grad};
     }
   }
 
@@ -63,8 +65,9 @@ CAKE_KERNEL_INLINE const Element* element_at(const void* rows, u32 stride, u32 r
   return static_cast<const Element*>(rows) + (u64(row) * stride + col);
 }
 
-// With no format: where a part of the result goes.
+// With no format: where a part of the result goes. The recomputed activation is part kParts.
 CAKE_KERNEL_INLINE u8* result_at(const Args& args, int part, u32 row, u32 col) {
+  if (part == kParts) return args.recomputed + (u64(row) * args.cols + col) * sizeof(Element);
   u8* const rows = part ? args.up_grad : args.rowwise.codes;
   return rows + (u64(row) * args.result_stride + col) * sizeof(Element);
 }

@@ -9,7 +9,7 @@ namespace cake::gated_act {
 // Whether every thread's accesses are whole and naturally aligned.
 CAKE_INLINE bool is_aligned(Form form, const Args& args) {
   u64 bits = u64(args.gate) | u64(args.up) | u64(args.grad) | u64(args.up_grad) |
-             u64(args.rowwise.codes) | u64(args.colwise.codes);
+             u64(args.recomputed) | u64(args.rowwise.codes) | u64(args.colwise.codes);
   bits |= (args.gate_stride | args.up_stride | args.grad_stride | args.result_stride) *
           bytes_of(form.dtype);
   if (form.format == Format::kMxfp8) bits |= u64(args.rowwise.scales) | u64(args.colwise.scales);

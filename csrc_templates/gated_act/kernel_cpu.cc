@@ -57,7 +57,7 @@ class TileTask {
     for (int r = 0; r < rows_; ++r) {
       live_[r] = is_live(args_, matrix_, top_ + r);
       compute(args_, live_[r], first_row_ + top_ + r, left_, cols_, values(0, r), kSize);
-      for (int part = 0; kFormat != Format::kBlock2d && part < kParts; ++part) write_row(part, r);
+      for (int part = 0; kFormat != Format::kBlock2d && part < kOutputs; ++part) write_row(part, r);
     }
     for (int part = 0; kStaged && part < kParts; ++part) {
       if constexpr (kFormat == Format::kBlock2d) {
@@ -149,7 +149,7 @@ class TileTask {
   const int cols_ = lesser<u32>(kCols, args_.cols - left_);
   bool live_[kRows];
   Element squares_[ceil_div(kRows, 128)][ceil_div(kCols, 128)];
-  alignas(64) Element tile_[kParts * kSize];
+  alignas(64) Element tile_[kOutputs * kSize];
 };
 
 // fp8_row. The first kSize columns wait for the row's maximum, and the rest are computed twice.

@@ -11,13 +11,14 @@ namespace cake::gated_act {
 
 using fp8::Format;
 
-// Which values are written: the activation, its gradients, or the input itself.
-enum class Stage { kForward, kBackward, kQuantize };
+// Which values are written: the activation, its gradients, both, or the input itself.
+enum class Stage { kForward, kBackward, kRecompute, kQuantize };
 
 CAKE_INLINE constexpr Stage stage_named(const char* name) {
-  return same(name, "fwd")   ? Stage::kForward
-         : same(name, "bwd") ? Stage::kBackward
-                             : Stage::kQuantize;
+  return same(name, "fwd")         ? Stage::kForward
+         : same(name, "bwd")       ? Stage::kBackward
+         : same(name, "recompute") ? Stage::kRecompute
+                                   : Stage::kQuantize;
 }
 
 struct Form {
@@ -27,7 +28,8 @@ struct Form {
   Dtype dtype = Dtype::kBf16;
   bool interleaved = false, weighted = false, skip_padding = false;
 
-  CAKE_INLINE constexpr bool backward() const { return stage == Stage::kBackward; }
+  CAKE_INLINE constexpr bool backward() const { return stage == Stage::kBackward || recomputes(); }
+  CAKE_INLINE constexpr bool recomputes() const { return stage == Stage::kRecompute; }
   CAKE_INLINE constexpr bool quantizes() const { return format != Format::kNone; }
   CAKE_INLINE constexpr bool sums_rows() const { return backward() && weighted; }
 
@@ -78,6 +80,7 @@ struct Args {
   Adjustments adjustments;
 
   u8* up_grad;        // with no format, the second part
+  u8* recomputed;     // dense
   u32 result_stride;  // with no format
   u32 given_stride;   // from one matrix's given scale to the next
   const float* given_scale;

@@ -24,7 +24,7 @@ class Source {
     float weight;
   };
   struct Results {
-    Chunk part[kParts];
+    Chunk part[kOutputs];
     float weight_grad;  // this chunk's share of it
   };
 
@@ -95,7 +95,8 @@ class Source {
       FloatPair gate = in.gated.pair(config::interleaved ? 2 * i : i);
       FloatPair up = in.gated.pair(config::interleaved ? 2 * i + 1 : kPairs + i);
       if constexpr (config::interleaved) transpose(gate, up);
-      auto [part, term] = formula(formula.curve(gate), gate, up, in.grad.pair(i), in.weight);
+      auto [part, recomputed, term] =
+          formula(formula.curve(gate), gate, up, in.grad.pair(i), in.weight);
       if constexpr (kColsPerGate == 2) {
         transpose(part[0], part[1]);
         out.part[0].set_pair(2 * i, part[0]);
@@ -104,6 +105,7 @@ class Source {
 #pragma unroll
         for (int p = 0; p < kParts; ++p) out.part[p].set_pair(i, part[p]);
       }
+      if constexpr (kForm.recomputes()) out.part[kOutputs - 1].set_pair(i, recomputed);
       terms[i] = term.low + term.high;
     }
 #pragma unroll

@@ -66,6 +66,7 @@ CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Eleme
     out[kColsPerGate * i] = narrow<kDtype>(results.part[0]);
     if (kForm.backward())
       out[kParts == 2 ? pitch + i : 2 * i + 1] = narrow<kDtype>(results.part[1]);
+    if (kForm.recomputes()) out[kParts * pitch + i] = narrow<kDtype>(results.recomputed);
     if (kForm.sums_rows()) terms[i] = results.weight_grad;
   }
 }

@@ -76,7 +76,7 @@ class TileCta {
       typename Values::Results results = values.compute(inputs[i]);
       if (!Live::any(row)) results = {};
 #pragma unroll
-      for (int p = 0; p < kParts; ++p) {
+      for (int p = 0; p < kOutputs; ++p) {
         if constexpr (kStaged) staged(p).put(row, col_ / 8, results.part[p]);
         if constexpr (config::rowwise) write_row(p, row, results.part[p]);
       }

@@ -26,6 +26,7 @@ Inputs = tuple[Tensor, Optional, Optional, Optional, Optional, Optional, Optiona
 _STAGES = {
     "gated_act": "fwd",
     "gated_act_backward": "bwd",
+    "gated_act_recompute": "bwd",
     "gated_act_quantize": "fwd",
     "gated_act_quantize_backward": "bwd",
     "quantize": "quantize",
@@ -54,12 +55,23 @@ def input_name(settings: Settings) -> str:
     return "gated_input" if settings.function.startswith("silu_and_mul") else "x"
 
 
+def activation_options(by: Activation, match_eager: bool, dtype: torch.dtype) -> dict[str, Value]:
+    rounds = bool(match_eager) and dtype != torch.float32
+    return {"activation": by.kind, "adjusted": is_adjusted(by), "match_eager": rounds}
+
+
+def adjustments(by: Activation) -> tuple[float | None, ...]:
+    """As a binding takes them."""
+    return (by.gate_scale, by.alpha, by.limit, by.up_offset) if is_adjusted(by) else (None,) * 4
+
+
 class Call:
     """A call that has passed the checks that allocation needs. The binding makes the rest."""
 
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.settings, self.inputs = settings, inputs
         self.stage = _STAGES[settings.function]
+        self.recomputes = settings.function == "gated_act_recompute"
         self.quantizes = "quantize" in settings.function
         self.activation = as_activation(settings.activation)
         self.layout = formats.layout_of(settings.format, settings.scale_layout)
@@ -80,7 +92,7 @@ class Call:
     def form(self) -> str:
         settings = self.settings
         if not self.quantizes:
-            return f"gated_act.{self.stage}"
+            return "gated_act.recompute" if self.recomputes else f"gated_act.{self.stage}"
         sides = "row" if not settings.colwise else "both" if settings.rowwise else "col"
         return f"gated_act.{settings.format}_{self.stage}_{sides}"
 
@@ -89,25 +101,22 @@ class Call:
 
     def options(self) -> dict[str, Value]:
         x, _, _, row_weights, counts, expert_ends, _ = self.inputs
-        skip_padding = counts is not None or expert_ends is not None
-        options: dict[str, Value] = {"dtype": FLOATS[x.dtype], "skip_padding": skip_padding}
-        if self.stage == "quantize":
-            return options
-        return options | {
-            "activation": self.activation.kind,
-            "adjusted": is_adjusted(self.activation),
-            "interleaved": bool(self.settings.interleaved),
-            "match_eager": bool(self.settings.match_eager) and x.dtype != torch.float32,
-            "weighted": row_weights is not None,
-        }
+        options: dict[str, Value] = {"dtype": FLOATS[x.dtype]}
+        if self.stage != "quantize":
+            options |= activation_options(self.activation, self.settings.match_eager, x.dtype)
+        if not self.recomputes:
+            options["skip_padding"] = counts is not None or expert_ends is not None
+        if self.stage != "quantize" and not self.recomputes:
+            options["interleaved"] = bool(self.settings.interleaved)
+            options["weighted"] = row_weights is not None
+        return options
 
     def scalars(self) -> tuple[object, ...]:
         """The binding's arguments after the inputs. None, its default, is the quickest to pass."""
-        settings, by = self.settings, self.activation
-        adjustments = (by.gate_scale, by.alpha, by.limit, by.up_offset)
+        settings = self.settings
         return (
             None if self.inputs[5] is None else settings.expert_alignment,
-            *(adjustments if is_adjusted(by) else [None] * 4),
+            *adjustments(self.activation),
             settings.scale_layout,
             None if settings.amax_floor == AMAX_FLOOR else float(settings.amax_floor),
             bool(settings.pow2_scales) or None,

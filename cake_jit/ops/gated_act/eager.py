@@ -120,6 +120,16 @@ def gradients(settings: Settings, inputs: Inputs) -> list[Tensor]:
     return [each for each in (of_x, of_up, of_weights) if each is not None]
 
 
+def recompute(settings: Settings, inputs: Inputs) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The gradients of x and of up, and the activation again. For other ops, which have checked."""
+    (x, up, grad), plan = inputs[:3], _plan(settings, inputs, None, None)
+    assert grad is not None
+    of_x, of_up = x.new_empty(x.shape), None if up is None else x.new_empty(x.shape)
+    results = of_x, of_up, x.new_empty(grad.shape)
+    plan.binding(*_dense(inputs), *plan.scalars, None, *results, None, None)
+    return results
+
+
 def quantize(
     settings: Settings, inputs: Inputs, out: Buffers | None, weights_grad: Tensor | None = None
 ) -> Quantized:

@@ -1,0 +1,95 @@
+"""The MLP in the tensors' own dtype, on a matrix of tokens."""
+
+import torch
+from torch import Tensor
+
+from cake_jit.ops.gated_act import call, eager
+from cake_jit.ops.gated_mlp import kernels
+from cake_jit.ops.gated_mlp.call import Needs, Settings, Weights
+
+
+def new_projected(x: Tensor, weights: Weights, tokens: int) -> Tensor:
+    """A buffer for gate and up, in which each weight's product is contiguous."""
+    rows = len(weights.gate_weight)
+    return x.new_empty((tokens, rows) if weights.up_weight is None else (2, tokens, rows))
+
+
+def forward(
+    x: Tensor, weights: Weights, settings: Settings, out: Tensor, projected: Tensor | None
+) -> None:
+    """Fills `out`, and `projected` if it is given."""
+    hidden = kernels.gate_up(x, weights, settings, projected)
+    if hidden is None:
+        hidden = _activate(settings, _project(x, weights, projected))
+    if not kernels.down(hidden, weights.down_weight, weights.down_bias, out):
+        _linear(hidden, weights.down_weight, weights.down_bias, out)
+
+
+def backward(
+    x: Tensor,
+    weights: Weights,
+    settings: Settings,
+    projected: Tensor | None,
+    grad: Tensor,
+    needs: Needs,
+) -> dict[str, Tensor]:
+    """The gradients that are needed, by name."""
+    found = {"down_bias": grad.sum(0)} if needs.down_bias else {}
+    if projected is None and (needs.projections or needs.down_weight):
+        projected = _project(x, weights, None)
+    if projected is None:
+        return found
+    if not needs.projections:
+        return found | (
+            {"down_weight": grad.t() @ _activate(settings, projected)} if needs.down_weight else {}
+        )
+
+    inputs = _inputs(projected, grad @ weights.down_weight)
+    if needs.down_weight:
+        *parts, hidden = eager.recompute(_gating("gated_act_recompute", settings), inputs)
+        found["down_weight"] = grad.t() @ hidden
+        del hidden
+    else:
+        parts = [*eager.gradients(_gating("gated_act_backward", settings), inputs)]
+    del inputs, projected
+
+    for name, part, weight in zip(("gate", "up"), parts, weights, strict=False):
+        if part is None or weight is None:
+            break
+        if needs.x:
+            found["x"] = found["x"].addmm_(part, weight) if "x" in found else part @ weight
+        if getattr(needs, f"{name}_weight"):
+            found[f"{name}_weight"] = part.t() @ x
+        if getattr(needs, f"{name}_bias"):
+            found[f"{name}_bias"] = part.sum(0)
+    return found
+
+
+def _project(x: Tensor, weights: Weights, projected: Tensor | None) -> Tensor:
+    projected = new_projected(x, weights, len(x)) if projected is None else projected
+    if weights.up_weight is None:
+        _linear(x, weights.gate_weight, weights.gate_bias, projected)
+    else:
+        _linear(x, weights.gate_weight, weights.gate_bias, projected[0])
+        _linear(x, weights.up_weight, weights.up_bias, projected[1])
+    return projected
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(x, weight.t(), out=out)
+    else:
+        torch.addmm(bias, x, weight.t(), out=out)
+
+
+def _activate(settings: Settings, projected: Tensor) -> Tensor:
+    return eager.activate(_gating("gated_act", settings), _inputs(projected, None))
+
+
+def _gating(function: str, settings: Settings) -> call.Settings:
+    return call.Settings(function, settings.activation, match_eager=settings.match_eager)
+
+
+def _inputs(projected: Tensor, grad: Tensor | None) -> call.Inputs:
+    x, up = projected.unbind() if projected.dim() == 3 else (projected, None)
+    return x, up, grad, None, None, None, None

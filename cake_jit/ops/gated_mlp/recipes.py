@@ -1,0 +1,69 @@
+"""How each architecture multiplies FP8 matrices."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from cake_jit.ops.dequantize import dequantize
+from cake_jit.quantized import Quantized
+from cake_jit.routing.devices import target_of
+
+
+class Factor(NamedTuple):
+    """Row-major codes whose blocks run along the dimension that a product sums over."""
+
+    codes: Tensor
+    scales: Tensor
+    format: str
+
+    @classmethod
+    def rows_of(cls, q: Quantized, format: str) -> "Factor":
+        return cls(q.row_output, q.row_scales, format)
+
+    @classmethod
+    def columns_of(cls, q: Quantized, format: str) -> "Factor":
+        return cls(q.col_output.t(), q.col_scales, format)
+
+
+class Recipe(NamedTuple):
+    format: str  # of activations and gradients
+    weight_format: str
+    product: Callable[[Factor, Factor, torch.dtype], Tensor]  # a times b's transpose
+
+
+def block_product(a: Factor, b: Factor, dtype: torch.dtype) -> Tensor:
+    kind, kind_b, scales_b = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise1x128, b.scales
+    if b.format == "fp8_block_2d":  # cuBLAS reads these scales four at a time
+        kind_b, padding = F.ScalingType.BlockWise128x128, -b.scales.shape[1] % 4
+        scales_b = (F.pad(b.scales, (0, padding)) if padding else b.scales).t()
+    return F.scaled_mm(a.codes, b.codes.t(), a.scales, kind, scales_b, kind_b, output_dtype=dtype)
+
+
+def mx_product(a: Factor, b: Factor, dtype: torch.dtype) -> Tensor:
+    kind, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+    return F.scaled_mm(
+        a.codes, b.codes.t(), a.scales, kind, b.scales, kind, swizzle, swizzle, output_dtype=dtype
+    )
+
+
+def dequantized_product(a: Factor, b: Factor, dtype: torch.dtype) -> Tensor:
+    left, right = (dequantize(each.codes, each.scales, format=each.format) for each in (a, b))
+    return (left @ right.t()).to(dtype)
+
+
+BLOCKS = Recipe("fp8_block", "fp8_block_2d", block_product)
+MXFP8 = Recipe("mxfp8", "mxfp8", mx_product)
+
+
+def recipe_for(device: torch.device) -> Recipe:
+    """The CPU has no FP8 product. It takes Hopper's roundings, to try them, and gains no speed."""
+    arch = target_of(device).arch
+    if arch == "cpu":
+        return BLOCKS._replace(product=dequantized_product)
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (9, 0):
+        raise ValueError(f"precision='fp8' needs Hopper or later, got {arch}; use 'native'")
+    return BLOCKS if capability < (10, 0) else MXFP8

@@ -1,0 +1,74 @@
+"""Workloads and candidates of the `gated_mlp` family. A shape is tokens x hidden x intermediate."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from cake_jit import reference
+from cake_jit.activation import Activation
+from cake_jit.jit.family import Value
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.ops.gated_act import gated_act
+from cake_jit.ops.gated_act.call import adjustments
+from cake_jit.tuning.workload import Shape, Workload, every_combination, spell_shape
+
+_TOLERANCE = 2**-8  # a few of the results may round the other way
+
+
+def shapes(form: str, device: torch.device) -> list[Shape]:
+    tokens = [1, 8, 16, 32, 64] if device.type == "cuda" else [1]
+    return [(each, *widths) for widths in ((4096, 14336), (896, 4864)) for each in tokens]
+
+
+def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+    if len(shape) != 3 or shape[1] % 8 or shape[2] % 8:
+        must = "tokens x hidden x intermediate, with widths that are multiples of 8"
+        raise ValueError(f"shape must be {must}, got {spell_shape(shape)}")
+    tokens, hidden, width = shape
+    dtype = next(each for each, name in FLOATS.items() if name == options.get("dtype", "bf16"))
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(rows: int, cols: int, spread: float = 1) -> Tensor:
+        return torch.randn(rows, cols, dtype=dtype, device=device, generator=generator) * spread
+
+    if form.endswith("down"):
+        x, weight = normal(tokens, width), normal(hidden, width, width**-0.5)
+        outputs = [x.new_empty(tokens, hidden)]
+        return Workload(
+            tokens,
+            (x, weight, None),
+            outputs,
+            lambda: [_exact(x, weight)],
+            _TOLERANCE,
+            lambda: linear(x, weight),
+        )
+
+    x, weights = normal(tokens, hidden), [normal(width, hidden, hidden**-0.5) for _ in range(2)]
+    kind, match_eager = str(options.get("activation", "silu")), bool(options.get("match_eager"))
+    by = Activation(kind, limit=3) if options.get("adjusted") else Activation(kind)
+
+    def expected() -> list[Tensor]:
+        gate, up = (_exact(x, weight) for weight in weights)
+        return [reference.gated_act(gate, up, activation=by, match_eager=match_eager)]
+
+    def general() -> Tensor:
+        gate, up = (linear(x, weight) for weight in weights)
+        return gated_act(gate, up, activation=by, match_eager=match_eager)
+
+    inputs = (x, *weights, None, None, *adjustments(by), None, None)
+    return Workload(tokens, inputs, [x.new_empty(tokens, width)], expected, _TOLERANCE, general)
+
+
+def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
+    return [workload(form, shape, device, **options) for shape in [(1, 8, 8), (19, 328, 1064)]]
+
+
+def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
+    token_tiles = [each for each in (1, 2, 4, 8) if size <= 8 * each <= max(2 * size - 1, 16)]
+    return every_combination(
+        row_tiles=[1, 2], token_tiles=token_tiles, warps=[4, 8, 16], loads=[2, 4]
+    )
+
+
+def _exact(x: Tensor, weight: Tensor) -> Tensor:
+    return linear(x.double(), weight.double()).to(x.dtype)

@@ -1,0 +1,27 @@
+// The arguments of a kernel that multiplies tokens by one weight, or by gate's and up's and gates.
+#pragma once
+
+#include "common/adjustments.h"
+#include "common/base.h"
+
+namespace cake {
+
+// 16-bit rows, `stride` elements apart.
+struct Rows {
+  u16* data;
+  i64 stride;
+
+  CAKE_INLINE u16* at(u32 row, u32 col = 0) const { return data + (row * stride + col); }
+};
+
+// Where there are two of a thing, they are gate's and up's. A plain product has only the first.
+struct Projection {
+  u32 tokens, features, depth;
+  Rows x, weight[2];
+  const u16* bias[2];  // each may be null
+  Rows out;
+  Rows projected[2];  // the products before the activation; null if they are not wanted
+  Adjustments adjustments;
+};
+
+}  // namespace cake
