@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         RouteError,
         ToolchainError,
     )
+    from cake_jit.ops.cross_entropy import cross_entropy, linear_cross_entropy
     from cake_jit.ops.dequantize import dequantize
     from cake_jit.ops.gated_act import (
         gated_act,
@@ -25,6 +26,12 @@ if TYPE_CHECKING:
         silu_and_mul_mxfp8_quantize_backward,
     )
     from cake_jit.ops.gated_mlp import gated_mlp
+    from cake_jit.ops.rms_norm import (
+        add_rms_norm,
+        add_rms_norm_quantize,
+        rms_norm,
+        rms_norm_quantize,
+    )
     from cake_jit.quantized import Quantized
     from cake_jit.routing.dispatch import load
     from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
@@ -44,15 +51,21 @@ __all__ = [
     "Support",
     "ToolchainError",
     "Workload",
+    "add_rms_norm",
+    "add_rms_norm_quantize",
+    "cross_entropy",
     "dequantize",
     "gated_act",
     "gated_act_quantize",
     "gated_act_quantize_backward",
     "gated_mlp",
     "is_supported",
+    "linear_cross_entropy",
     "load",
     "prewarm",
     "quantize",
+    "rms_norm",
+    "rms_norm_quantize",
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
@@ -75,6 +88,12 @@ _MODULE_OF = {
     "silu_and_mul_mxfp8_quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
     "gated_mlp": "ops.gated_mlp",
+    "add_rms_norm": "ops.rms_norm",
+    "add_rms_norm_quantize": "ops.rms_norm",
+    "rms_norm": "ops.rms_norm",
+    "rms_norm_quantize": "ops.rms_norm",
+    "cross_entropy": "ops.cross_entropy",
+    "linear_cross_entropy": "ops.cross_entropy",
     "load": "routing.dispatch",
     "Prewarmed": "routing.prewarm",
     "prewarm": "routing.prewarm",

@@ -1,5 +1,8 @@
 """Checks that must pass before outputs can be allocated. The binding makes the rest."""
 
+import contextlib
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,6 +34,21 @@ def expect_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be on {device}, got {tensor.device}")
 
 
+def expect_like(name: str, value: object, like: Tensor, shape: Sequence[int]) -> None:
+    """A tensor of `shape`, with the dtype and device of `like`."""
+    tensor = expect_tensor(name, value, like.dtype)
+    expect_device(name, tensor, like.device)
+    if tensor.shape != tuple(shape):
+        raise refuse_shape(name, tensor, f"shape {list(shape)}")
+
+
+def expect_number(name: str, value: object, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not low <= value <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {value}")
+
+
 def refuse_shape(name: str, tensor: Tensor, must: str) -> ValueError:
     return ValueError(f"{name} must have {must}, got shape {list(tensor.shape)}")
 
@@ -48,6 +66,19 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor if step == 1 and even and near else tensor.contiguous()
 
 
+def as_matrix(tensor: Tensor) -> Tensor:
+    """With its leading dimensions flattened: a view, if its rows are evenly spaced."""
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def any_requires_grad(*tensors: object) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:  # a generator would show in the host time
+            if tensor is not None and getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
 def autocast(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     """Casts as autocast would for a matrix product on the first tensor's device."""
     kind = "cuda" if getattr(tensors[0], "is_cuda", False) else "cpu"
@@ -55,6 +86,13 @@ def autocast(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(kind)
     return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
+    kind = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

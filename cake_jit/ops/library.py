@@ -38,16 +38,16 @@ def set_gradient(op: Any, backward: Callable[..., Any], keep: Callable[..., None
 
 
 def is_direct(tensors: tuple[Any, ...]) -> bool:
-    """Whether a call can skip the dispatcher, which costs as much as the launch.
+    """Whether a call can skip the dispatcher, which costs as much as the launch."""
+    return not (is_traced(tensors) or _profiler_enabled())
 
-    It cannot if a tracer, a mode, the profiler or a subclass needs to see the op, or if the first
-    tensor has no data.
-    """
-    return not (
+
+def is_traced(tensors: tuple[Any, ...]) -> bool:
+    """Whether a tracer, a mode or a subclass needs to see the op, or the first tensor has no data."""
+    return (
         is_compiling()
         or _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
-        or _profiler_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or not _PLAIN.issuperset(map(type, tensors))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -60,6 +60,25 @@ class Outputs:
             col_scales = _allocate(scales, *buffers[3]) if self.colwise else scales
         # This is `Quantized(...)` without its Python frame, which shows in a call's host time.
         return tuple.__new__(Quantized, (row_output, col_output, row_scales, col_scales))
+
+    def fill(self, out: Buffers | None, like: Tensor, op: Callable[[Buffers], object]) -> Quantized:
+        """Completes `out` for a mutating op, and runs that.
+
+        Inductor cannot mutate an E8M0 tensor, so such scales start as bytes if they are made here.
+        """
+        given, as_bytes = NO_BUFFERS if out is None else out, self.scale_dtype == E8M0
+        empties = new_empties(like, torch.uint8 if as_bytes else self.scale_dtype)
+        buffers = list(self.complete(given, *empties))
+        op(
+            [
+                each if (self.colwise if i % 2 else self.rowwise) else None
+                for i, each in enumerate(buffers)
+            ]
+        )
+        for i in (2, 3):
+            if as_bytes and given[i] is None:
+                buffers[i] = buffers[i].view(E8M0)
+        return Quantized(*buffers)
 
     def check(self, out: object, device: torch.device) -> None:
         """Shapes and strides are left to the binding."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation
+from cake_jit.reference.arithmetic import fma
 
 _LOG2_E = math.log2(math.e)
 _LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -52,26 +53,26 @@ class Gated:
 def _silu(g: Tensor, alpha: float, step: Step) -> tuple[Tensor, Callable[[], Tensor]]:
     s = step(_logistic(step(g * alpha) * -_LOG2_E))
     act = g * s
-    return act, lambda: _fma(act * alpha, 1 - s, s)
+    return act, lambda: fma(act * alpha, 1 - s, s)
 
 
 def _gelu_tanh(g: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
     square = g * g
-    s = _logistic(g * _fma(square, -_LOG2_E * _CUBIC, -_LOG2_E * _LINEAR))
+    s = _logistic(g * fma(square, -_LOG2_E * _CUBIC, -_LOG2_E * _LINEAR))
     act = g * s
-    return act, lambda: _fma(act * (1 - s), _fma(square.clamp(max=2**20), 3 * _CUBIC, _LINEAR), s)
+    return act, lambda: fma(act * (1 - s), fma(square.clamp(max=2**20), 3 * _CUBIC, _LINEAR), s)
 
 
 def _gelu(g: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
     exponent = torch.full_like(g, _TAIL[0])
     for coefficient in _TAIL[1:]:
-        exponent = _fma(exponent, g.abs(), coefficient)
+        exponent = fma(exponent, g.abs(), coefficient)
     tail = _exp2(exponent)
     below = tail.where(g <= 0, 1 - tail)
 
     def slope() -> Tensor:
-        density = _exp2(_fma(g * g, -_LOG2_E / 2, -math.log2(2 * math.pi) / 2))
-        return _fma(g, density, below)
+        density = _exp2(fma(g * g, -_LOG2_E / 2, -math.log2(2 * math.pi) / 2))
+        return fma(g, density, below)
 
     return g * below, slope
 
@@ -83,18 +84,3 @@ def _exp2(t: Tensor) -> Tensor:
 
 def _logistic(t: Tensor) -> Tensor:
     return (1 + _exp2(t)).reciprocal()
-
-
-def _fma(a: Tensor, b: Tensor | float, c: Tensor | float) -> Tensor:
-    """a * b + c with one rounding.
-
-    The product is exact in float64. The sum is rounded to odd, by way of its exact error, so that
-    rounding it again to FP32 does no harm.
-    """
-    factor, addend = ((x if isinstance(x, Tensor) else a.new_full([], x)).double() for x in (b, c))
-    product = a.double() * factor
-    total = product + addend
-    absorbed = total - product
-    error = (product - (total - absorbed)) + (addend - absorbed)
-    inexact_and_even = (error.abs() > 0) & (total.view(torch.int64) % 2 == 0)
-    return torch.where(inexact_and_even, total.nextafter(error * math.inf), total).float()

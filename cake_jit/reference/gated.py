@@ -12,6 +12,7 @@ from cake_jit.formats import AMAX_FLOOR, CODES
 from cake_jit.quantized import Quantized
 from cake_jit.reference import fp8
 from cake_jit.reference.activations import Gated
+from cake_jit.reference.arithmetic import sum_pairwise
 
 _GATING = ("activation", "interleaved", "row_weights", "match_eager")
 _EXPERTS = ("counts", "expert_ends", "expert_alignment")
@@ -50,7 +51,7 @@ def gated_act_backward(
     grad = grad_output.detach().float()
     if row_weights_grad is not None:
         terms = (_rounded(gated.result, x, match_eager) * grad).where(live, 0)
-        row_weights_grad.copy_(_sum_pairwise(terms).view(row_weights_grad.shape))
+        row_weights_grad.copy_(sum_pairwise(terms).view(row_weights_grad.shape))
     if row_weights is not None:
         grad = _rounded(grad * _column(row_weights, x), x, match_eager)
     parts = gated.gradients(grad, match_eager and x.dtype != torch.float32)
@@ -151,14 +152,6 @@ def _rounded(values: Tensor, like: Tensor, match_eager: bool) -> Tensor:
 
 def _column(row_weights: Tensor, x: Tensor) -> Tensor:
     return row_weights.detach().float().reshape(*x.shape[:-1], 1)
-
-
-def _sum_pairwise(terms: Tensor) -> Tensor:
-    """Adds neighbours, then neighbouring sums, and so on. A zero sum is +0."""
-    terms = pad(terms, (0, (1 << terms.shape[-1].bit_length()) - terms.shape[-1]))
-    while terms.shape[-1] > 1:
-        terms = terms[..., ::2] + terms[..., 1::2]
-    return terms
 
 
 def _take(keywords: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The gated MLP's forward. Its products may add in any order, so it is matched within a tolerance."""
+"""The gated MLP's forward. Its products may add in any order, so it has a tolerance."""
 
 from torch import Tensor
 from torch.nn.functional import linear

@@ -89,6 +89,7 @@ enum class Fit {
 struct BlockShape {
   int threads;
   int shared_bytes;
+  int teams = 1;  // of that many threads each, along y
 };
 
 #ifdef __CUDACC__

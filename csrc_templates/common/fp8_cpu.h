@@ -8,6 +8,11 @@
 
 namespace cake::fp8 {
 
+// Writes a scale, at any alignment.
+constexpr auto kStore = [](u8* to, auto value, bool wanted = true) {
+  if (wanted) memcpy(to, &value, sizeof value);
+};
+
 template <Format kFormat, Dtype kDtype>
 class CpuEncoder {
  public:

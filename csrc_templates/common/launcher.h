@@ -50,6 +50,8 @@ class CudaDevice {
   }
 
   int handle() const { return handle_; }
+  int multiprocessors() const { return attribute(cuda::kDeviceMultiprocessors); }
+  int max_shared_bytes() const { return attribute(cuda::kDeviceMaxSharedBytes); }
   cuda::Handle current_stream() const { return TVMFFIEnvGetStream(kDLCUDA, index_); }
 
   // Makes the device current for a scope, where the thread has another one or none yet.
@@ -70,6 +72,12 @@ class CudaDevice {
   };
 
  private:
+  int attribute(int which) const {
+    int value;
+    cuda::driver().get_device_attribute(&value, which, handle_);
+    return value;
+  }
+
   int index_, handle_;
   cuda::Handle context_;
 };
@@ -98,10 +106,10 @@ class CudaKernel {
     driver.get_kernel(&kernel_, library, name);
     driver.get_function(&function, kernel_);  // loads it now rather than at the first launch
 
-    int max_threads, static_bytes, max_shared_bytes;
+    const int max_shared_bytes = device_.max_shared_bytes();
+    int max_threads, static_bytes;
     driver.get_function_attribute(&static_bytes, cuda::kFunctionStaticSharedBytes, function);
     driver.get_function_attribute(&max_threads, cuda::kFunctionMaxThreads, function);
-    driver.get_device_attribute(&max_shared_bytes, cuda::kDeviceMaxSharedBytes, device_.handle());
     if (block.threads > max_threads || static_bytes + block.shared_bytes > max_shared_bytes) {
       fail("RouteError",
            "%s needs %d threads and %d bytes of shared memory a block, but this GPU allows it %d "
@@ -122,8 +130,8 @@ class CudaKernel {
     }
     const CudaDevice::Selected selected(device_);
     void* pointers[] = {&args};
-    cuda::driver().launch(kernel_, grid.x, grid.y, grid.z, block.threads, 1, 1, block.shared_bytes,
-                          device_.current_stream(), pointers, nullptr);
+    cuda::driver().launch(kernel_, grid.x, grid.y, grid.z, block.threads, block.teams, 1,
+                          block.shared_bytes, device_.current_stream(), pointers, nullptr);
   }
 
  private:

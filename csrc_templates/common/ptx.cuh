@@ -184,6 +184,10 @@ CAKE_DEVICE Words<4> load_read_only(const Words<4>* address, CachePolicy policy)
   return v;
 }
 
+CAKE_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Zero unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
 // loads then wait for it.
 CAKE_DEVICE u32 load_if(bool live, const u16* address) {

@@ -47,6 +47,17 @@ CAKE_DEVICE Run<kDtype, 2 * N> join(const Run<kDtype, N>& first, const Run<kDtyp
   return both;
 }
 
+// Adds neighbours, then neighbouring sums, and so on.
+template <int N>
+CAKE_DEVICE float sum_pairwise(float (&terms)[N]) {
+#pragma unroll
+  for (int step = 1; step < N; step *= 2) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2 * step) terms[i] += terms[i + step];
+  }
+  return terms[0];
+}
+
 // The largest magnitude so far, or NaN. 16-bit values are compared two at a time, and FP16 as if it
 // were BF16: magnitudes are in the order of their bits, and what is NaN as BF16 is NaN as FP16.
 template <Dtype kDtype, int kArch>
@@ -66,8 +77,16 @@ class Amax {
     for (int lanes = 1; lanes < kLanes; lanes *= 2) add_word(__shfl_xor_sync(~0u, bits_, lanes));
   }
 
-  // `slots` is a word of shared memory for each warp.
-  CAKE_DEVICE void share_in_cta(u32* slots) {
+  // For a number of lanes that is known only at run time.
+  CAKE_DEVICE void share_among_lanes(u32 count) {
+#pragma unroll
+    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
+      if (lanes < count) add_word(__shfl_xor_sync(~0u, bits_, lanes));
+    }
+  }
+
+  // Among threads of one threadIdx.y. `slots` is a word of shared memory for each warp.
+  CAKE_DEVICE void share_in_team(u32* slots) {
     const u32 lane = threadIdx.x % kWarpSize, most = __reduce_max_sync(~0u, bits());
     if (lane == 0) slots[threadIdx.x / kWarpSize] = most;
     __syncthreads();

@@ -41,10 +41,10 @@ struct ByteScales : ScaleCount {
     return data + tile * kTileBytes + (row % 32 * 16 + row % 128 / 32 * 4 + block % 4);
   }
 
-  // `store` takes an address and a u8.
+  // `store` takes an address, a u8, and whether to store it.
   template <class Store>
   CAKE_KERNEL_INLINE void put(u32 row, u32 block, u32 bits, Store store) const {
-    store(at(row, block), u8(bits));
+    store(at(row, block), u8(bits), true);
   }
 
   CAKE_INLINE bool has_padding() const {
@@ -89,11 +89,12 @@ struct WordScales : ScaleCount {
   CAKE_INLINE u32 col_stride() const { return layout == Layout::kLinear ? 1 : stored_rows(); }
   CAKE_INLINE u64 words() const { return u64(stored_rows()) * stored_cols(); }
 
-  // `store` takes an address and a u8 or a u32.
+  // `store` takes an address, a u8 or a u32, and whether to store it.
   template <class Store>
   CAKE_KERNEL_INLINE void put(u32 row, u32 block, u32 bits, Store store) const {
     u8* const word = at(row, packed() ? block / 4 : block);
-    packed() ? store(word + block % 4, u8(bits >> 23)) : store(word, bits);
+    store(word + block % 4, u8(bits >> 23), packed());
+    store(word, bits, !packed());
   }
 
   CAKE_INLINE bool has_padding() const { return packed() && blocks % 4 != 0; }

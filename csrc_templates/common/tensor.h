@@ -20,6 +20,7 @@ constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
 constexpr DLDataType kE8M0{kDLFloat8_e8m0fnu, 8, 1};
 constexpr DLDataType kInt32{kDLInt, 32, 1};
+constexpr DLDataType kInt64{kDLInt, 64, 1};
 constexpr DLDataType kUInt8{kDLUInt, 8, 1};
 
 inline DLDataType dlpack_type(Dtype dtype) {
@@ -133,6 +134,13 @@ class Tensor {
     return *this;
   }
 
+  const Tensor& expect_separate_rows() const {
+    if (expect_rows().row_stride() < width() && !empty()) {
+      refuse("ValueError", "have rows that do not overlap", strides_str());
+    }
+    return *this;
+  }
+
   const Tensor& expect_contiguous() const {
     if (!has_rows_every(width())) refuse("ValueError", "be contiguous", strides_str());
     return *this;
@@ -153,6 +161,11 @@ class Tensor {
 
   void expect_empty(const char* reason) const {
     if (!empty()) refuse("ValueError", std::string("be None or zero-size ") + reason, shape_str());
+  }
+
+  // Whether both are the same rows, once `expect_rows` has passed.
+  bool is(const Tensor& other) const {
+    return data<char>() == other.data<char>() && row_stride() == other.row_stride();
   }
 
   // Compares the ranges from first byte to last, gaps included.
@@ -216,9 +229,10 @@ class OverlapCheck {
   // Inputs may overlap each other, so they are added first.
   void add_input(const Tensor& input) { seen_[count_++].tensor = input; }
 
-  void add_output(const Tensor& output) {
+  // `replaces` names an input that it may overlap.
+  void add_output(const Tensor& output, const char* replaces = "") {
     for (int i = 0; i < count_; ++i) {
-      if (output.overlaps(seen_[i].tensor)) {
+      if (output.overlaps(seen_[i].tensor) && !same(seen_[i].tensor.name(), replaces)) {
         fail("ValueError", "%s must not overlap %s in memory", output.name(),
              seen_[i].tensor.name());
       }

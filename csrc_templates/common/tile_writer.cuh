@@ -10,8 +10,12 @@ namespace cake::fp8 {
 struct StoreIf {
   bool live;
 
-  CAKE_DEVICE void operator()(u8* to, u8 byte) const { ptx::store_if(live, to, byte); }
-  CAKE_DEVICE void operator()(u8* to, u32 word) const { ptx::store_if(live, to, Words<1>{word}); }
+  CAKE_DEVICE void operator()(u8* to, u8 byte, bool wanted) const {
+    ptx::store_if(live && wanted, to, byte);
+  }
+  CAKE_DEVICE void operator()(u8* to, u32 word, bool wanted) const {
+    ptx::store_if(live && wanted, to, Words<1>{word});
+  }
 };
 
 // Blocks run along the kRows x kCols tile's rows, so for the colwise side all coordinates are those

@@ -15,7 +15,7 @@ constexpr bool kStaged = config::colwise || kFormat == Format::kBlock2d;
 constexpr i64 kElementsWorthThreads = 1 << 15;
 static_assert(is_power_of_two(kRows) && kCols % kBlock == 0 && (!kStaged || kRows % kBlock == 0));
 
-constexpr auto kStore = [](u8* to, auto value) { memcpy(to, &value, sizeof value); };
+using fp8::kStore;
 
 Scales row_scales(const Args& args, u32 matrix) {
   return {args.rowwise.scales, args.row_scale_count(kForm), args.layout, matrix};

@@ -108,12 +108,7 @@ class Source {
       if constexpr (kForm.recomputes()) out.part[kOutputs - 1].set_pair(i, recomputed);
       terms[i] = term.low + term.high;
     }
-#pragma unroll
-    for (int step = 1; step < kPairs; step *= 2) {
-#pragma unroll
-      for (int i = 0; i < kPairs; i += 2 * step) terms[i] += terms[i + step];
-    }
-    out.weight_grad = terms[0];
+    out.weight_grad = sum_pairwise(terms);
   }
 
   static CAKE_DEVICE void transpose(FloatPair& first, FloatPair& second) {

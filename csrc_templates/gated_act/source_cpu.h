@@ -33,15 +33,6 @@ struct CurveTable {
 };
 const CurveTable table;
 
-// Adds neighbours, then neighbouring sums, and so on, in place.
-CAKE_INLINE float sum_pairwise(float* terms, u32 count) {
-  for (; count > 1; count = ceil_div(count, 2)) {
-    for (u32 i = 0; i < count / 2; ++i) terms[i] = terms[2 * i] + terms[2 * i + 1];
-    if (count % 2) terms[count / 2] = terms[count - 1];
-  }
-  return count ? terms[0] : 0;
-}
-
 CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Element* __restrict out,
                           int pitch, float* __restrict terms) {
   constexpr int kStep = config::interleaved ? 2 : 1;

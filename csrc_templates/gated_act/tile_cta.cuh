@@ -186,7 +186,7 @@ class TileCta {
       auto amax = Encoder::start();
       for (u32 row = first; row < kRows; row += kThreadsDown)
         amax.add(staged(p).get(row, col_ / 8));
-      amax.share_in_cta(maxima[p]);
+      amax.share_in_team(maxima[p]);
       const Encoder encoder(amax, args_.rule);
       if constexpr (config::rowwise) {
         row_writer(p).write_only_scale(any_live_ ? encoder.scale() : 0);

@@ -9,7 +9,7 @@ from support import BWD_BOTH, FWD_BOTH, as_bytes, needs, normals, over
 
 from cake_jit import reference
 from cake_jit.reference import fp8
-from cake_jit.reference.activations import _fma
+from cake_jit.reference.arithmetic import fma
 
 
 def test_values_and_gradients_agree_with_float64():
@@ -26,7 +26,7 @@ def test_values_and_gradients_agree_with_float64():
 def test_fma_rounds_once():
     # a * b is a tie between two floats, and c is too small for float64 to notice.
     a, c = torch.tensor([1 + 2**-12] * 3), torch.tensor([2**-80, 0, -(2**-80)])
-    assert _fma(a, a, c).tolist() == [1 + 2**-11 + 2**-23, 1 + 2**-11, 1 + 2**-11]
+    assert fma(a, a, c).tolist() == [1 + 2**-11 + 2**-23, 1 + 2**-11, 1 + 2**-11]
 
 
 def test_the_scale_of_every_amax_is_the_smallest_that_fits():

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from cake_jit.activation import Activation
 from cake_jit.formats import AMAX_FLOOR
+from cake_jit.ops.arguments import any_requires_grad
 from cake_jit.ops.gated_act import eager, registered
 from cake_jit.ops.gated_act.autograd import GatedAct
 from cake_jit.ops.gated_act.call import Inputs, Settings
@@ -49,7 +50,7 @@ def gated_act(
     settings = Settings("gated_act", activation, interleaved, match_eager, expert_alignment)
     inputs = (x, up, None, row_weights, counts, expert_ends, None)
     direct = is_direct((x, up, row_weights, counts, expert_ends, out))
-    if torch.is_grad_enabled() and _any_requires_grad(x, up, row_weights, out):
+    if any_requires_grad(x, up, row_weights, out):
         if out is not None:
             raise ValueError("out cannot be used when a tensor requires grad; use torch.no_grad()")
         if direct:
@@ -164,7 +165,7 @@ def silu_and_mul_mxfp8_quantize(
     `gated_input` is BF16 `[..., M, 2K]`, and K is a multiple of 32. The other arguments are those
     of `quantize`.
     """
-    settings = _MXFP8_FORWARD[not rowwise][not colwise]
+    settings = _MXFP8_FORWARD[bool(rowwise), bool(colwise)]
     return _quantize(settings, (gated_input, None, None, None, None, None, None), out)
 
 
@@ -181,12 +182,17 @@ def silu_and_mul_mxfp8_quantize_backward(
     `grad_output` is BF16 `[..., M, K]` and the codes are `[M, 2K]`. The other arguments are those
     of `silu_and_mul_mxfp8_quantize`.
     """
-    settings = _MXFP8_BACKWARD[not rowwise][not colwise]
+    settings = _MXFP8_BACKWARD[bool(rowwise), bool(colwise)]
     return _quantize(settings, (gated_input, None, grad_output, None, None, None, None), out)
 
 
+# Made once, since making them would show in a call's host time.
 _MXFP8_FORWARD, _MXFP8_BACKWARD = (
-    [[Settings(name, rowwise=row, colwise=col) for col in (True, False)] for row in (True, False)]
+    {
+        (row, col): Settings(name, rowwise=row, colwise=col)
+        for row in (False, True)
+        for col in (False, True)
+    }
     for name in ("silu_and_mul_mxfp8_quantize", "silu_and_mul_mxfp8_quantize_backward")
 )
 
@@ -202,10 +208,3 @@ def _quantize(
 def _as_float32(weights: Tensor | None) -> Tensor | None:
     is_16_bit = isinstance(weights, Tensor) and weights.dtype in (torch.bfloat16, torch.float16)
     return weights.float() if weights is not None and is_16_bit else weights
-
-
-def _any_requires_grad(*tensors: object) -> bool:
-    for tensor in tensors:  # noqa: SIM110 (a generator would show in the host time)
-        if tensor is not None and getattr(tensor, "requires_grad", False):
-            return True
-    return False

@@ -12,11 +12,13 @@ from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import (
     FLOATS,
     expect_device,
+    expect_like,
     expect_supported_device,
     expect_tensor,
     refuse_shape,
 )
 from cake_jit.ops.outputs import Outputs
+from cake_jit.ops.scaling import check_given_scale, check_rule, not_offered, rule_arguments
 
 INPUT_NAMES = ("x", "up", "grad_output", "row_weights", "counts", "expert_ends", "scale")
 # In that order, which is the binding's. A named tuple would show in a call's host time.
@@ -117,9 +119,7 @@ class Call:
         return (
             None if self.inputs[5] is None else settings.expert_alignment,
             *adjustments(self.activation),
-            settings.scale_layout,
-            None if settings.amax_floor == AMAX_FLOOR else float(settings.amax_floor),
-            bool(settings.pow2_scales) or None,
+            *rule_arguments(settings.scale_layout, settings.amax_floor, settings.pow2_scales),
         )
 
     def check_out(self, out: object) -> None:
@@ -127,7 +127,7 @@ class Call:
         if out is not None and self.quantizes:
             self.outputs().check(out, x.device)
         elif out is not None:
-            self._expect_like("out", out, self.result_shape())
+            expect_like("out", out, x, self.result_shape())
 
     def check_row_weights_grad(self, buffer: Tensor | None) -> None:
         if buffer is not None:
@@ -148,7 +148,7 @@ class Call:
         if up is not None:
             if self.settings.interleaved:
                 raise ValueError("up must be None when interleaved=True, since x then holds both")
-            self._expect_like("up", up, x.shape)
+            expect_like("up", up, x, x.shape)
         merged = up is None and self.stage != "quantize"
         gates = x.shape[-1] // 2 if merged else x.shape[-1]
         multiple = self._multiple_of_k()
@@ -157,7 +157,7 @@ class Call:
             with_k = f"with K a multiple of {multiple}" if multiple > 1 else "of gate and up"
             raise refuse_shape(name, x, f"{columns} {with_k}")
         if self.stage == "bwd":
-            self._expect_like("grad_output", grad_output, (*x.shape[:-1], gates))
+            expect_like("grad_output", grad_output, x, (*x.shape[:-1], gates))
         if row_weights is not None:
             self._expect_per_row("row_weights", row_weights)
         return gates
@@ -193,37 +193,10 @@ class Call:
         if not (settings.rowwise or settings.colwise):
             raise ValueError("at least one of rowwise and colwise must be true, got neither")
         if settings.colwise and FORMATS[format].block is None:
-            raise _not_offered("colwise=True", format, "mxfp8, fp8_block and fp8_block_2d")
-        if format in ("mxfp8", "fp8_tensor") and settings.amax_floor != AMAX_FLOOR:
-            raise _not_offered("amax_floor", format, "fp8_block, fp8_block_2d and fp8_row")
-        if format == "fp8_tensor" and settings.pow2_scales:
-            raise _not_offered("pow2_scales", format, "every other format")
-        floor = settings.amax_floor
-        if not (isinstance(floor, int | float) and 1e-30 <= floor <= 1e30):
-            raise ValueError(f"amax_floor must be a number from 1e-30 to 1e30, got {floor!r}")
-        if self.layout == "packed" and not settings.pow2_scales:
-            raise ValueError("scale_layout='packed' holds only exponents; pass pow2_scales=True")
-        self._check_scale()
-
-    def _check_scale(self) -> None:
+            raise not_offered("colwise=True", format, "mxfp8, fp8_block and fp8_block_2d")
         x, counts, scale = self.inputs[0], self.inputs[4], self.inputs[6]
-        if self.settings.format != "fp8_tensor":
-            if scale is not None:
-                raise _not_offered("scale", self.settings.format, "fp8_tensor")
-            return
-        if scale is None:
-            raise ValueError("format 'fp8_tensor' needs scale=, a float32 tensor on the device")
-        expect_tensor("scale", scale, torch.float32)
-        expect_device("scale", scale, x.device)
-        if scale.numel() != 1 and (counts is None or scale.numel() != x.shape[0]):
-            raise refuse_shape("scale", scale, "one element, or with counts one for each expert")
-
-    def _expect_like(self, name: str, value: object, shape: tuple[int, ...]) -> None:
-        x = self.inputs[0]
-        tensor = expect_tensor(name, value, x.dtype)
-        expect_device(name, tensor, x.device)
-        if tensor.shape != shape:
-            raise refuse_shape(name, tensor, f"shape {list(shape)}")
+        check_rule(format, self.layout, settings.amax_floor, settings.pow2_scales)
+        check_given_scale(format, scale, x.device, None if counts is None else x.shape[0])
 
     def _expect_per_row(self, name: str, tensor: Tensor) -> None:
         x = self.inputs[0]
@@ -232,7 +205,3 @@ class Call:
         leading = tuple(x.shape[:-1])
         if tensor.shape != ((*leading, 1) if tensor.dim() == x.dim() else leading):
             raise refuse_shape(name, tensor, f"shape {list(leading)} or {[*leading, 1]}")
-
-
-def _not_offered(what: str, format: str, where: str) -> ValueError:
-    return ValueError(f"{what} is not offered with format {format!r}, only with {where}")

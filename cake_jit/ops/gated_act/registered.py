@@ -6,11 +6,9 @@ Each function has a functional op, and an `_out` op that fills buffers.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation
-from cake_jit.formats import E8M0
 from cake_jit.ops import library
 from cake_jit.ops.gated_act import eager
 from cake_jit.ops.gated_act.call import INPUT_NAMES, Call, Inputs, Settings
@@ -175,17 +173,7 @@ def quantize(
     call.check_out(out)
     call.check_row_weights_grad(weights_grad)
     arguments, outputs = op.signature.pack(call), call.outputs()
-    sides = [outputs.rowwise, outputs.colwise]
     if out is None and weights_grad is None:
-        return Quantized(*op.functional(*arguments, *sides))
-
-    # Inductor cannot mutate an E8M0 tensor, so such scales start as bytes if they are made here.
-    given, as_bytes = NO_BUFFERS if out is None else out, outputs.scale_dtype == E8M0
-    empties = new_empties(inputs[0], torch.uint8 if as_bytes else outputs.scale_dtype)
-    buffers = list(outputs.complete(given, *empties))
-    written = [buffers[i] if sides[i % 2] else None for i in range(4)]
-    op.into(*arguments, *written, *([weights_grad] if op.sums_rows else []))
-    for i in (2, 3):
-        if as_bytes and given[i] is None:
-            buffers[i] = buffers[i].view(E8M0)
-    return Quantized(*buffers)
+        return Quantized(*op.functional(*arguments, outputs.rowwise, outputs.colwise))
+    more = [weights_grad] if op.sums_rows else []
+    return outputs.fill(out, inputs[0], lambda buffers: op.into(*arguments, *buffers, *more))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation, as_activation
-from cake_jit.ops.arguments import autocast
+from cake_jit.ops.arguments import any_requires_grad, autocast
 from cake_jit.ops.gated_mlp import autograd, passes
 from cake_jit.ops.gated_mlp.call import Settings, Weights, check, check_precision
 from cake_jit.ops.library import is_direct
@@ -47,7 +47,7 @@ def gated_mlp(
     tensors = autocast(tensors)
     x, weights = tensors[0], Weights(*tensors[1:])
     check(x, weights)
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    training = any_requires_grad(*tensors)
     result: Tensor
     if not is_direct(tensors):
         keep = training and not settings.recompute

@@ -1,4 +1,4 @@
-"""`gated_mlp` for autograd: a function for eager calls, and `torch.ops.cake_jit` ops for the rest."""
+"""`gated_mlp` for autograd: a function for eager calls, and `torch.ops.cake_jit` for the rest."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,12 +1,12 @@
-"""Forward and backward on real tensors: chooses the precision, and goes through tokens in chunks."""
+"""Forward and backward on real tensors: in either precision, and in chunks of tokens."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from cake_jit.ops.arguments import as_matrix, without_autocast
 from cake_jit.ops.gated_mlp import fp8, native
 from cake_jit.ops.gated_mlp.call import Needs, Settings, Weights
 
@@ -26,8 +26,8 @@ def forward(
     x: Tensor, weights: Weights, settings: Settings, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and if `keep` gate and up."""
-    shape, tokens = (*x.shape[:-1], len(weights.down_weight)), _as_matrix(x)
-    with _without_autocast(x):
+    shape, tokens = (*x.shape[:-1], len(weights.down_weight)), as_matrix(x)
+    with without_autocast(x):
         if settings.precision == "fp8" and not (settings.recompute and len(tokens) > CHUNK_TOKENS):
             mlp = fp8.Fp8Mlp(tokens, weights, settings)
             kept = mlp.project()
@@ -35,7 +35,7 @@ def forward(
 
         out = x.new_empty(shape)
         projected = native.new_projected(x, weights, len(tokens)) if keep else None
-        for chunk, rows in _chunks(settings, tokens, _as_matrix(out)):
+        for chunk, rows in _chunks(settings, tokens, as_matrix(out)):
             if settings.precision == "fp8":
                 mlp = fp8.Fp8Mlp(chunk, weights, settings)
                 rows.copy_(mlp.finish(mlp.project()))
@@ -54,8 +54,8 @@ def backward(
 ) -> list[Tensor]:
     """The gradients that are needed, in order. Those of several chunks are added in FP32."""
     totals: dict[str, Tensor] = {}
-    of_x, chunks = [], list(_chunks(settings, _as_matrix(x), _as_matrix(grad).contiguous()))
-    with _without_autocast(x):
+    of_x, chunks = [], list(_chunks(settings, as_matrix(x), as_matrix(grad).contiguous()))
+    with without_autocast(x):
         for chunk, rows in chunks:
             if settings.precision == "fp8":
                 mlp = fp8.Fp8Mlp(chunk, weights, settings)
@@ -78,10 +78,6 @@ def backward(
     return [totals[name].to(x.dtype).contiguous() for name in wanted]
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
 def _chunks(settings: Settings, first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     if not settings.recompute:
         return iter([(first, second)])
@@ -92,12 +88,3 @@ def _own(matrix: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Reshapes a new tensor into one that autograd does not take for a view."""
     result: Tensor = torch.ops.aten._unsafe_view.default(matrix.contiguous(), shape)
     return result
-
-
-def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
-    kind = "cuda" if x.is_cuda else "cpu"
-    return (
-        torch.autocast(kind, enabled=False)
-        if torch.is_autocast_enabled(kind)
-        else contextlib.nullcontext()
-    )

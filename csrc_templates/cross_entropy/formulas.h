@@ -1,0 +1,127 @@
+// The loss and its gradient, for both devices. `Math` has exp, log and tanh.
+#pragma once
+
+#include "config.h"
+#include "cross_entropy/problem.h"
+
+namespace cake::cross_entropy {
+
+constexpr Stage kStage = stage_named(config::stage);
+constexpr Dtype kDtype = dtype_named(config::dtype);
+using Element = Bits<kDtype>;
+
+constexpr float kLowest = -3.40282347e38f;
+
+CAKE_KERNEL_INLINE float not_a_number() { return float_from(0x7FC00000); }
+
+CAKE_KERNEL_INLINE Element* row_of(void* rows, i64 stride, u32 row) {
+  return static_cast<Element*>(rows) + row * stride;
+}
+
+// The target's column in this shard, or one that no row has.
+CAKE_KERNEL_INLINE u32 target_col(const Args& args, u32 row) {
+  const u64 col = u64(args.target[row]) - args.vocab_start;
+  return col < args.cols ? col : 1u << 31;
+}
+
+CAKE_KERNEL_INLINE float upstream_of(const Args& args, u32 row) {
+  return args.upstream ? args.upstream[row * args.upstream_stride] : 1;
+}
+
+// From a logit to z.
+template <class Math>
+class Transform {
+ public:
+  struct Point {
+    float z, slope;  // the latter without logit_scale
+  };
+
+  CAKE_KERNEL_INLINE explicit Transform(const Args& args)
+      : scale_(config::capped ? args.logit_scale / args.softcap : args.logit_scale),
+        cap_(args.softcap) {}
+
+  CAKE_KERNEL_INLINE Point operator()(float logit) const {
+    if (!config::capped) return {logit * scale_, 1};
+    const float t = Math::tanh(logit * scale_);
+    return {cap_ * t, fused_multiply_add(-t, t, 1.0f)};
+  }
+
+ private:
+  float scale_, cap_;
+};
+
+template <class Math>
+CAKE_KERNEL_INLINE Stats merge(Stats a, Stats b) {
+  const float max = greater(a.max, b.max);
+  return {max, a.exp_sum * Math::exp(a.max - max) + b.exp_sum * Math::exp(b.max - max),
+          a.of_target + b.of_target, a.sum + b.sum};
+}
+
+// The gradient of one row that is not ignored.
+template <class Math>
+class Gradient {
+ public:
+  CAKE_KERNEL_INLINE Gradient(const Args& args, u32 row, Softmax softmax, Totals totals)
+      : transform_(args), max_(softmax.max) {
+    const float factor = upstream_of(args, row) / totals.divisor * args.logit_scale;
+    const float log_sum = softmax.max + Math::log(softmax.exp_sum);
+    of_exp_ = factor * (1 + 2 * args.z_loss * log_sum) / softmax.exp_sum;
+    of_others_ = factor * -args.label_smoothing / totals.vocabulary;
+    of_target_ = of_others_ - factor * (1 - args.label_smoothing);
+  }
+
+  CAKE_KERNEL_INLINE float operator()(float logit, bool is_target = false) const {
+    const auto [z, slope] = transform_(logit);
+    return fused_multiply_add(Math::exp(z - max_), of_exp_, is_target ? of_target_ : of_others_) *
+           slope;
+  }
+
+ private:
+  Transform<Math> transform_;
+  float max_, of_exp_, of_others_, of_target_;
+};
+
+// For `fused`, which has the whole row.
+template <class Math>
+CAKE_KERNEL_INLINE Gradient<Math> gradient_from(const Args& args, u32 row, Stats stats) {
+  const float exp_sum = target_col(args, row) < args.cols ? stats.exp_sum : not_a_number();
+  return {
+      args, row, {stats.max, exp_sum}, {args.totals ? args.totals->divisor : 1, float(args.cols)}};
+}
+
+// The whole vocabulary, or 0 if the shards do not follow one another, which leaves no target in it.
+CAKE_KERNEL_INLINE i64 vocabulary_of(const Args& args) {
+  i64 end = args.shards ? 0 : args.cols;
+  for (u32 i = 0; i < args.shards; ++i) {
+    if (args.shard(i).start != end) return 0;
+    end += args.shard(i).width;
+  }
+  return end;
+}
+
+// Writes what backward needs of a row, and returns its loss.
+template <class Math>
+CAKE_KERNEL_INLINE float finish_row(const Args& args, u32 row, i64 target, i64 vocabulary) {
+  Stats stats = args.stats[row];
+  for (u32 i = 1; i < args.shards; ++i)
+    stats = merge<Math>(stats, args.stats[i * (args.rows + 1ull) + row]);
+  if (u64(target) >= u64(vocabulary)) stats.exp_sum = not_a_number();
+  args.softmax[row] = {stats.max, stats.exp_sum};
+
+  // A term with no weight is left out, since a masked logit makes it infinite.
+  const float log_sum = Math::log(stats.exp_sum), smoothing = args.label_smoothing;
+  float loss = (1 - smoothing) * (stats.max - stats.of_target + log_sum);
+  if (smoothing > 0) loss += smoothing * (stats.max - stats.sum / float(vocabulary) + log_sum);
+  if (args.z_loss > 0) loss += args.z_loss * (stats.max + log_sum) * (stats.max + log_sum);
+  if (target == args.ignore_index) loss = 0;
+  if (args.reduction == Reduction::kNone) args.loss[row] = loss;
+  return loss;
+}
+
+CAKE_KERNEL_INLINE void finish_all(const Args& args, double loss, u32 counted, i64 vocabulary) {
+  const float divisor = args.reduction == Reduction::kMean ? counted : 1;
+  *args.totals = {divisor, float(vocabulary)};
+  if (args.stats && args.reduction != Reduction::kNone) *args.loss = float(loss) / divisor;
+}
+
+}  // namespace cake::cross_entropy

@@ -1,0 +1,224 @@
+// Cross-entropy and its gradient. No value is widened in memory, and an ignored row is not read.
+#include "cross_entropy/row.cuh"
+
+namespace cake::cross_entropy {
+
+// One thread's running statistics, and then the CTA's.
+class Tally {
+ public:
+  CAKE_DEVICE explicit Tally(const Args& args) : transform_(args) {}
+
+  CAKE_DEVICE void add(Values values) {
+    float z[kRunCols], max = stats_.max;
+#pragma unroll
+    for (int i = 0; i < kRunCols; ++i) {
+      z[i] = transform_(i % 2 ? values.pair(i / 2).high : values.pair(i / 2).low).z;
+      max = fmaxf(max, z[i]);
+    }
+    float exps[kRunCols];
+#pragma unroll
+    for (int i = 0; i < kRunCols; ++i) exps[i] = Math::exp(z[i] - max);
+    stats_.exp_sum =
+        fused_multiply_add(stats_.exp_sum, Math::exp(stats_.max - max), sum_pairwise(exps));
+    stats_.sum += sum_pairwise(z);
+    stats_.max = max;
+  }
+
+  // The values in no run, and the target's.
+  CAKE_DEVICE void add_the_rest(const Row& row, u32 target, u32 cols) {
+    row.for_each_end([&](u32 col) {
+      const float z = transform_(row.logit(col)).z, max = fmaxf(z, kLowest);
+      stats_ = merge<Math>(stats_, {max, Math::exp(z - max), 0, z});
+    });
+    if (threadIdx.x == kThreads - 1 && target < cols)
+      stats_.of_target = transform_(row.logit(target)).z;
+  }
+
+  CAKE_DEVICE Stats total() const {
+    __shared__ Stats of_warps[kThreads / kWarpSize];
+    const u32 lane = threadIdx.x % kWarpSize;
+    if (const Stats of_warp = merge_lanes(stats_); lane == 0)
+      of_warps[threadIdx.x / kWarpSize] = of_warp;
+    __syncthreads();
+    return merge_lanes(lane < kThreads / kWarpSize ? of_warps[lane] : Stats{kLowest});
+  }
+
+ private:
+  static CAKE_DEVICE Stats merge_lanes(Stats mine) {
+    Stats all = mine;
+#pragma unroll
+    for (int i = 1; i < kWarpSize; i *= 2)
+      all.max = fmaxf(all.max, __shfl_xor_sync(~0u, all.max, i));
+    all.exp_sum *= Math::exp(mine.max - all.max);
+#pragma unroll
+    for (int i = 1; i < kWarpSize; i *= 2) {
+      all.exp_sum += __shfl_xor_sync(~0u, all.exp_sum, i);
+      all.of_target += __shfl_xor_sync(~0u, all.of_target, i);
+      all.sum += __shfl_xor_sync(~0u, all.sum, i);
+    }
+    return all;
+  }
+
+  const Transform<Math> transform_;
+  Stats stats_{kLowest};
+};
+
+class GradientWriter {
+ public:
+  CAKE_DEVICE GradientWriter(const Row& row, Gradient<Math> gradient, u32 target)
+      : row_(row), gradient_(gradient), target_(target) {}
+
+  CAKE_DEVICE void operator()(u32 run, Values values) const {
+    const u32 place = target_ - row_.first_col(run);
+    row_.write_run(run, place < kRunCols ? of<true>(values, place) : of<false>(values, place));
+  }
+
+  CAKE_DEVICE void write_ends() const {
+    row_.for_each_end(
+        [&](u32 col) { row_.write(col, gradient_(row_.logit(col), col == target_)); });
+  }
+
+ private:
+  template <bool kHasTarget>
+  CAKE_DEVICE Values of(Values values, u32 place) const {
+#pragma unroll
+    for (int i = 0; i < kRunCols / 2; ++i) {
+      const FloatPair logits = values.pair(i);
+      values.set_pair(i, {gradient_(logits.low, kHasTarget && place == 2 * i),
+                          gradient_(logits.high, kHasTarget && place == 2 * i + 1)});
+    }
+    return values;
+  }
+
+  const Row& row_;
+  const Gradient<Math> gradient_;
+  const u32 target_;
+};
+
+CAKE_DEVICE void write_zeros(const Row& row, u32 first, u32 end) {
+  if (first == 0) row.for_each_end([&](u32 col) { row.write(col, 0); });
+  for (u32 run = first + threadIdx.x; run < end; run += kThreads) row.write_run(run, {});
+}
+
+// A CTA for each row.
+CAKE_DEVICE void stats(const Args& args) {
+  const u32 index = blockIdx.x;
+  const Row row(args, index);
+  Tally tally(args);
+  if (!args.is_ignored(index)) {
+    for (u32 first = 0; first < row.runs(); first += kBatch) {
+      row.load(first).for_each([&](u32, Values values) { tally.add(values); });
+    }
+    tally.add_the_rest(row, target_col(args, index), args.cols);
+  }
+  if (const Stats total = tally.total(); threadIdx.x == 0) {
+    args.stats[index] = total;
+    if (args.shards && index == 0) args.shard(0) = {args.vocab_start, args.cols};
+  }
+}
+
+// A CTA for each batch of each row, from the last, which `stats` left in the L2.
+CAKE_DEVICE void grad(const Args& args) {
+  const u32 batches = greater(ceil_div(args.cols / kRunCols, kBatch), 1u),
+            cta = gridDim.x - 1 - blockIdx.x;
+  const u32 index = cta / batches, first = cta % batches * kBatch;
+  const Row row(args, index);
+  if (args.is_ignored(index)) return write_zeros(row, first, lesser(first + kBatch, row.runs()));
+  const Row::Batch batch = row.load(first);
+  const GradientWriter writer(row, {args, index, args.softmax[index], *args.totals},
+                              target_col(args, index));
+  batch.for_each(writer);
+  if (first == 0) writer.write_ends();
+}
+
+// A CTA for each row, whose start waits in shared memory. A thread takes back what it put there.
+CAKE_DEVICE void fused(const Args& args) {
+  extern __shared__ Values kept[];
+  const u32 index = blockIdx.x, target = target_col(args, index);
+  const Row row(args, index);
+  if (args.is_ignored(index)) {
+    if (threadIdx.x == 0) args.stats[index] = {kLowest};
+    return write_zeros(row, 0, row.runs());
+  }
+  const u32 kept_runs = lesser(args.kept_runs, row.runs());
+  Tally tally(args);
+  for (u32 first = 0; first < row.runs(); first += kBatch) {
+    const auto add_and_keep = [&](u32 run, Values values) {
+      tally.add(values);
+      if (run < kept_runs) kept[run] = values;
+    };
+    row.load(first, ptx::evict_first_if(lesser(first + kBatch, row.runs()) <= kept_runs))
+        .for_each(add_and_keep);
+  }
+  tally.add_the_rest(row, target, args.cols);
+  const Stats total = tally.total();
+  if (threadIdx.x == 0) args.stats[index] = total;
+
+  const GradientWriter writer(row, gradient_from<Math>(args, index, total), target);
+  for (u32 first = kept_runs; first < row.runs(); first += kBatch) row.load(first).for_each(writer);
+#pragma unroll 2
+  for (u32 run = threadIdx.x; run < kept_runs; run += kThreads) writer(run, kept[run]);
+  writer.write_ends();
+}
+
+// A few CTAs share the rows, so that there is little to start when there is nothing to do.
+CAKE_DEVICE void rescale(const Args& args) {
+  if (args.upstream_stride == 0 && *args.upstream == 1) return;
+  for (u32 index = blockIdx.x; index < args.rows; index += gridDim.x) {
+    const float factor = upstream_of(args, index);
+    if (factor == 1 || args.is_ignored(index)) continue;
+    const Row row(args, index);
+    for (u32 first = 0; first < row.runs(); first += kBatch) {
+      row.load(first).for_each([&](u32 run, Values values) {
+#pragma unroll
+        for (int i = 0; i < kRunCols / 2; ++i) values.set_pair(i, values.pair(i) * factor);
+        row.write_run(run, values);
+      });
+    }
+    row.for_each_end([&](u32 col) { row.write(col, row.logit(col) * factor); });
+  }
+}
+
+// One CTA, so that the sum has one order. With no statistics it only counts the targets.
+CAKE_DEVICE void finish(const Args& args) {
+  __shared__ double losses[kWarpSize];
+  __shared__ u32 counts[kWarpSize];
+  const i64 vocabulary = vocabulary_of(args);
+  double loss = 0;
+  u32 counted = 0;
+#pragma unroll 4
+  for (u32 row = threadIdx.x; row < args.rows; row += kFinishThreads) {
+    const i64 target = __ldg(args.target + row);
+    counted += target != args.ignore_index;
+    if (args.stats) loss += finish_row<Math>(args, row, target, vocabulary);
+  }
+  const auto sum_lanes = [&] {
+#pragma unroll
+    for (int i = 1; i < kWarpSize; i *= 2) loss += __shfl_xor_sync(~0u, loss, i);
+    counted = __reduce_add_sync(~0u, counted);
+  };
+  sum_lanes();
+  if (threadIdx.x % kWarpSize == 0)
+    losses[threadIdx.x / kWarpSize] = loss, counts[threadIdx.x / kWarpSize] = counted;
+  __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+  loss = losses[threadIdx.x], counted = counts[threadIdx.x];
+  sum_lanes();
+  if (threadIdx.x == 0) finish_all(args, loss, counted, vocabulary);
+}
+
+constexpr int kLaunched = kStage == Stage::kFinish ? kFinishThreads : kThreads;
+constexpr int kResident = greater(config::resident_threads / kLaunched, 1);
+
+extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
+    cross_entropy_kernel(const Args args) {
+  if constexpr (kStage == Stage::kStats) stats(args);
+  if constexpr (kStage == Stage::kFinish) finish(args);
+  if constexpr (kStage == Stage::kGrad) grad(args);
+  if constexpr (kStage == Stage::kFused) fused(args);
+  if constexpr (kStage == Stage::kRescale) rescale(args);
+}
+
+}  // namespace cake::cross_entropy
+
+template __global__ void cake::declare_block<cake::cross_entropy::kLaunched, 0>();

@@ -1,0 +1,106 @@
+// Cross-entropy on the CPU, with one row a task. The inner loops are written for the vectorizer.
+#include <math.h>
+#include <string.h>
+
+#include "common/cpu_math.h"
+#include "common/cpu_parallel.h"
+#include "cross_entropy/formulas.h"
+
+namespace cake::cross_entropy {
+namespace {
+
+constexpr u32 kBlockCols = 1024;  // sums are made in blocks, and then added
+constexpr i64 kElementsWorthThreads = 1 << 15;
+
+struct Math {
+  static CAKE_INLINE float exp(float x) { return CpuMath<kDtype>::exp2(x * 1.44269504f); }
+  static CAKE_INLINE float log(float x) { return logf(x); }
+
+  // Near zero the quotient would cancel, and the series is quick.
+  static CAKE_INLINE float tanh(float x) {
+    const float square = x * x;
+    const float series =
+        1 + square * (-1.0f / 3 +
+                      square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+    return square < 0.0625f ? x * series : 1 - 2 / (1 + exp(2 * x));
+  }
+};
+
+Stats stats_of(const Args& args, u32 row) {
+  Stats stats{kLowest};
+  if (args.is_ignored(row)) return stats;
+  const Element* const logits = row_of(args.logits, args.logits_stride, row);
+  const Transform<Math> transform(args);
+  for (u32 first = 0; first < args.cols; first += kBlockCols) {
+    const int count = lesser(kBlockCols, args.cols - first);
+    float z[kBlockCols], exps[kBlockCols], max = stats.max;
+    for (int i = 0; i < count; ++i) z[i] = transform(widen<kDtype>(logits[first + i])).z;
+#pragma omp simd reduction(max : max)
+    for (int i = 0; i < count; ++i) max = greater(max, z[i]);
+    for (int i = 0; i < count; ++i) exps[i] = Math::exp(z[i] - max);
+    stats = merge<Math>(stats, {max, sum_pairwise(exps, count), 0, sum_pairwise(z, count)});
+  }
+  if (const u32 col = target_col(args, row); col < args.cols) {
+    stats.of_target = transform(widen<kDtype>(logits[col])).z;
+  }
+  return stats;
+}
+
+// The gradient may replace the logits.
+template <class Function>
+void map_row(const Args& args, u32 row, Function of_logit) {
+  const Element* const from = row_of(args.logits, args.logits_stride, row);
+  Element* const to = row_of(args.grad, args.grad_stride, row);
+#pragma omp simd
+  for (size_t i = 0; i < args.cols; ++i) to[i] = narrow<kDtype>(of_logit(widen<kDtype>(from[i])));
+}
+
+void write_gradient(const Args& args, u32 row, const Gradient<Math> gradient) {
+  Element* const to = row_of(args.grad, args.grad_stride, row);
+  if (args.is_ignored(row)) {
+    memset(to, 0, args.cols * sizeof(Element));
+    return;
+  }
+  const u32 target = target_col(args, row);
+  const float logit =
+      target < args.cols ? widen<kDtype>(row_of(args.logits, args.logits_stride, row)[target]) : 0;
+  map_row(args, row, [=](float each) { return gradient(each); });
+  if (target < args.cols) to[target] = narrow<kDtype>(gradient(logit, true));
+}
+
+void run_row(const Args& args, u32 row) {
+  if constexpr (kStage == Stage::kGrad) {
+    write_gradient(args, row, {args, row, args.softmax[row], *args.totals});
+  } else if constexpr (kStage == Stage::kRescale) {
+    const float factor = upstream_of(args, row);
+    if (factor != 1 && !args.is_ignored(row))
+      map_row(args, row, [=](float each) { return each * factor; });
+  } else {
+    const Stats stats = args.stats[row] = stats_of(args, row);
+    if (kStage == Stage::kFused) write_gradient(args, row, gradient_from<Math>(args, row, stats));
+  }
+}
+
+void finish(const Args& args) {
+  const IeeeArithmetic ieee;
+  const i64 vocabulary = vocabulary_of(args);
+  double loss = 0;
+  u32 counted = 0;
+  for (u32 row = 0; row < args.rows; ++row) {
+    counted += !args.is_ignored(row);
+    if (args.stats) loss += finish_row<Math>(args, row, args.target[row], vocabulary);
+  }
+  finish_all(args, loss, counted, vocabulary);
+}
+
+}  // namespace
+
+extern "C" __attribute__((visibility("default"))) void cross_entropy_kernel(const Args& args,
+                                                                            bool may_use_threads) {
+  if (kStage == Stage::kFinish) return finish(args);
+  if (args.shards) args.shard(0) = {args.vocab_start, args.cols};
+  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kElementsWorthThreads;
+  parallel_for(args.rows, use_threads, [&](i64 row) { run_row(args, row); });
+}
+
+}  // namespace cake::cross_entropy

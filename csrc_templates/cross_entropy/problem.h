@@ -1,0 +1,73 @@
+// What the kernels and the binding agree on, and the arithmetic that both devices share.
+#pragma once
+
+#include "common/base.h"
+#include "common/elements.h"
+
+namespace cake::cross_entropy {
+
+enum class Stage { kStats, kFinish, kGrad, kFused, kRescale };
+
+CAKE_INLINE constexpr Stage stage_named(const char* name) {
+  return same(name, "stats")    ? Stage::kStats
+         : same(name, "finish") ? Stage::kFinish
+         : same(name, "grad")   ? Stage::kGrad
+         : same(name, "fused")  ? Stage::kFused
+                                : Stage::kRescale;
+}
+
+enum class Reduction { kNone, kMean, kSum };
+
+// Of a row's part in one shard. z is a logit after its scale and cap.
+struct alignas(16) Stats {
+  float max;        // of z, and finite even if every z is -infinity
+  float exp_sum;    // of exp(z - max)
+  float of_target;  // its z, or 0 if another shard has it
+  float sum;        // of z
+};
+
+// Follows a shard's rows of Stats when they are gathered.
+struct alignas(16) Shard {
+  i64 start, width;
+};
+
+// What the gradient needs of a whole row. A target out of range makes exp_sum NaN.
+struct alignas(8) Softmax {
+  float max, exp_sum;
+};
+
+struct Totals {
+  float divisor;  // of the loss
+  float vocabulary;
+};
+
+struct Args {
+  u32 rows, cols;
+  void* logits;
+  i64 logits_stride;
+  const i64* target;
+  i64 ignore_index, vocab_start;
+  float logit_scale, softcap, label_smoothing, z_loss;
+
+  Stats* stats;
+  u32 shards;  // 0 where there is one, with no Shard after it
+  Reduction reduction;
+  Softmax* softmax;
+  Totals* totals;  // for `fused` it may be null: then the divisor is 1
+  float* loss;
+
+  const float* upstream;  // null for 1
+  u32 upstream_stride;    // 0 or 1
+  u32 kept_runs;          // for `fused` on a GPU
+  void* grad;
+  i64 grad_stride;
+
+  CAKE_INLINE bool is_ignored(u32 row) const { return target[row] == ignore_index; }
+  CAKE_INLINE Shard& shard(u32 i) const {
+    return reinterpret_cast<Shard&>(stats[i * (rows + 1ull) + rows]);
+  }
+};
+
+constexpr int kRunBytes = 16, kFinishThreads = 1024;
+
+}  // namespace cake::cross_entropy

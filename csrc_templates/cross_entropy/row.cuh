@@ -1,0 +1,100 @@
+// How a CTA goes along a row: in aligned runs of 16 bytes, and the few values at either end singly.
+#pragma once
+
+#include "common/global_memory.cuh"
+#include "cross_entropy/formulas.h"
+
+namespace cake::cross_entropy {
+
+constexpr int kThreads = config::threads, kLoads = config::loads, kBatch = kThreads * kLoads;
+constexpr int kRunCols = kRunBytes / sizeof(Element);
+using Values = Run<kDtype, kRunCols>;
+
+struct Math {
+  static CAKE_DEVICE float exp(float x) { return ptx::exp2_approx(x * 1.44269504f); }
+  static CAKE_DEVICE float log(float x) { return logf(x); }
+
+  // The short way errs by 2e-7, which is far below the rounding of a 16-bit logit.
+  static CAKE_DEVICE float tanh(float x) {
+    if (kDtype == Dtype::kFp32) return tanhf(x);
+    return fused_multiply_add(ptx::reciprocal_approx(1 + ptx::exp2_approx(x * 2.88539008f)), -2.0f,
+                              1.0f);
+  }
+};
+
+CAKE_DEVICE float widen(Element bits) { return Run<kDtype, 2>{{{bits}}}.pair(0).low; }
+
+CAKE_DEVICE Element narrow(float x) {
+  Run<kDtype, 2> run;
+  run.set_pair(0, x);
+  return run.word[0];
+}
+
+class Row {
+ public:
+  CAKE_DEVICE Row(const Args& args, u32 index)
+      : from_(row_of(args.logits, args.logits_stride, index)),
+        to_(row_of(args.grad, args.grad_stride, index)),
+        head_(lesser<u32>(-u64(from_) % kRunBytes / sizeof(Element), args.cols)),
+        runs_((args.cols - head_) / kRunCols),
+        ends_(args.cols - runs_ * kRunCols) {}
+
+  CAKE_DEVICE u32 runs() const { return runs_; }
+  CAKE_DEVICE u32 first_col(u32 run) const { return head_ + run * kRunCols; }
+  CAKE_DEVICE float logit(u32 col) const { return widen(from_[col]); }
+
+  // Calls `body(col)` in one thread for each value that is in no run.
+  template <class Body>
+  CAKE_DEVICE void for_each_end(Body body) const {
+    if (threadIdx.x < ends_)
+      body(threadIdx.x < head_ ? threadIdx.x : threadIdx.x + runs_ * kRunCols);
+  }
+
+  // This thread's runs of those from `first` up to `end`.
+  struct Batch {
+    u32 first, end;
+    Values values[kLoads];
+
+    // Calls `body(run, values)` for each.
+    template <class Body>
+    CAKE_DEVICE void for_each(Body body) const {
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        if (const u32 run = first + i * kThreads + threadIdx.x; run < end) body(run, values[i]);
+      }
+    }
+  };
+
+  // Threads past the end read the last run again.
+  template <class... Policy>
+  CAKE_DEVICE Batch load(u32 first, Policy... policy) const {
+    Batch batch{first, runs_};
+#pragma unroll
+    for (int i = 0; i < kLoads && first < runs_; ++i) {
+      const Element* const from =
+          from_ + first_col(lesser(first + i * kThreads + threadIdx.x, runs_ - 1));
+      batch.values[i] =
+          GlobalMemory<Fit::kAligned>::load<kDtype, kRunCols>(from, kRunCols, policy...);
+    }
+    return batch;
+  }
+
+  CAKE_DEVICE void write(u32 col, float value) const { to_[col] = narrow(value); }
+
+  // The gradient's row may be aligned otherwise than the logits'.
+  CAKE_DEVICE void write_run(u32 run, Values values) const {
+    u8* const to = reinterpret_cast<u8*>(to_ + first_col(run));
+    if (u64(to_ + head_) % kRunBytes == 0) {
+      GlobalMemory<Fit::kAligned>::store(to, values, kRunBytes);
+    } else {
+      SpreadMemory<1>::store(to, values, kRunBytes);
+    }
+  }
+
+ private:
+  const Element* const from_;
+  Element* const to_;
+  const u32 head_, runs_, ends_;
+};
+
+}  // namespace cake::cross_entropy

@@ -1,0 +1,163 @@
+// Backward. Each team stays for its share of the rows, and keeps its part of the weight's gradient
+// in registers. A second kernel adds the parts in a fixed order.
+#pragma once
+
+#include "rms_norm/team.cuh"
+
+namespace cake::rms_norm {
+
+template <Fit kFit>
+class Backward {
+ public:
+  CAKE_DEVICE explicit Backward(const Args& args) : args_(args) {}
+
+  CAKE_DEVICE void run() {
+    for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_part(step, {});
+    u32 parity = 0;
+#pragma unroll 1
+    for (u32 first = blockIdx.x * blockDim.y; first < args_.rows; first += teams_, parity ^= 1) {
+      run_row({args_, first + threadIdx.y}, parity);
+    }
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) {
+      if (partials_) store_part(step, parts_[step]);
+    }
+  }
+
+ private:
+  struct Inputs {
+    Chunk x, grad;
+  };
+  using Part = Run<Dtype::kFp32, kChunkCols>;
+  struct alignas(8) Sums {
+    float squares, products;  // of x, and of x and the gradient behind the weight
+  };
+
+  CAKE_DEVICE void run_row(const Row<kFit> row, u32 parity) {
+    Inputs held[kHeld];
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) held[step] = load(row, step);
+    prefetch({args_, row.index() + config::rows_ahead * teams_});
+
+    Sums sums{};
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) add(row, step, held[step], sums);
+#pragma unroll 1
+    for (u32 step = kHeld; row.has(step); ++step) add(row, step, load(row, step), sums);
+    sums = sum_team(sums, parity);
+
+    const float inverse = inverse_rms(args_, sums.squares);
+    const float share = sums.products * inverse * inverse / float(args_.cols);
+    if (row.index() >= args_.rows) return;
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step)
+      finish(row, step, held[step], inverse, share, parts_[step]);
+#pragma unroll 1
+    for (u32 step = kHeld; row.has(step); ++step) {
+      Part part = partials_ ? load_part(step) : Part{};
+      finish(row, step, load(row, step), inverse, share, part);
+      if (partials_) store_part(step, part);
+    }
+  }
+
+  CAKE_DEVICE Inputs load(const Row<kFit>& row, u32 step) const {
+    return {row.load(args_.x, step), row.load(args_.grad, step)};
+  }
+
+  CAKE_DEVICE void prefetch(const Row<kFit>& row) const {
+#pragma unroll
+    for (int step = 0; config::rows_ahead && step < kHeld; ++step) {
+      row.prefetch(args_.x, step);
+      row.prefetch(args_.grad, step);
+      if (config::adds) row.prefetch(args_.residual, step);
+    }
+  }
+
+  CAKE_DEVICE void add(const Row<kFit>& row, u32 step, const Inputs& in, Sums& sums) const {
+    const auto weight = row.load_weight(step);
+    FloatPair squares, products;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const FloatPair x = in.x.pair(i);
+      squares = fused_multiply_add(x, x, squares);
+      products =
+          fused_multiply_add(x, Step::weighted(args_, in.grad.pair(i), weight.pair(i)), products);
+    }
+    sums.squares += squares.low + squares.high;
+    sums.products += products.low + products.high;
+  }
+
+  // Rows take turns with two sets of slots, so that one barrier a row is enough.
+  static CAKE_DEVICE Sums sum_team(Sums sums, u32 parity) {
+    __shared__ Sums of_warps[2][kWarpSize];
+    sums = {sum_lanes(sums.squares), sum_lanes(sums.products)};
+    if (blockDim.x <= kWarpSize) return sums;
+    const u32 warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    Sums* const slots = of_warps[parity] + threadIdx.y * warps;
+    if (lane == 0) slots[threadIdx.x / kWarpSize] = sums;
+    __syncthreads();
+    sums = lane < warps ? slots[lane] : Sums{};
+    return {sum_lanes(sums.squares), sum_lanes(sums.products)};
+  }
+
+  CAKE_DEVICE void finish(const Row<kFit>& row, u32 step, const Inputs& in, float inverse,
+                          float share, Part& part) const {
+    const auto weight = row.load_weight(step);
+    const Chunk of_sum = config::adds ? row.load(args_.residual, step) : Chunk{};
+    Chunk result;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const FloatPair x = in.x.pair(i), grad = in.grad.pair(i);
+      const FloatPair across =
+          fused_multiply_add(x, -share, Step::weighted(args_, grad, weight.pair(i)));
+      result.set_pair(i, fused_multiply_add(across, inverse, of_sum.pair(i)));
+      if (kHasWeight)
+        part.set_pair(i, fused_multiply_add(grad, Step::normalized(x, inverse), part.pair(i)));
+    }
+    row.template store<Element>(args_.out, step, result);
+  }
+
+  // Only what a very wide row does not hold in registers is read back, and by the same thread.
+  CAKE_DEVICE Part load_part(u32 step) const {
+    Part part{};
+#pragma unroll
+    for (int i = 0; i < kChunkCols; ++i) {
+      if (i < own_.room(step)) part.word[i] = bits_of(partials_[own_.col(step) + i]);
+    }
+    return part;
+  }
+
+  CAKE_DEVICE void store_part(u32 step, Part part) const {
+    own_.template store<float>({partials_, 0}, step, part);
+  }
+
+  const Args& args_;
+  const u32 teams_ = gridDim.x * blockDim.y;
+  const Row<kFit> own_{args_, 0};  // for the columns of its parts
+  float* const partials_ =
+      kHasWeight && args_.workspace
+          ? args_.workspace + u64(blockIdx.x * blockDim.y + threadIdx.y) * args_.cols
+          : nullptr;
+  Part parts_[kHeld]{};
+};
+
+CAKE_DEVICE void finish_weight_grad(const Args& args) {
+  __shared__ float sums[kWarpSize][kWarpSize + 1];
+  const u32 left = blockIdx.x * kWarpSize;
+  float sum = 0;
+  if (left + threadIdx.x < args.cols) {
+#pragma unroll 8
+    for (u32 row = threadIdx.y; row < args.partials; row += kWarpSize) {
+      sum += args.workspace[u64(row) * args.cols + left + threadIdx.x];
+    }
+  }
+  sums[threadIdx.y][threadIdx.x] = sum;
+  __syncthreads();
+  Run<kWeightDtype, 2> total;
+  total.set_pair(0, sum_lanes(sums[threadIdx.x][threadIdx.y]));
+  if (threadIdx.x == 0 && left + threadIdx.y < args.cols) {
+    static_cast<WeightElement*>(args.weight_grad)[left + threadIdx.y] = total.word[0];
+  }
+}
+
+}  // namespace cake::rms_norm

@@ -1,0 +1,207 @@
+// The binding of every form.
+//   forward:  (x, residual, weight, scale, eps, weight_offset, scale_layout, amax_floor,
+//   pow2_scales,
+//              out, scales, sum)
+//   backward: (x, sum_grad, weight, grad_output, eps, weight_offset, workspace, x_grad,
+//   weight_grad)
+// One that a form has no use for is None, or zero-size if it is an output. In forward, `out` may be
+// x and `sum` may be the residual.
+#include <optional>
+
+#include "common/launcher.h"
+#include "common/scale_checks.h"
+#include "common/tensor.h"
+#include "rms_norm/problem.h"
+
+namespace cake::rms_norm {
+namespace {
+
+using tvm::ffi::PackedArgs;
+
+struct Form {
+  bool backward, adds, has_weight;
+  Format format;
+  Dtype dtype, weight_dtype;
+
+  u32 chunk_cols() const { return rms_norm::chunk_cols(format, adds, dtype); }
+};
+
+// Checks one call's arguments, in order, and collects the kernel's from them.
+class Call {
+ public:
+  Call(Form form, DLDevice device, PackedArgs values)
+      : form_(form), device_(device), values_(counted(form, values)), x_("x", values[0]) {
+    if (x_.expect_min_rank(1).width() > kMaxCols || x_.rows() > 1 << 30) {
+      x_.refuse_shape("at most 2^30 rows and 2^21 columns");
+    }
+    args_.rows = x_.rows(), args_.cols = x_.width();
+    args_.x = input(x_);
+    if (form.adds) args_.residual = input({form.backward ? "sum_grad" : "residual", values[1]});
+    if (form.has_weight) args_.weight = vector({"weight", values[2]}, false);
+    args_.eps = values[4].cast<double>(), args_.weight_offset = values[5].cast<double>();
+    form.backward ? read_backward() : read_forward();
+  }
+
+  const Args& args() const { return args_; }
+  Fit fit() const {
+    return address_bits_ % 16 == 0 && args_.cols % form_.chunk_cols() == 0 ? Fit::kAligned
+                                                                           : Fit::kAny;
+  }
+
+ private:
+  static PackedArgs counted(Form form, PackedArgs values) {
+    const int count = form.backward ? 9 : 12;
+    if (values.size() != count) {
+      fail("TypeError", "expected %d arguments, got %d arguments", count, values.size());
+    }
+    return values;
+  }
+
+  void read_forward() {
+    if (form_.adds) args_.sum = output({"sum", values_[11]}, {"residual", values_[1]});
+    if (form_.format == Format::kNone) {
+      args_.out = output({"out", values_[9]}, x_);
+      return;
+    }
+    if (form_.format == Format::kTensor) {
+      const Tensor scale("scale", values_[3]);
+      if (scale.expect_device(device_).expect_dtype({kFloat32}).elements() != 1)
+        scale.refuse_shape("one element");
+      memory_.add_input(scale);
+      args_.given_scale = scale.data<float>();
+    }
+    const fp8::ScaleChecks checks(form_.format, values_[6], values_[7], values_[8],
+                                  fp8::ScaleChecks::kUnstacked);
+    const Tensor codes("row_output", values_[9]), scales("row_scales", values_[10]);
+    codes.expect_dtype({kE4M3}).expect_shape(x_.shape()).expect_contiguous();
+    checks.checked(scales, fp8::ScaleCount::of(form_.format, args_.rows, args_.cols), false);
+    for (const Tensor& each : {codes, scales}) memory_.add_output(each.expect_device(device_));
+    args_.out = {codes.data<u8>(), args_.cols};
+    args_.scales = scales.data<u8>(), args_.layout = checks.layout(), args_.rule = checks.rule();
+    address_bits_ |= u64(args_.out.data) | (form_.format == Format::kMxfp8 ? u64(args_.scales) : 0);
+  }
+
+  void read_backward() {
+    args_.grad = input({"grad_output", values_[3]});
+    const Tensor x_grad("x_grad", values_[7]);
+    args_.out = rows(x_grad.expect_contiguous());
+    memory_.add_output(x_grad);
+    if (!form_.has_weight || values_[6] == nullptr) return;
+
+    const Tensor workspace("workspace", values_[6]);
+    const i64 partials = greater<i64>(workspace.expect_min_rank(2).rows(), Teams::kMostTeams);
+    workspace.expect_device(device_).expect_dtype({kFloat32}).expect_shape({partials, args_.cols});
+    memory_.add_output(workspace.expect_contiguous());
+    args_.workspace = workspace.data<float>(), args_.partials = lesser<i64>(partials, 1 << 20);
+    args_.weight_grad = vector({"weight_grad", values_[8]}, true);
+    address_bits_ |= u64(args_.workspace);
+  }
+
+  Rows rows(const Tensor& tensor) {
+    tensor.expect_device(device_).expect_dtype({dlpack_type(form_.dtype)}).expect_shape(x_.shape());
+    address_bits_ |=
+        u64(tensor.data<u8>()) | tensor.expect_rows().row_stride() * bytes_of(form_.dtype);
+    return {tensor.data<u8>(), tensor.row_stride()};
+  }
+
+  Rows input(const Tensor& tensor) {
+    const Rows result = rows(tensor);
+    memory_.add_input(tensor);
+    return result;
+  }
+
+  Rows output(const Tensor& tensor, const Tensor& may_replace) {
+    const Rows result = rows(tensor);
+    memory_.add_output(tensor.expect_separate_rows(),
+                       tensor.is(may_replace) ? may_replace.name() : "");
+    return result;
+  }
+
+  void* vector(const Tensor& tensor, bool is_output) {
+    tensor.expect_device(device_).expect_dtype({dlpack_type(form_.weight_dtype)});
+    tensor.expect_shape(args_.cols).expect_contiguous();
+    is_output ? memory_.add_output(tensor) : memory_.add_input(tensor);
+    address_bits_ |= u64(tensor.data<u8>());
+    return tensor.data<u8>();
+  }
+
+  const Form form_;
+  const DLDevice device_;
+  const PackedArgs values_;
+  const Tensor x_;
+  OverlapCheck memory_;
+  u64 address_bits_ = 0;
+  Args args_{};
+};
+
+class CudaKernels {
+ public:
+  CudaKernels(const Program& program, Form form)
+      : backward_(form.backward),
+        teams_{program.constant<u32>("row_threads"), program.constant<u32>("chunks_per_thread"),
+               form.chunk_cols(), u32(fp8::block_of(form.format))},
+        resident_threads_(program.constant<int>("resident_threads")),
+        multiprocessors_(CudaDevice(program.device().device_id).multiprocessors()),
+        aligned_(program, "rms_norm_aligned", teams_.largest_block()),
+        any_(program, "rms_norm_any", teams_.largest_block()),
+        weight_grad_(program, "rms_norm_weight_grad", kWeightGradBlock) {}
+
+  void launch(Fit fit, Args args) const {
+    const BlockShape block = teams_.block(args.cols);
+    u64 ctas = ceil_div(args.rows, block.teams);
+    if (backward_) {
+      const u64 resident =
+          multiprocessors_ * greater(resident_threads_ / (block.threads * block.teams), 1);
+      ctas = lesser(ctas,
+                    args.workspace ? lesser<u64>(resident, args.partials / block.teams) : resident);
+      args.partials = ctas * block.teams;
+    }
+    if (ctas > 0) (fit == Fit::kAny ? any_ : aligned_).launch({ctas}, block, args);
+    if (args.workspace) weight_grad_.launch({ceil_div(args.cols, kWarpSize)}, args);
+  }
+
+ private:
+  bool backward_;
+  Teams teams_;
+  int resident_threads_, multiprocessors_;
+  CudaKernel<Args> aligned_, any_, weight_grad_;
+};
+
+class Binding {
+ public:
+  explicit Binding(const Program& program) : form_(form_of(program)), device_(program.device()) {
+    if (device_.device_type == kDLCUDA) {
+      cuda_.emplace(program, form_);
+    } else {
+      cpu_.emplace(program, "rms_norm");
+    }
+  }
+
+  void operator()(PackedArgs values) const {
+    const Call call(form_, device_, values);
+    if (call.args().cols == 0 && form_.format == Format::kNone) return;
+    cuda_ ? cuda_->launch(call.fit(), call.args()) : cpu_->launch(call.args());
+  }
+
+ private:
+  static Form form_of(const Program& program) {
+    const auto name = [&](const char* of) { return program.constant<tvm::ffi::String>(of); };
+    const Dtype dtype = dtype_named(name("dtype").c_str());
+    return {program.constant<bool>("backward"),
+            program.constant<bool>("adds"),
+            name("weight") != "none",
+            fp8::format_named(name("format").c_str()),
+            dtype,
+            name("weight") == "fp32" ? Dtype::kFp32 : dtype};
+  }
+
+  Form form_;
+  DLDevice device_;
+  std::optional<CudaKernels> cuda_;
+  std::optional<CpuKernel<Args>> cpu_;
+};
+
+}  // namespace
+}  // namespace cake::rms_norm
+
+CAKE_EXPORT_BINDING(cake::rms_norm::Binding)

@@ -1,0 +1,149 @@
+// Forward: load a row, add up its squares, normalize, and store or quantize.
+#pragma once
+
+#include "common/fp8.cuh"
+#include "common/tile_writer.cuh"
+#include "rms_norm/team.cuh"
+
+namespace cake::rms_norm {
+
+template <Fit kFit>
+class Forward {
+ public:
+  CAKE_DEVICE explicit Forward(const Args& args) : args_(args) {}
+
+  CAKE_DEVICE void run() {
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) held_[step] = load(step);
+    if constexpr (kBlock > 1) zero_scale_padding();
+    const float inverse = inverse_rms(args_, sum_of_squares());
+
+    if constexpr (kFormat == Format::kNone) {
+      for_each_result(inverse,
+                      [&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
+    } else if constexpr (kBlock > 1) {
+      for_each_result(inverse, [&](u32 step, Chunk y) { quantize_blocks(step, y); });
+    } else {
+      const Encoder encoder = row_encoder(inverse);
+      const bool first =
+          threadIdx.x == 0 && row_.index() < (kFormat == Format::kRow ? args_.rows : 1);
+      if (first) reinterpret_cast<u32*>(args_.scales)[row_.index()] = encoder.scale();
+      for_each_result(inverse, [&](u32 step, Chunk y) { store_codes(step, encoder, y); });
+    }
+  }
+
+ private:
+  using Encoder = fp8::Encoder<kFormat, kDtype, __CUDA_ARCH__>;
+  struct Inputs {
+    Chunk x, residual;
+    WeightChunk weight;
+
+    CAKE_DEVICE FloatPair pair(int i) const { return Step::input(x.pair(i), residual.pair(i)); }
+  };
+
+  CAKE_DEVICE Inputs load(u32 step) const {
+    return {row_.load(args_.x, step), config::adds ? row_.load(args_.residual, step) : Chunk{},
+            row_.load_weight(step)};
+  }
+
+  template <class Body>
+  CAKE_DEVICE void for_each_chunk(Body body) const {
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) body(step, held_[step]);
+#pragma unroll 1
+    for (u32 step = kHeld; row_.has(step); ++step) body(step, load(step));
+  }
+
+  CAKE_DEVICE float sum_of_squares() const {
+    extern __shared__ float of_all_teams[];
+    const u32 groups = ceil_div(args_.cols, kGroupCols), lane = threadIdx.x % kWarpSize;
+    float *const of_groups = of_all_teams + threadIdx.y * groups, sum;
+    for_each_chunk([&](u32 step, const Inputs& in) {
+      constexpr int kGroupLanes = kGroupCols / kChunkCols;
+      float terms[kPairs];
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const FloatPair x = in.pair(i);
+        terms[i] = fused_multiply_add(x.high, x.high, x.low * x.low);
+      }
+      sum = sum_lanes<kGroupLanes>(sum_pairwise(terms));
+      const u32 col = row_.col(step);
+      if (lane % kGroupLanes == 0 && col < args_.cols) of_groups[col / kGroupCols] = sum;
+    });
+    __syncthreads();
+    sum = 0;
+#pragma unroll 1
+    for (u32 group = lane; group < groups; group += kWarpSize) sum += of_groups[group];
+    return sum_lanes(sum);
+  }
+
+  CAKE_DEVICE Chunk result(const Inputs& in, float inverse) const {
+    Chunk y;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      y.set_pair(i,
+                 Step::weighted(args_, Step::normalized(in.pair(i), inverse), in.weight.pair(i)));
+    }
+    return y;
+  }
+
+  // The last pass, which is the only one that writes: outputs may be the inputs.
+  template <class Write>
+  CAKE_DEVICE void for_each_result(float inverse, Write write) const {
+    for_each_chunk([&](u32 step, const Inputs& in) {
+      write(step, result(in, inverse));
+      if constexpr (config::adds) {
+        Chunk sum;
+#pragma unroll
+        for (int i = 0; i < kPairs; ++i)
+          sum.set_pair(i, Step::plus(in.x.pair(i), in.residual.pair(i)));
+        row_.template store<Element>(args_.sum, step, sum);
+      }
+    });
+  }
+
+  CAKE_DEVICE void quantize_blocks(u32 step, Chunk y) const {
+    auto amax = Encoder::start();
+    amax.add(y);
+    amax.template share_among_lanes<kBlock / kChunkCols>();
+    const Encoder encoder(amax, args_.rule);
+    const fp8::StoreIf store{row_.col(step) % kBlock == 0 && row_.room(step) > 0};
+    scales_.put(row_.index(), row_.col(step) / kBlock, encoder.scale(), store);
+    store_codes(step, encoder, y);
+  }
+
+  CAKE_DEVICE auto row_encoder(float inverse) const {
+    if constexpr (kFormat == Format::kTensor) {
+      return fp8::GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(__ldg(args_.given_scale));
+    } else {
+      __shared__ u32 maxima[kWarpSize];
+      auto amax = Encoder::start();
+      for_each_chunk([&](u32, const Inputs& in) { amax.add(result(in, inverse)); });
+      if (blockDim.x <= kWarpSize) {
+        amax.share_among_lanes(blockDim.x);
+      } else {
+        amax.share_in_team(maxima + threadIdx.y * blockDim.x / kWarpSize);
+      }
+      return Encoder(amax, args_.rule);
+    }
+  }
+
+  CAKE_DEVICE void store_codes(u32 step, Encoder encoder, Chunk y) const {
+    row_.template store<u8>(args_.out, step, encoder.codes(y));
+  }
+
+  CAKE_DEVICE void zero_scale_padding() const {
+    if (scales_.has_padding()) {
+      const u64 workers = u64(gridDim.x) * blockDim.y * blockDim.x;
+      scales_.zero_padding(u64(row_.index()) * blockDim.x + threadIdx.x, workers,
+                           GlobalMemory<kFit>::zero_word);
+    }
+  }
+
+  const Args& args_;
+  const Row<kFit> row_{args_, blockIdx.x * blockDim.y + threadIdx.y};
+  const Scales scales_ = scales_of(args_);
+  Inputs held_[kHeld];
+};
+
+}  // namespace cake::rms_norm

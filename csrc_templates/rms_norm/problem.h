@@ -1,0 +1,79 @@
+// What the kernels and the binding agree on: the arguments and the launch geometry.
+#pragma once
+
+#include "common/base.h"
+#include "common/elements.h"
+#include "common/scale_layouts.h"
+
+namespace cake::rms_norm {
+
+using fp8::Format;
+
+// Rows that are `stride` elements apart.
+struct Rows {
+  void* data;
+  i64 stride;
+
+  template <class Element>
+  CAKE_INLINE Element* at(u32 row, u32 col) const {
+    return static_cast<Element*>(data) + (row * stride + col);
+  }
+};
+
+// In backward, x is what was normalized, `residual` is the sum's gradient, and `out` is x's.
+struct Args {
+  u32 rows, cols;
+  Rows x, residual;
+  const void* weight;
+  float eps, weight_offset;
+  Rows out, sum;
+
+  u8* scales;
+  fp8::Layout layout;
+  fp8::ScaleRule rule;
+  const float* given_scale;
+
+  Rows grad;
+  float* workspace;  // `partials` rows of sums for the weight's gradient; null if it is not wanted
+  u32 partials;
+  void* weight_grad;
+};
+
+// The sum of squares has one order, whatever the geometry: each group of columns is added pairwise,
+// the first level by FMA; group g goes into running sum g % 32, and those 32 are added pairwise.
+constexpr u32 kGroupCols = 256;
+constexpr u32 kMaxCols = 1 << 21;  // so that the groups' sums fit in shared memory
+
+// The neighbours that a thread takes at once. A form that moves only 3 bytes a value has no time to
+// spare for a block's scale in every 8.
+CAKE_INLINE constexpr u32 chunk_cols(Format format, bool adds, Dtype dtype) {
+  return format != Format::kNone && !adds && dtype != Dtype::kFp32 ? 16 : 8;
+}
+
+// A team of threads takes a row: part of a warp, or whole warps. Narrow rows share a CTA.
+struct Teams {
+  static constexpr u32 kLeastThreads = 256, kMostTeams = 64;
+
+  u32 max_threads, chunks_per_thread;
+  u32 chunk_cols, block_cols;  // the latter of the format
+
+  CAKE_INLINE constexpr BlockShape block(u32 cols) const {
+    const u32 chunks = ceil_div(cols, chunk_cols);
+    u32 threads = greater(block_cols / chunk_cols, kLeastThreads / kMostTeams);
+    while (threads < lesser<u32>(chunks, kWarpSize)) threads *= 2;
+    if (chunks > kWarpSize) {
+      threads = lesser(round_up(ceil_div(chunks, chunks_per_thread), kWarpSize), max_threads);
+    }
+    const u32 teams = greater(kLeastThreads / threads, 1u);
+    return {int(threads), int(teams * ceil_div(cols, kGroupCols) * sizeof(float)), int(teams)};
+  }
+
+  CAKE_INLINE constexpr BlockShape largest_block() const {
+    return {int(max_threads), kMaxCols / kGroupCols * sizeof(float)};
+  }
+};
+
+// The kernel that finishes the weight's gradient gives each CTA a warp's width of columns.
+constexpr BlockShape kWeightGradBlock{kWarpSize, 0, kWarpSize};
+
+}  // namespace cake::rms_norm

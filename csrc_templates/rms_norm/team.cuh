@@ -1,0 +1,83 @@
+// What the threads that share a row do together: reach its chunks, and add.
+#pragma once
+
+#include "common/global_memory.cuh"
+#include "common/gpu_math.cuh"
+#include "rms_norm/configured.h"
+
+namespace cake::rms_norm {
+
+constexpr int kHeld = config::chunks_per_thread;
+constexpr int kChunkCols = chunk_cols(kFormat, config::adds, kDtype), kPairs = kChunkCols / 2;
+using Chunk = Run<kDtype, kChunkCols>;
+using WeightChunk = Run<kWeightDtype, kChunkCols>;
+using Step = Steps<GpuMath<kDtype>>;
+
+// Every lane of a warp must call this. A team that is part of a warp gets its own sum.
+template <int kLanes = kWarpSize>
+CAKE_DEVICE float sum_lanes(float sum) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
+    const float other = __shfl_xor_sync(~0u, sum, lanes);
+    if (lanes < blockDim.x) sum += other;
+  }
+  return sum;
+}
+
+// A team goes along its row in steps, with a chunk for each thread.
+template <Fit kFit>
+class Row {
+ public:
+  CAKE_DEVICE Row(const Args& args, u32 index) : args_(args), index_(index) {}
+
+  static CAKE_DEVICE u32 col(u32 step) { return (step * blockDim.x + threadIdx.x) * kChunkCols; }
+  CAKE_DEVICE bool has(u32 step) const { return step * blockDim.x * kChunkCols < args_.cols; }
+  CAKE_DEVICE u32 index() const { return index_; }
+
+  // The columns that are left. A team beyond the last row has none.
+  CAKE_DEVICE int room(u32 step) const {
+    return (index_ < args_.rows ? args_.cols : 0) - col(step);
+  }
+
+  // What lies past the end is zero.
+  CAKE_DEVICE Chunk load(Rows rows, u32 step) const {
+    const Element* const values = rows.at<Element>(index_, col(step));
+    if (room(step) <= 0) return {};
+    if constexpr (kEvictedCols == 0) {
+      return Memory::template load<kDtype, kChunkCols>(values, room(step));
+    } else {
+      const bool near_end = u64(args_.rows - index_) * args_.cols <= kEvictedCols;
+      return Memory::template load<kDtype, kChunkCols>(values, room(step),
+                                                       ptx::evict_first_if(near_end));
+    }
+  }
+
+  CAKE_DEVICE WeightChunk load_weight(u32 step) const {
+    if (!kHasWeight || room(step) <= 0) return {};
+    const auto* const values = static_cast<const WeightElement*>(args_.weight) + col(step);
+    return Memory::template load<kWeightDtype, kChunkCols>(values, room(step));
+  }
+
+  // One lane of each line of the cache asks for it.
+  CAKE_DEVICE void prefetch(Rows rows, u32 step) const {
+    const bool starts_line = col(step) * sizeof(Element) % 128 == 0;
+    if (starts_line && room(step) > 0) ptx::prefetch_to_l2(rows.at<Element>(index_, col(step)));
+  }
+
+  // Values, or their codes.
+  template <class Stored, int N>
+  CAKE_DEVICE void store(Rows rows, u32 step, Words<N> words) const {
+    u8* const to = reinterpret_cast<u8*>(rows.at<Stored>(index_, col(step)));
+    Memory::store(to, words, room(step) * int(sizeof(Stored)));
+  }
+
+ private:
+  using Memory = GlobalMemory<kFit>;
+  static constexpr u64 kEvictedCols = (u64(config::evict_first_mib) << 20) / sizeof(Element) /
+                                      (1 + config::backward + config::adds);
+
+  const Args& args_;
+  const u32 index_;
+};
+
+}  // namespace cake::rms_norm
