@@ -14,17 +14,20 @@ class Resources(NamedTuple):
 
 
 def read_resources(log: str) -> list[Resources]:
+    """Leaves out a kernel that this program's constants made empty, as `declare_block` is."""
     block = re.search(r"declare_blockILi(\d+)ELi(\d+)E", log)  # see common/base.h
     threads, dynamic_bytes = (int(block[1]), int(block[2])) if block else (None, 0)
-    kernels = []
+    kernels, when_empty = [], 0
     for section in log.split("Compiling entry function '")[1:]:
         name = section.partition("'")[0]
-        if "declare_block" not in name:
-            registers, shared, stack, spill = (
-                int(match[1]) if (match := re.search(rf"(\d+) {words}", section)) else 0
-                for words in ("registers", "bytes smem", "bytes stack frame", "bytes spill stores")
-            )
+        registers, shared, stack, spill = (
+            int(match[1]) if (match := re.search(rf"(\d+) {words}", section)) else 0
+            for words in ("registers", "bytes smem", "bytes stack frame", "bytes spill stores")
+        )
+        if "declare_block" in name:
+            when_empty = registers
+        else:
             kernels.append(
                 Resources(name, threads, registers, shared + dynamic_bytes, stack, spill)
             )
-    return sorted(kernels)
+    return sorted(each for each in kernels if each.registers != when_empty)
