@@ -26,6 +26,7 @@ torch.get_device_module(device).synchronize()
 print(time.perf_counter() - start)
 """
 PREWARM = ["-m", "cake_jit", "prewarm", "--arch", "sm_90a,sm_100a,sm_103a,sm_107a"]
+PREWARM += ["--form", "gated_act.mxfp8_[fb]wd_*"]
 
 
 def python(cache, *arguments):
@@ -71,7 +72,7 @@ def main():
         report("The same among 10,000 entries", turns[1::2])
         if not args.no_prewarm:
             full = Path(folder, "full")
-            report("`prewarm` of four architectures", [python(full, *PREWARM)[1]])
+            report("`prewarm` of six forms for four architectures", [python(full, *PREWARM)[1]])
             report(
                 "`prewarm --check` of them", [python(full, *PREWARM, "--check")[1] for _ in caches]
             )

@@ -1,4 +1,4 @@
-"""Runs the six forms from an empty cache: route, cold build, warm hit, bytes and speed."""
+"""Runs six MXFP8 forms from an empty cache: route, cold build, warm hit, bytes and speed."""
 
 import argparse
 import json

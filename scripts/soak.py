@@ -31,7 +31,7 @@ def work(seed):
     """Loads and checks a few programs, and now and then prunes."""
     generator, table = random.Random(seed), current_table()
     for _ in range(3):
-        form = generator.choice(table.matching("gated_act.mxfp8_*"))
+        form = generator.choice(table.matching("gated_act.mxfp8_[fb]wd_*"))
         params = {"tile_cols": generator.choice([64, 256])}
         binding = load_program(Program(table.family_of(form), form, "cpu", {}, params), "cpu", 0)
         case = workload(form, (generator.randint(1, 200), 96), CPU)

@@ -1,4 +1,4 @@
-"""Quantizes the activation and gradient of a real MLP with all six forms, and shows the error.
+"""Quantizes the activation and gradient of a real MLP with six MXFP8 forms, and shows the error.
 
 Needs transformers and downloads the model. For a GPU host with no network, run it with --save
 elsewhere and with --load there.
