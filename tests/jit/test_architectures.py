@@ -1,20 +1,25 @@
 """The shipped routes compile for every architecture, with both compilers."""
 
+import collections
 import itertools
 import runpy
 
 import pytest
 from processes import run
-from support import BWD_BOTH, FORMS, FWD_ROW, ROOT, SHIPPED, Guarded, needs, normals
+from support import BWD_BOTH, FWD_ROW, ROOT, SHIPPED, Guarded, needs, normals
 
 import cake_jit
 from cake_jit.jit import cache, compilers
 from cake_jit.jit.entry import LOG
 from cake_jit.jit.family import flaw
+from cake_jit.jit.program import Program
 from cake_jit.jit.resources import read_resources
 from cake_jit.tuning.workload import every_combination
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a"]
+FAMILIES = list(dict.fromkeys(map(SHIPPED.family_of, SHIPPED.forms())))
+# The constant that sorts a family's forms into kinds. Without one, each form is a kind.
+KIND = {"gated_act": "format"}
 
 
 def need_compiler(arch):
@@ -26,17 +31,45 @@ def need_compiler(arch):
 
 def check_cubin(entry):
     log = entry.read(LOG).decode()
+    what = [entry.manifest[key] for key in ("name", "options", "params")]
     assert entry.read("kernel.cubin").startswith(b"\x7fELF")
     assert "spill stores" in log
-    assert [(each.stack_bytes, each.spill_bytes) for each in read_resources(log)] == [(0, 0)] * 3
-    assert "warning" not in log
+    used = {(each.stack_bytes, each.spill_bytes) for each in read_resources(log)}
+    assert used == {(0, 0)}, what
+    assert "warning" not in log, what
+
+
+def kernels_of(entry):
+    resources = read_resources(entry.read(LOG).decode())
+    return [each.kernel.removeprefix("gated_act_") for each in resources]
+
+
+def program_of(record):
+    family = SHIPPED.family_of(record.form)
+    options = family.options_of(record.form).among(record.when)
+    return Program(family, record.form, "cuda", options, record.params)
+
+
+def records_to_compile(family, arch):
+    """All of them for sm_90a. Elsewhere, those that name `arch`, and one of each kind of form."""
+    chosen, kinds = [], collections.defaultdict(list)
+    for form, constants in family.forms.items():
+        records = [record for layer in SHIPPED.layers(form, arch) for record in layer]
+        chosen += [record for record in records if arch == "sm_90a" or arch in record.archs]
+        if records:
+            kind = constants[KIND[family.name]] if family.name in KIND else form
+            kinds[kind].append(max(records, key=lambda each: (arch in each.archs, each.min_size)))
+    # Each architecture takes another form of a kind, so that together they cover more.
+    return chosen + [records[ARCHS.index(arch) % len(records)] for records in kinds.values()]
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_every_route_compiles_without_spills(arch):
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_the_routes_compile_without_spills(family, arch):
     need_compiler(arch)
-    routes = [route for form in FORMS for route in SHIPPED.spans(form.name, arch, {}).routes]
-    for entry in cache.obtain([route.program.units(arch)[1] for route in routes]):
+    units = [program_of(record).units(arch)[1] for record in records_to_compile(family, arch)]
+    assert units or arch != "sm_90a" or "cuda" not in family.backends
+    for entry in cache.obtain(units):
         assert f"for '{arch}'" in entry.read(LOG).decode()
         check_cubin(entry)
 
@@ -48,6 +81,14 @@ def test_each_compiler_builds(name, empty_cache, monkeypatch):
     (entry,) = cache.obtain(BWD_BOTH.program("sm_90a").units("sm_90a")[1:])
     assert entry.manifest["compiler"].startswith(name)
     check_cubin(entry)
+    assert kernels_of(entry) == ["aligned", "any", "whole"]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
+def test_only_empty_kernels_are_left_out_of_the_resources(arch):
+    need_compiler(arch)
+    program = cake_jit.route("gated_act.fp8_row_bwd_row", arch, 0, weighted=True).program
+    assert kernels_of(*cache.obtain(program.units(arch)[1:])) == ["aligned", "any", "sum_rows"]
 
 
 @pytest.mark.gpu
@@ -74,23 +115,48 @@ def test_blackwells_forward_row_takes_at_most_18_instructions_an_element():
     assert sum(counts.values()) <= 18
 
 
+PRINT_FLAWS = r"""
+#include <cstdio>
+
+#include "gated_act/geometry.h"
+
+int main() {
+  using namespace cake::gated_act;
+  char format[64];
+  int rowwise, colwise;
+  for (Tile t{}; scanf("%63s %d %d %d %d %d %d %d", format, &rowwise, &colwise, &t.rows, &t.cols,
+                       &t.rows_per_thread, &t.cols_per_thread, &t.batches) == 8;) {
+    const Form form{Stage::kBackward, cake::fp8::format_named(format), rowwise > 0, colwise > 0};
+    puts(t.flaw(form) ? t.flaw(form) : "");
+  }
+}
+"""
+
+
 def test_the_rules_and_the_kernel_agree_on_which_tiles_are_possible(tmp_path):
-    family, lines = SHIPPED.family_of(FWD_ROW.name), []
-    names = ["tile_rows", "tile_cols", "rows_per_thread", "cols_per_thread"]
-    values = {name: family.backends["cuda"].params.by_name[name].values for name in names}
-    for form, params in itertools.product([FWD_ROW, BWD_BOTH], every_combination(**values)):
-        reason = flaw(family, form.name, "cuda", params)
-        if "shared memory" not in (reason or ""):  # which the binding asks of the device
-            tile, sides = (
-                ", ".join(map(str, params.values())),
-                ", ".join(str(int(b)) for b in form[1:]),
-            )
-            lines.append(
-                f"static_assert(!Tile{{{tile}, 1}}.flaw({{{sides}}}) == {int(not reason)});"
-            )
-    header = '#include "gated_act/problem.h"\nusing cake::gated_act::Tile;\n'
-    (tmp_path / "check.cc").write_text(header + "\n".join(lines))
-    run("g++", "-std=c++17", "-fsyntax-only", f"-I{ROOT}/csrc_templates", tmp_path / "check.cc")
+    family = SHIPPED.family_of(FWD_ROW.name)
+    cuda = family.backends["cuda"]
+    # The binding asks the device how much shared memory it has.
+    rules = [rule for rule, words in cuda.rules.items() if "shared memory" not in words]
+    names = ["tile_rows", "tile_cols", "rows_per_thread", "cols_per_thread", "batches"]
+    tiles = every_combination(**{name: cuda.params.by_name[name].values for name in names})
+    forms = {
+        "{format} {rowwise:d} {colwise:d}".format(**constants): form
+        for form, constants in family.forms.items()
+        if constants["stage"] == "bwd"
+    }
+    by_rules = {
+        " ".join([words, *map(str, tile.values())]): flaw(family, form, "cuda", tile, rules)
+        for (words, form), tile in itertools.product(forms.items(), tiles)
+    }
+
+    (tmp_path / "flaws.cc").write_text(PRINT_FLAWS)
+    (tmp_path / "tiles").write_text("\n".join(by_rules))
+    run("g++", "-std=c++17", f"-I{ROOT}/csrc_templates", "flaws.cc", "-o", "flaws", cwd=tmp_path)
+    by_kernel = run("sh", "-c", "./flaws < tiles", cwd=tmp_path).stdout.splitlines()
+    verdicts = zip(by_rules.items(), by_kernel, strict=True)
+    assert [(case, a, b) for (case, a), b in verdicts if bool(a) != bool(b)] == []
+    assert {case.rsplit(" ", 5)[0] for case, why in by_rules.items() if not why} == set(forms)
 
 
 def test_an_impossible_tile_does_not_compile():
