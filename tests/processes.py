@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 CLI = (sys.executable, "-m", "cake_jit")
-PREWARM_ONE = ("prewarm", "--arch=cpu", "--form=mxfp8_fwd_row")
+SIX_FORMS = "gated_act.mxfp8_[fb]wd_*"
+PREWARM_ONE = ("prewarm", "--arch=cpu", "--form=gated_act.mxfp8_fwd_row")
+PREWARM_SIX = ("prewarm", "--arch=cpu", f"--form={SIX_FORMS}")
 # silu(32) * 32 is 1024.
 ONE_CALL = """
 import torch, cake_jit

@@ -55,7 +55,7 @@ LAYERS = ["jit", "routing", "reference", "ops", "tuning", "cli"]
 
 @pytest.mark.parametrize("layer", LAYERS[:-1])
 def test_imports_run_one_way(layer):
-    for file in (ROOT / "cake_jit" / layer).glob("*.py"):
+    for file in (ROOT / "cake_jit" / layer).rglob("*.py"):
         text = file.read_text()
         assert not [
             above for above in LAYERS[LAYERS.index(layer) + 1 :] if f"cake_jit.{above}" in text

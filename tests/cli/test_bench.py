@@ -1,8 +1,8 @@
 import json
 
 import pytest
-from processes import cli
-from support import FWD_ROW
+from processes import SIX_FORMS, cli
+from support import BWD_ROW, FWD_ROW
 
 import cake_jit
 from cake_jit.routing.devices import target_of
@@ -10,7 +10,7 @@ from cake_jit.tuning import ledger
 
 
 def test_json(device):
-    arguments = ["--form", "*fwd_row", "--shape", "256x512", "--rounds", 3, "--device", device]
+    arguments = ["--form", FWD_ROW.name, "--shape", "256x512", "--rounds", 3, "--device", device]
     (result,) = json.loads(cli("bench", *arguments, "--json").stdout)["results"]
     assert (result["operation"], result["workload"]) == (FWD_ROW.name, "256x512")
     route = cake_jit.route(FWD_ROW.name, target_of(device).arch, 256 * 512)
@@ -21,7 +21,7 @@ def test_json(device):
 
 def test_against_an_earlier_ledger(tmp_path):
     file = tmp_path / "earlier.jsonl"
-    arguments = ["bench", "--form=*fwd_row", "--shape=64x64", "--rounds=3", "--device=cpu"]
+    arguments = ["bench", f"--form={FWD_ROW.name}", "--shape=64x64", "--rounds=3", "--device=cpu"]
     cli(*arguments, "--ledger", file)
     (real,) = ledger.read(file)
     for changes, status, words in [
@@ -35,7 +35,8 @@ def test_against_an_earlier_ledger(tmp_path):
 
 
 def test_table():
-    lines = cli("bench", "--shape", "32x64", "--rounds", 1, "--device", "cpu").stdout.splitlines()
+    arguments = ["--form", SIX_FORMS, "--shape", "32x64", "--rounds", 1, "--device", "cpu"]
+    lines = cli("bench", *arguments).stdout.splitlines()
     assert len(lines) == 2 + 6
     assert all("32x64" in line and line.endswith("%") for line in lines[2:])
 
@@ -44,10 +45,14 @@ def test_table():
     ("arguments", "status", "words"),
     [
         (["--shape", "big"], 2, "must be like 4096x7168"),
-        (["--shape", "4x33"], 1, "K a multiple of 32"),
+        (["--form", BWD_ROW.name, "--shape", "4x33"], 1, "K a multiple of 32"),
         (["--form", "mxfp8_fwd_rwo"], 1, "did you mean"),
         (["--device", "tpu"], 1, "device must be"),
-        (["--device", "cpu", "--shape", "2000000000x2000000000"], 1, "does not fit in memory"),
+        (
+            [f"--form={FWD_ROW.name}", "--device=cpu", "--shape=2000000000x2000000000"],
+            1,
+            "does not fit in memory",
+        ),
     ],
 )
 def test_errors_are_one_line(arguments, status, words):

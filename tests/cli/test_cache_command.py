@@ -21,6 +21,7 @@ from processes import (
 )
 from support import FORMS, FWD_ROW, assert_same, normals
 
+import cake_jit
 from cake_jit.cli import units
 from cake_jit.jit import cache
 
@@ -30,7 +31,8 @@ DAY = 86400
 @pytest.fixture
 def filled(empty_cache, shared_cache, monkeypatch):
     """The binding, three routed kernels and one that no route uses, a day apart, oldest first."""
-    programs = [form.program("cpu") for form in FORMS[:3]] + [FWD_ROW.program("cpu", tile_cols=32)]
+    programs = [cake_jit.route(form.name, "cpu", 0).program for form in FORMS[:3]]
+    programs.append(FWD_ROW.program("cpu", tile_cols=32))
     with monkeypatch.context() as patch:
         patch.setenv("CAKE_JIT_CACHE_DIR", str(shared_cache))
         built = cache.obtain([programs[0].units("cpu")[0], *(p.units("cpu")[1] for p in programs)])
@@ -153,7 +155,10 @@ def test_prune_removes_corrupt_entries_but_no_lock(quick_cache, name):
 
 def test_prune_spares_a_live_builder_and_clears_up_after_a_dead_one(quick_cache, compiler):
     compiler.hold()
-    live, dead = start(*CLI, *PREWARM_ONE), start(*CLI, "prewarm", "--arch=cpu", "--form=*fwd_col")
+    live, dead = (
+        start(*CLI, *PREWARM_ONE),
+        start(*CLI, "prewarm", "--arch=cpu", "--form=mxfp8_fwd_col"),
+    )
     wait_until(lambda: len(compiler.pids) == 2)
     dead.kill()
     finish(dead, -signal.SIGKILL)

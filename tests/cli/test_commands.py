@@ -7,16 +7,22 @@ import re
 
 import pytest
 from processes import CLI, PREWARM_ONE, cli, finish, start
-from support import BWD_BOTH, FWD_ROW
+from support import BWD_BOTH, FWD_ROW, SHIPPED
 
 import cake_jit
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+ROUTED = cake_jit.route(FWD_ROW.name, "cpu", 0).program
+
+
+def count_forms(device):
+    backend = device.partition(":")[0]
+    return sum(backend in SHIPPED.family_of(form).backends for form in SHIPPED.forms())
 
 
 def test_prewarm_prints_plain_lines_to_a_log(quick_cache):
     result = cli(*PREWARM_ONE, "--option", "dtype=BF16", "--json")
-    assert json.loads(result.stdout)["built"] == [f"cpu/{FWD_ROW.program('cpu').hash}"]
+    assert json.loads(result.stdout)["built"] == [f"cpu/{ROUTED.hash}"]
     assert re.fullmatch(r"\[0/2, 0 s\] .*\n\[2/2, \d+ s\] built gated_act.*\n", result.stderr)
     assert cli(*PREWARM_ONE, "--check").stdout == "all 2 entries are cached\n"
 
@@ -41,7 +47,7 @@ def test_prewarm_redraws_one_line_on_a_terminal(quick_cache):
         (["prewarm", "--arch=8.9+PTX,SM90", "--check"], 1, "prewarm --arch sm_89"),
         (["show", "../x"], 1, "hex digits"),
         (["show", "00000"], 1, "no cache holds 00000"),
-        (["show", FWD_ROW.program("cpu").hash], 1, "cake-jit prewarm --arch cpu"),
+        (["show", ROUTED.hash], 1, "cake-jit prewarm --arch cpu"),
         (["cache"], 2, "required"),
         ([], 2, "required"),
     ],
@@ -65,21 +71,24 @@ def test_show():
     ]
     assert "--fmad=false" in build["flags"]
     tile = route.params["tile_rows"] * route.params["tile_cols"]
-    assert len(build["kernels"]) == 3
+    rows_per_thread = route.params["rows_per_thread"] * route.params["batches"]
+    names = [kernel["kernel"] for kernel in build["kernels"]]
+    assert names == ["gated_act_aligned", "gated_act_any", "gated_act_whole"]  # sum_rows is empty
     for kernel in build["kernels"]:
-        assert kernel["threads"] == tile // 8 // route.params["rows_per_thread"]
+        assert kernel["threads"] == tile // 8 // rows_per_thread
         assert kernel["shared_bytes"] == 2 * tile * 2 + 4 * tile // 32  # two tiles, four of scales
         assert 16 <= kernel["registers"] <= 255
     text = cli("show", route.program.hash, "--source").stdout
     assert "spill bytes" in text
-    assert "constexpr bool backward = true;" in text
+    assert 'constexpr const char* stage = "bwd";' in text
 
 
 def test_doctor_on_a_healthy_host(empty_cache):
     report = json.loads(cli("doctor", "--json", env={"CAKE_JIT_CACHEDIR": "x"}).stdout)
     assert report["problems"] == []
     assert "did you mean 'CAKE_JIT_CACHE_DIR'" in report["warnings"][0]
-    assert all(device.endswith("6 of 6 forms") for device in report["devices"].values())
+    for device, words in report["devices"].items():
+        assert words.endswith(f": {count_forms(device)} of {count_forms(device)} forms")
     assert not empty_cache.exists()
 
 
@@ -101,5 +110,5 @@ def test_doctor_says_what_is_wrong(empty_cache, env, words):
 def test_doctor_is_content_with_an_image_that_holds_some_forms(quick_cache):
     cli(*PREWARM_ONE)
     output = cli("doctor", env={"PATH": "/missing", "CAKE_JIT_NO_COMPILE": 1, **NO_GPU}).stdout
-    assert "1 of 6 forms" in output
+    assert f": 1 of {count_forms('cpu')} forms" in output
     assert "install g++" not in output

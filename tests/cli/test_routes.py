@@ -5,7 +5,7 @@ import re
 
 import pytest
 from processes import CLI, cli, entries, finish, start
-from support import FIXTURES, FWD_ROW
+from support import FIXTURES, FWD_ROW, SHIPPED
 
 from cake_jit.routing.table import Table
 
@@ -18,7 +18,8 @@ def test_add_makes_a_file_whose_record_reaches_prewarm(tmp_path, quick_cache):
     assert f"export CAKE_JIT_ROUTES={file}" in output
     cli("cache", "prune", "--max-size=0")
     cli("prewarm", "--arch=cpu", "--form=mxfp8_fwd_row", env={"CAKE_JIT_ROUTES": file})
-    expected = {FWD_ROW.program("cpu", **params).hash for params in ({}, {"tile_cols": 64})}
+    expected = {SHIPPED.spans(FWD_ROW.name, "cpu", {}).at(0).program.hash}
+    expected.add(FWD_ROW.program("cpu", tile_cols=64).hash)
     assert {folder.parent.name for folder in entries(quick_cache)} == expected
 
 
@@ -48,11 +49,14 @@ def test_adds_at_the_same_time_lose_nothing(tmp_path):
     ("arguments", "words"),
     [
         (["--form=mxfp8_bwd_both", "--arch=cpu"], "record 2 and .*record 3 both route"),
-        (["--form=*fwd_col", "--arch=8.0", "--param", "tile_rows=8"], "impossible params"),
-        (["--form=*fwd_col", "--arch=8.0", "--param", "tile_row=8"], "did you mean 'tile_rows'"),
-        (["--form=*fwd_col", "--arch=cpu", "--param", "tile_rows=32}\n#"], "must be one of"),
+        (["--form=*mxfp8_fwd_col", "--arch=8.0", "--param", "tile_rows=8"], "impossible params"),
+        (
+            ["--form=*mxfp8_fwd_col", "--arch=8.0", "--param", "tile_row=8"],
+            "did you mean 'tile_rows'",
+        ),
+        (["--form=*mxfp8_fwd_col", "--arch=cpu", "--param", "tile_rows=32}\n#"], "must be one of"),
         (["--form=*fwd*", "--arch=cpu"], "must name one form"),
-        (["--form=*fwd_col", "--arch=cpu", "--min-size=9", "--max-size=8"], "below min_size"),
+        (["--form=*mxfp8_fwd_col", "--arch=cpu", "--min-size=9", "--max-size=8"], "below min_size"),
     ],
 )
 def test_a_refused_record_changes_nothing(tmp_path, arguments, words):
@@ -67,7 +71,7 @@ def test_list():
     rows = json.loads(cli("routes", "list", "--arch=10.7", "--json").stdout)["records"]
     assert {row["arch"] for row in rows} == {"sm_107a", "cuda"}
     assert {row["evidence"] for row in rows if row["arch"] == "sm_107a"} == {"compiled only"}
-    first = rows[0]
+    first = next(row for row in rows if row["form"] == FWD_ROW.name)
     assert first["hash"] == FWD_ROW.program("sm_107a", **first["params"]).hash
     assert first["hash"] in cli("routes", "list").stdout
 
@@ -77,8 +81,13 @@ def test_explain():
     explain = ["routes", "explain", "--form=mxfp8_fwd_row", "--arch=8.9"]
     result = json.loads(cli(*explain, "--shape=4096x2048", "--json", env=env).stdout)
     verdicts = [row["verdict"] for row in result["records"]]
-    assert verdicts == ["size is above its max_size", "chosen", "an earlier one admits the call"]
-    assert result["hash"] == result["records"][1]["hash"]
+    assert verdicts == [
+        "size is above its max_size",
+        "only when skip_padding=true",
+        "chosen",
+        "an earlier one admits the call",
+    ]
+    assert result["hash"] == result["records"][2]["hash"]
     assert (
         "routes_v1.toml, record 1"
         in cli(*explain, "--size=2^21", env=env).stdout.split("chosen")[1].splitlines()[0]

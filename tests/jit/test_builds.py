@@ -13,6 +13,7 @@ from processes import (
     CLI,
     ONE_CALL,
     PREWARM_ONE,
+    PREWARM_SIX,
     cli,
     entries,
     finish,
@@ -101,7 +102,7 @@ def test_without_flock_each_warns_once_and_builds_privately(quick_cache, compile
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "SIGINT", "SIGTERM"])
 def test_an_interrupt_leaves_no_compiler_and_no_partial_entry(empty_cache, compiler, how):
-    builder = start(*CLI, "prewarm", "--arch=cpu", "-j2", start_new_session=True)
+    builder = start(*CLI, *PREWARM_SIX, "-j2", start_new_session=True)
     wait_until(lambda: len(compiler.pids) >= 2)
     if how == "Ctrl-C":
         os.killpg(builder.pid, signal.SIGINT)
@@ -141,7 +142,7 @@ def test_a_failed_compile_is_explained_and_a_retry_works(quick_cache, compiler, 
 
 
 def test_one_failure_does_not_lose_the_other_builds(quick_cache, compiler):
-    compiler.first_run("! grep -q 'backward = true' src/config.h || exit 1")
+    compiler.first_run("""! grep -q 'stage = "bwd"' src/config.h || exit 1""")
     assert "failed" in cli(*PREWARM_ONE, "--form=mxfp8_bwd_row", status=1).stderr
     assert len(entries(quick_cache)) == 1
 
@@ -168,9 +169,9 @@ def test_a_full_disk_publishes_nothing(quick_cache, compiler, when):
 def test_max_jobs_bounds_the_compilers(quick_cache, compiler):
     busy = compiler.folder / "busy"
     compiler.first_run(f'mkdir {busy} || exit 1; "$@"; rmdir {busy}; exit')
-    cli("prewarm", "--arch=cpu", "--form=*fwd*", env={"MAX_JOBS": 1})
+    cli("prewarm", "--arch=cpu", "--form=gated_act.mxfp8_fwd_*", env={"MAX_JOBS": 1})
     assert len(compiler.pids) == 3
-    assert "failed" in cli("prewarm", "--arch=cpu", "-j3", status=1).stderr
+    assert "failed" in cli(*PREWARM_SIX, "-j3", status=1).stderr
 
 
 def test_paths_with_special_characters(tmp_path):

@@ -39,7 +39,7 @@ def test_paths_and_time_stamps_do_not_count(templates):
         ("common/base.h", [True, True, True]),
         ("common/cuda_driver.h", [True, True, True]),  # included at second hand
         ("common/ptx.cuh", [True, False, False]),
-        ("gated_act/swiglu.h", [True, True, False]),
+        ("common/activations.h", [True, True, False]),
         ("gated_act/kernel_cpu.cc", [False, True, False]),
         ("gated_act/family.toml", [False, False, False]),
     ],
@@ -64,7 +64,7 @@ def test_forms_and_params_count_but_share_a_binding():
     [
         ("version = 1", "version = 2", "format version 2"),
         ('default = "bf16"', 'default = "fp4"', "include its default"),
-        ('["bf16"]', """["bf16", '"; int x; //']""", "letters, digits and underscores"),
+        ('["bf16",', """["bf16", '"; int x; //',""", "letters, digits and underscores"),
         ("dtype =", "tile_rows =", "tile_rows names more than one"),
         ("dtype =", "size =", "cannot be named size"),
         ("binding =", "bindings =", "did you mean 'binding'"),
@@ -73,6 +73,7 @@ def test_forms_and_params_count_but_share_a_binding():
 )
 def test_a_bad_family_file_is_named(templates, old, new, words):
     file = templates / "gated_act/family.toml"
+    assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new))
     with pytest.raises(RouteError, match=f"family.toml.*{words}"):
         hashes(templates)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from processes import PREWARM_ONE, cli, entries, python, run, script
-from support import FIXTURES, needs
+from support import FIXTURES, ROOT, needs
 
 from cake_jit import ToolchainError
 from cake_jit.jit import compilers
@@ -100,7 +100,9 @@ def test_a_driver_too_old_for_the_binary(quick_cache, mock_driver, nvrtc):
     old = {**mock_driver, "MOCK_CUDA_VERSION": 11080}
     passed_over = f"it needs a driver for CUDA {major}, and this one is for 11.8"
     assert passed_over in cli(*PREWARM_GPU, "--check", env=old, status=1).stderr
-    message = python("import cake_jit; cake_jit.prewarm('8.9')", env=old, status=1).stderr
+    message = python(
+        "import cake_jit; cake_jit.prewarm('8.9', 'mxfp8_fwd_row')", env=old, status=1
+    ).stderr
     assert re.search("ToolchainError.*\n.* this one is for 11.8; upgrade the driver", message)
 
 
@@ -123,7 +125,7 @@ def test_each_tensors_device_gets_its_own_architecture_and_context(quick_cache, 
     """Two different GPUs, behind a mock driver."""
     code = """
         import ctypes, os, pytest, torch, tvm_ffi, cake_jit
-        from cake_jit.reference import silu_and_mul_mxfp8_quantize
+        from support import FWD_ROW
 
         torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
         torch.cuda.get_device_capability = [(8, 0), (9, 0)].__getitem__
@@ -135,22 +137,25 @@ def test_each_tensors_device_gets_its_own_architecture_and_context(quick_cache, 
             (ctypes.c_int * 2).from_address(pointer(capsule, b"dltensor") + 8)[:] = 2, index
             return tvm_ffi.from_dlpack(capsule)
 
+        def arguments(x_index, out_index):
+            return FWD_ROW.arguments(on(x_index, x), None, *(on(out_index, each) for each in out))
+
         x = torch.ones(128, 512).bfloat16()
-        tensors = [x, *silu_and_mul_mxfp8_quantize(x)]
+        out = FWD_ROW.expected(x, None)
         driver, current = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
         driver.cuCtxPushCurrent_v2(ctypes.c_long(1))  # device 0
         for index in (0, 1):
             binding = cake_jit.load("gated_act.mxfp8_fwd_row", index, 1)
-            binding(*(on(index, tensor) for tensor in tensors))
-        with pytest.raises(ValueError, match="gated_input must be on cuda:1, got cuda:0"):
-            binding(on(0, x), *(on(1, tensor) for tensor in tensors[1:]))
+            binding(*arguments(index, index))
+        with pytest.raises(ValueError, match="^x must be on cuda:1, got cuda:0"):
+            binding(*arguments(0, 1))
         os.environ["MOCK_FAIL_LAUNCH"] = "1"
         with pytest.raises(cake_jit.CakeJitError, match="cuLaunchKernel .* 700: a mock failure"):
-            binding(*(on(1, tensor) for tensor in tensors))
+            binding(*arguments(1, 1))
         assert driver.cuCtxGetDevice(ctypes.byref(current)) == 0 and current.value == 0
     """
-    launches = python(code, env=mock_driver).stdout.splitlines()
-    assert launches == [f"gated_act_mxfp8_whole on device {index}" for index in (0, 1, 1)]
+    launches = python(code, env=mock_driver, cwd=ROOT / "tests").stdout.splitlines()
+    assert launches == [f"gated_act_whole on device {index}" for index in (0, 1, 1)]
     assert {folder.parts[-3] for folder in entries(quick_cache)} == {"sm_80", "sm_90a"}
 
 

@@ -160,7 +160,7 @@ def test_a_family_may_have_one_backend(axpy):
     (axpy / "family.toml").write_text(text[: text.index("[cuda]")] + text[text.index("[cpu]") :])
     record = 'form = "axpy.f32"\narch = "cpu"\nparams = {}'
     (axpy / "routes.toml").write_text(f'version = 1\ntemplates = "."\n[[route]]\n{record}')
-    cli("prewarm", "--arch=9.0", "--form=axpy*", "--form=*fwd_row")
+    cli("prewarm", "--arch=9.0", "--form=axpy*", "--form=mxfp8_fwd_row")
     assert (
         "no record routes axpy.f32 on sm_90a"
         in cli("prewarm", "--arch=9.0", "--form=axpy*", status=1).stderr

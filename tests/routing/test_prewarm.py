@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from processes import ONE_CALL, cli, entries, finish, python, start
+from processes import ONE_CALL, SIX_FORMS, cli, entries, finish, python, start
 from support import BWD_BOTH, FIXTURES, FORMS, FWD_ROW, SHIPPED, normals
 
 import cake_jit
@@ -14,11 +14,13 @@ from cake_jit.routing.devices import target_of
 from cake_jit.routing.usage import Use, read_uses
 
 HEADER = "# cake_jit usage record, version 1\n"
-LINE = f"{FWD_ROW.name} dtype=bf16\n"
+FLAGS = ["adjusted", "interleaved", "match_eager", "weighted", "skip_padding"]
+DEFAULTS = {"dtype": "bf16", "activation": "silu"} | dict.fromkeys(FLAGS, False)
+LINE = f"{FWD_ROW.name} dtype=bf16 activation=silu {'=false '.join(FLAGS)}=false\n"
 
 
 def test_prewarm_builds_every_size_route_of_the_default_options():
-    result = cake_jit.prewarm("9.0; cpu")
+    result = cake_jit.prewarm("9.0; cpu", SIX_FORMS)
     expected = {
         f"{arch}/{route.program.hash}"
         for arch in ("sm_90a", "cpu")
@@ -28,12 +30,12 @@ def test_prewarm_builds_every_size_route_of_the_default_options():
     (binding,) = {*result.built, *result.cached} - expected
     assert binding.startswith("host/")
     assert len(result.built + result.cached) == len(expected) + 1
-    assert cake_jit.prewarm(["sm_90a", "cpu"], check=True).built == ()
+    assert cake_jit.prewarm(["sm_90a", "cpu"], SIX_FORMS, check=True).built == ()
 
 
 def test_check_builds_nothing(empty_cache):
     with pytest.raises(cake_jit.NotPrebuiltError, match="and 6 more are not in any cache"):
-        cake_jit.prewarm("cpu", check=True)
+        cake_jit.prewarm("cpu", SIX_FORMS, check=True)
     assert not empty_cache.exists()
 
 
@@ -72,12 +74,14 @@ def test_many_processes_append_a_line_once(tmp_path):
     code = """
 import pathlib, sys, cake_jit
 from cake_jit.routing import table, usage
-for form in table.current_table().forms():
+for form in table.current_table().matching("gated_act.*"):
     usage.note(pathlib.Path(sys.argv[1]), cake_jit.route(form, "cpu", 1).program)
 """
     for process in [start(sys.executable, "-c", code, tmp_path / "usage.txt") for _ in range(8)]:
         finish(process)
-    assert len((tmp_path / "usage.txt").read_text().splitlines()) == 1 + 6
+    assert len((tmp_path / "usage.txt").read_text().splitlines()) == 1 + len(
+        SHIPPED.matching("gated_act.*")
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -88,7 +92,7 @@ def test_a_file_that_someone_edited_is_added_to(tmp_path, monkeypatch, encoding)
     cake_jit.load(FWD_ROW.name, "cpu", 1)
     assert read_uses(file, SHIPPED) == [
         Use(BWD_BOTH.name, {}),
-        Use(FWD_ROW.name, {"dtype": "bf16"}),
+        Use(FWD_ROW.name, DEFAULTS),
     ]
 
 
@@ -99,7 +103,9 @@ def test_a_record_that_cannot_be_written_does_not_stop_a_call(tmp_path):
 def test_version_1_records_load_even_when_concatenated(tmp_path):
     data = (FIXTURES / "usage_v1.txt").read_bytes()
     (tmp_path / "all.txt").write_bytes(data.rstrip() + b"\xef\xbb\xbf" + data)
-    once = [Use(FWD_ROW.name, {"dtype": "bf16"}), *(Use(form.name, {}) for form in FORMS[3:])]
+    backward = [form for form in SHIPPED.forms() if "bwd" in form]
+    assert BWD_BOTH.name in backward
+    once = [Use(FWD_ROW.name, {"dtype": "bf16"}), *(Use(form, {}) for form in backward)]
     assert read_uses(tmp_path / "all.txt", SHIPPED) == once * 2
 
 

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from processes import SIX_FORMS
 from support import FIXTURES, FORMS, FWD_ROW, SHIPPED, assert_same, normals
 
 import cake_jit
@@ -25,7 +26,7 @@ def write(file, *records):
 
 
 def test_every_form_has_a_route_everywhere():
-    assert SHIPPED.forms() == [form.name for form in FORMS]
+    assert SHIPPED.matching(SIX_FORMS) == [form.name for form in FORMS]
     for form in SHIPPED.forms():
         for arch in ["cpu", *map(archs.from_capability, archs.FIRST_CUDA)]:
             assert cake_jit.route(form, arch, 0).min_size == 0
@@ -106,11 +107,11 @@ def test_version_1_files_load():
     assert table.spans("gated_act.mxfp8_bwd_both", "cpu", {}).at(0).params["tile_rows"] == 32
 
 
-def test_a_users_record_reaches_the_op(tmp_path, monkeypatch, empty_cache):
+def test_a_users_record_reaches_the_op(tmp_path, monkeypatch, quick_cache):
     monkeypatch.setenv("CAKE_JIT_ROUTES", str(write(tmp_path / "mine.toml", ("cpu", "", 32))))
     x, _ = normals(8, 64)
     assert_same(FWD_ROW.call(x, None), FWD_ROW.expected(x, None))
-    built = [folder.name for folder in (empty_cache / "cpu").iterdir()]
+    built = [folder.name for folder in (quick_cache / "cpu").iterdir()]
     assert built == [FWD_ROW.program("cpu", tile_cols=32).hash]
 
 

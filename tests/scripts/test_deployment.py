@@ -84,7 +84,8 @@ class Docker:
             self.app.rename(self.folder / self.stage)
         self.app.mkdir()
         self.stage, self.prefix = rest.partition(" AS ")[2], []
-        libraries = [path for path in sys.path if os.path.isdir(path) and path != str(ROOT)]
+        libraries = [path for path in sys.path if os.path.isdir(path)]
+        libraries = [path for path in libraries if not os.path.isdir(f"{path}/cake_jit")]
         self.env = {
             "CAKE_JIT_CACHE_DIR": None,
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import tomllib
 
 import pytest
 from support import FWD_ROW
@@ -60,7 +61,8 @@ def test_records_are_few_bounded_and_stable(clock, tune, file, tmp_path):
     clock.faster = {(32, 64): 80, (64, 64): 80.2, (64, 128): 80, (64, 256): 99, (32, 512): 70}
     assert len(tune(f"--ledger={tmp_path}/log")["forms"][0]["records"]) == 2
     assert tiles(file, 63, 64, 100, 128, 129, 256, 512, 513) == [256, 64, 64, 64, 256, 256, 32, 256]
-    assert file.read_text().count('when = { dtype = "bf16" }') == 2
+    defaults = FWD_ROW.program("cpu").options
+    assert [each["when"] for each in tomllib.loads(file.read_text())["route"]] == [defaults] * 2
     assert [each.microseconds for each in ledger.read(ledger.beside(file))] == [80.2, 80, 100, 70]
 
     (standing,) = ledger.standings(m for m in ledger.read(tmp_path / "log") if m.size == 512)
