@@ -4,11 +4,29 @@ import shutil
 import pytest
 import torch
 
+from cake_jit import settings
 from cake_jit.jit import cache
+from cake_jit.jit.jobs import job_limit
 
 pytest.register_assert_rewrite("support", "processes", "calls")
 from processes import SpiedCompiler  # noqa: E402
 from support import FWD_ROW  # noqa: E402
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """No workers for tests named one by one, or beside a GPU, which some tests fill or time."""
+    if torch.cuda.is_available() or all("::" in each for each in config.args):
+        return 0
+    return min(job_limit(), 8)
+
+
+def pytest_configure(config):
+    """Workers inherit these. Two threads still split a CPU kernel's work, and neither spins."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "2")
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 def pytest_collection_modifyitems(items):
@@ -20,9 +38,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_cache(tmp_path_factory):
-    """One cache for the run, and none of the user's settings but the toolchain's."""
+    """One cache for the run, and none of the user's settings but the toolchain's.
+
+    `TEST_CACHE_DIR` names one that outlasts the run.
+    """
     base = tmp_path_factory.getbasetemp()
     folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    folder = settings.path("TEST_CACHE_DIR") or folder
     with pytest.MonkeyPatch.context() as patch:
         for name in ("PREBUILT", "NO_COMPILE", "RECORD", "ROUTES", "LOG"):
             patch.delenv(f"CAKE_JIT_{name}", raising=False)
