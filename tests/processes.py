@@ -1,14 +1,17 @@
 """Real processes, and a real compiler that a test can watch and hold up."""
 
+import multiprocessing
 import os
 import shlex
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
 CLI = (sys.executable, "-m", "cake_jit")
+TIMEOUT = 300
 SIX_FORMS = "gated_act.mxfp8_[fb]wd_*"
 PREWARM_ONE = ("prewarm", "--arch=cpu", "--form=gated_act.mxfp8_fwd_row")
 PREWARM_SIX = ("prewarm", "--arch=cpu", f"--form={SIX_FORMS}")
@@ -20,15 +23,18 @@ assert cake_jit.dequantize(q.row_output, q.row_scales).unique().tolist() == [102
 """
 
 
+def environment(changes):
+    """This process's, with these variables added, and those that are None removed."""
+    merged = {**os.environ, **(changes or {})}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
 def start(*command, env=None, **keywords):
-    """Starts a process with these variables added, and those that are None removed."""
-    merged = {**os.environ, **(env or {})}
-    merged = {name: str(value) for name, value in merged.items() if value is not None}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(list(map(str, command)), env=merged, **(pipes | keywords))
+    return subprocess.Popen(list(map(str, command)), env=environment(env), **(pipes | keywords))
 
 
-def finish(process, status=0, timeout=300):
+def finish(process, status=0, timeout=TIMEOUT):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     finally:
@@ -45,7 +51,42 @@ def python(code, *arguments, **keywords):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **keywords)
 
 
+def forked(code, *arguments, status=0, env=None):
+    """Like `python`, but forked from a server that has spent the seconds that `import torch` takes.
+
+    All of cake_jit is still new to the process. It does not suit a test of how a process starts or
+    ends, or of variables that are read before or by that import.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    argv = ["-c", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = context.Process(target=_execute, args=(code, argv, environment(env), files))
+        process.start()
+        try:
+            process.join(TIMEOUT)
+        finally:
+            process.kill()
+            process.join()
+        stdout, stderr = (file.read_text() for file in files)
+    assert process.exitcode == status, f"{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(argv, status, stdout, stderr)
+
+
+def _execute(code, argv, env, files):
+    for descriptor, file in enumerate(files, 1):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_CREAT), descriptor)
+    assert "cake_jit" not in sys.modules
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv = argv
+    exec(textwrap.dedent(code), {"__name__": "__main__"})
+
+
 def cli(*arguments, **keywords):
+    if arguments and arguments[0] in ("bench", "doctor", "tune"):  # these import torch
+        return forked("import cake_jit.__main__", *arguments, **keywords)
     return run(*CLI, *arguments, **keywords)
 
 

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from processes import SIX_FORMS, cli
+from processes import CLI, SIX_FORMS, cli, run
 from support import BWD_ROW, FWD_ROW
 
 import cake_jit
@@ -11,7 +11,7 @@ from cake_jit.tuning import ledger
 
 def test_json(device):
     arguments = ["--form", FWD_ROW.name, "--shape", "256x512", "--rounds", 3, "--device", device]
-    (result,) = json.loads(cli("bench", *arguments, "--json").stdout)["results"]
+    (result,) = json.loads(run(*CLI, "bench", *arguments, "--json").stdout)["results"]
     assert (result["operation"], result["workload"]) == (FWD_ROW.name, "256x512")
     route = cake_jit.route(FWD_ROW.name, target_of(device).arch, 256 * 512)
     assert result["hash"] == route.program.hash

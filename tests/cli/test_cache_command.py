@@ -14,8 +14,8 @@ from processes import (
     cli,
     entries,
     finish,
+    forked,
     is_running,
-    python,
     start,
     wait_until,
 )
@@ -104,7 +104,7 @@ def test_loading_counts_as_use_but_verifying_does_not(filled):
     if os.statvfs(filled[0]).f_flag & os.ST_NOATIME:
         pytest.skip("this file system records no reads")
     cli("cache", "verify")
-    python(ONE_CALL)
+    forked(ONE_CALL)
     prune("--older-than", "1h")
     assert left(filled) == [0, 1]
 

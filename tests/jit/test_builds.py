@@ -17,6 +17,7 @@ from processes import (
     cli,
     entries,
     finish,
+    forked,
     is_running,
     python,
     run,
@@ -75,7 +76,7 @@ while sum(name.startswith("rank") for name in os.listdir("{tmp_path}")) < 8:
 
 
 def test_eight_threads_compile_once(quick_cache, compiler):
-    python(
+    forked(
         f"""
         from concurrent.futures import ThreadPoolExecutor
         import torch

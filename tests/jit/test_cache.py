@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import sandbox
-from processes import CLI, ONE_CALL, PREWARM_ONE, cli, entries, python, run
+from processes import CLI, ONE_CALL, PREWARM_ONE, cli, entries, forked, python, run
 from support import FIXTURES, FWD_ROW, ROOT
 
 import cake_jit
@@ -72,7 +72,7 @@ def test_a_call_survives_a_halved_binding(empty_cache, only_the_binding):
     shutil.copytree(only_the_binding, empty_cache)
     (binding,) = empty_cache.rglob("binding.so")
     os.truncate(binding, binding.stat().st_size // 2)
-    assert "binding.so does not match the manifest" in python(ONE_CALL).stderr
+    assert "binding.so does not match the manifest" in forked(ONE_CALL).stderr
 
 
 def test_a_corrupt_prebuilt_entry_is_left_alone(quick_cache, tmp_path, monkeypatch):
@@ -221,7 +221,7 @@ def test_the_default_folder(monkeypatch, tmp_path):
 
 
 def test_logging(quick_cache):
-    lines = python(ONE_CALL, env={"CAKE_JIT_LOG": "info"}).stderr.splitlines()
+    lines = forked(ONE_CALL, env={"CAKE_JIT_LOG": "info"}).stderr.splitlines()
     assert [line.split()[1] for line in lines] == ["built", "loaded"]
-    assert python(ONE_CALL).stderr == ""
+    assert forked(ONE_CALL).stderr == ""
     assert "CAKE_JIT_LOG must be" in cli("cache", "path", env={"CAKE_JIT_LOG": "loud"}).stderr

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from processes import ONE_CALL, SIX_FORMS, cli, entries, finish, python, start
+from processes import ONE_CALL, SIX_FORMS, cli, entries, finish, forked, start
 from support import BWD_BOTH, FIXTURES, FORMS, FWD_ROW, SHIPPED, normals
 
 import cake_jit
@@ -52,12 +52,12 @@ def test_a_recorded_run_is_served_at_every_size_with_no_compiler(device, quick_c
     record = tmp_path / "new/usage.txt"
     x = f"torch.ones(rows, 2048, device='{device}').bfloat16()"
     call = f"cake_jit.silu_and_mul_mxfp8_quantize({x})"
-    python(f"import torch, cake_jit; rows = 1; {call}", env={"CAKE_JIT_RECORD": record})
+    forked(f"import torch, cake_jit; rows = 1; {call}", env={"CAKE_JIT_RECORD": record})
     assert record.read_text() == HEADER + LINE
     arch = target_of(device).arch
     cli("prewarm", "--arch", arch, "--from", record)
     assert len(entries(quick_cache)) == len(SHIPPED.spans(FWD_ROW.name, arch, {}).routes)
-    python(
+    forked(
         f"""
         import shutil, torch, cake_jit
         cake_jit.warmup("{device}", record="{record}")
@@ -97,7 +97,7 @@ def test_a_file_that_someone_edited_is_added_to(tmp_path, monkeypatch, encoding)
 
 
 def test_a_record_that_cannot_be_written_does_not_stop_a_call(tmp_path):
-    assert "cannot add" in python(ONE_CALL, env={"CAKE_JIT_RECORD": tmp_path}).stderr
+    assert "cannot add" in forked(ONE_CALL, env={"CAKE_JIT_RECORD": tmp_path}).stderr
 
 
 def test_version_1_records_load_even_when_concatenated(tmp_path):
