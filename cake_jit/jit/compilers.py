@@ -59,8 +59,9 @@ def find_ninja() -> str:
     try:
         import ninja
 
-        # The second is where `pip install --target` puts it.
-        folders = [ninja.BIN_DIR, str(Path(ninja.__file__).parents[1] / "bin")]
+        # BIN_DIR misses `pip install --target`, and another environment that is on `sys.path`.
+        site = Path(ninja.__file__).parents[1]
+        folders = [ninja.BIN_DIR, str(site / "bin"), str(site.parent.parent.parent / "bin")]
     except ImportError:
         pass
     if found := _which("ninja", *folders):

@@ -61,6 +61,14 @@ def test_nvrtc_is_found_in_each_layout(tmp_path, monkeypatch, nvrtc, variable, f
     assert compilers.find_cuda_compiler("sm_90a").path == root / folder / nvrtc.name
 
 
+@pytest.mark.parametrize("site", [".", "lib/python3.11/site-packages"])
+def test_ninja_is_found_in_the_environment_that_its_module_is_in(tmp_path, monkeypatch, site):
+    program = script(tmp_path / "bin/ninja", "")
+    monkeypatch.setattr("ninja.BIN_DIR", "")
+    monkeypatch.setattr("ninja.__file__", str(tmp_path / site / "ninja/__init__.py"))
+    assert compilers.find_ninja() == str(program)
+
+
 def test_nvcc_takes_over_from_an_nvrtc_that_does_not_run(tmp_path, monkeypatch):
     needs(any(name == "nvcc" for name, _ in compilers.cuda_candidates()), "nvcc")
     (tmp_path / "libnvrtc.so.13").write_text("not a library")
