@@ -30,9 +30,9 @@ class Use(NamedTuple):
     options: Mapping[str, Value]
 
 
-def note(file: Path, program: Program) -> None:
-    """Adds a program's form and options to a record. A failure is only a warning."""
-    line = " ".join([program.form, *assignments(program.options)])
+def note(file: Path, use: Use | Program) -> None:
+    """Adds a form and its options to a record. A failure is only a warning."""
+    line = " ".join([use.form, *assignments(use.options)])
     if (file, line) not in _noted:
         _noted.add((file, line))
         try:
