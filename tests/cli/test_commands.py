@@ -10,14 +10,14 @@ from processes import CLI, PREWARM_ONE, cli, finish, start
 from support import BWD_BOTH, FWD_ROW, SHIPPED
 
 import cake_jit
+from cake_jit.routing.devices import target_of
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 ROUTED = cake_jit.route(FWD_ROW.name, "cpu", 0).program
 
 
 def count_forms(device):
-    backend = device.partition(":")[0]
-    return sum(backend in SHIPPED.family_of(form).backends for form in SHIPPED.forms())
+    return sum(any(SHIPPED.layers(form, target_of(device).arch)) for form in SHIPPED.forms())
 
 
 def test_prewarm_prints_plain_lines_to_a_log(quick_cache):

@@ -51,10 +51,12 @@ def program_of(record):
 
 
 def records_to_compile(family, arch):
-    """All of them for sm_90a. Elsewhere, those that name `arch`, and one of each kind of form."""
+    """Those with a kernel: all for sm_90a, else those that name `arch` and one of each kind."""
     chosen, kinds = [], collections.defaultdict(list)
     for form, constants in family.forms.items():
-        records = [record for layer in SHIPPED.layers(form, arch) for record in layer]
+        records = [
+            record for layer in SHIPPED.layers(form, arch) for record in layer if not record.use
+        ]
         chosen += [record for record in records if arch == "sm_90a" or arch in record.archs]
         if records:
             kind = constants[KIND[family.name]] if family.name in KIND else form
