@@ -1,4 +1,4 @@
-"""Run by torchrun on four ranks: the losses over all four, and over pairs, against the unsplit ones."""
+"""Run by torchrun on four ranks: the losses split over four and over two, against the whole."""
 
 import pytest
 import torch

@@ -43,7 +43,7 @@ def is_direct(tensors: tuple[Any, ...]) -> bool:
 
 
 def is_traced(tensors: tuple[Any, ...]) -> bool:
-    """Whether a tracer, a mode or a subclass needs to see the op, or the first tensor has no data."""
+    """Whether a tracer, a mode or a subclass must see the op, or the first tensor has no data."""
     return (
         is_compiling()
         or _len_torch_dispatch_stack() > 0

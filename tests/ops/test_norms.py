@@ -1,4 +1,4 @@
-"""RMSNorm: the reference's bits forward, float64's values backward, and its ways of being called."""
+"""RMSNorm: the reference's bits forward, float64's values backward, and how it is called."""
 
 import importlib.util
 import random

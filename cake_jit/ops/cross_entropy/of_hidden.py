@@ -162,7 +162,8 @@ FORWARD_OP = library.define(
     has_gradient=True,
 )
 _SUMS_OP = library.define(
-    f"linear_cross_entropy_backward({_INPUTS}, Tensor softmax, Tensor totals, Tensor factors, {SCHEMA}) -> Tensor[]",
+    f"linear_cross_entropy_backward({_INPUTS}, Tensor softmax, Tensor totals, "
+    f"Tensor factors, {SCHEMA}) -> Tensor[]",
     _sums,
     _sums_fake,
 )
