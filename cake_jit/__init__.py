@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         silu_and_mul_mxfp8_quantize_backward,
     )
     from cake_jit.ops.gated_mlp import gated_mlp
+    from cake_jit.ops.reproducible_linear import reproducible_linear
     from cake_jit.ops.rms_norm import (
         add_rms_norm,
         add_rms_norm_quantize,
@@ -64,6 +65,7 @@ __all__ = [
     "load",
     "prewarm",
     "quantize",
+    "reproducible_linear",
     "rms_norm",
     "rms_norm_quantize",
     "route",
@@ -94,6 +96,7 @@ _MODULE_OF = {
     "rms_norm_quantize": "ops.rms_norm",
     "cross_entropy": "ops.cross_entropy",
     "linear_cross_entropy": "ops.cross_entropy",
+    "reproducible_linear": "ops.reproducible_linear",
     "load": "routing.dispatch",
     "Prewarmed": "routing.prewarm",
     "prewarm": "routing.prewarm",

@@ -21,6 +21,7 @@ _COMMANDS = {
     "bench": "time the routed programs against a copy of the same bytes",
     "tune": "find the fastest programs on this machine and write their records",
     "report": "make an HTML page from ledgers of measurements",
+    "reproduce": "check that reproducible_linear gives the checked-in bits on this machine",
 }
 
 

@@ -17,6 +17,7 @@ from cake_jit.reference.norms import (
     rms_norm,
     rms_norm_quantize,
 )
+from cake_jit.reference.reproducible import reproducible_linear
 
 __all__ = [
     "add_rms_norm",
@@ -29,6 +30,7 @@ __all__ = [
     "gated_mlp",
     "linear_cross_entropy",
     "quantize",
+    "reproducible_linear",
     "rms_norm",
     "rms_norm_quantize",
     "silu_and_mul_mxfp8_quantize",

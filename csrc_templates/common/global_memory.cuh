@@ -22,6 +22,18 @@ struct GlobalMemory {
     }
   }
 
+  // Zeros if there is no room.
+  template <Dtype kDtype, int N, class... Policy>
+  static CAKE_DEVICE Run<kDtype, N> load_or_zero(const Bits<kDtype>* values, int room,
+                                                 Policy... policy) {
+    if constexpr (Run<kDtype, N>::kWords > 4) {
+      const auto first = load_or_zero<kDtype, N / 2>(values, room, policy...);
+      return join(first, load_or_zero<kDtype, N / 2>(values + N / 2, room, policy...));
+    } else {
+      return {ptx::load_if(room > 0, reinterpret_cast<const Words<4>*>(values), policy...)};
+    }
+  }
+
   template <int N>
   static CAKE_DEVICE void store(u8* to, Words<N> v, int room) {
     if constexpr (N > 4) {
@@ -82,6 +94,12 @@ struct GlobalMemory<Fit::kAny> {
       return SpreadMemory<1>::load<kDtype, N>(values, room);
     }
     return GlobalMemory<Fit::kAligned>::load<kDtype, N>(values, room, policy...);
+  }
+
+  template <Dtype kDtype, int N, class... Policy>
+  static CAKE_DEVICE Run<kDtype, N> load_or_zero(const Bits<kDtype>* values, int room,
+                                                 Policy... policy) {
+    return load<kDtype, N>(values, room, policy...);
   }
 
   template <int N>

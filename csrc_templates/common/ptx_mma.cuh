@@ -6,16 +6,6 @@
 
 namespace cake::ptx {
 
-// Zeros unless `live`. For what other warps read too, and so should stay in the L1.
-CAKE_DEVICE Words<4> load_shared_data_if(bool live, const void* address) {
-  Words<4> v{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-      : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
-      : "r"(+live), "l"(address));
-  return v;
-}
-
 // Zeros unless `live`. For what is read once: it displaces as little as it can from either cache.
 CAKE_DEVICE Words<4> load_once_if(bool live, const void* address) {
   Words<4> v{};

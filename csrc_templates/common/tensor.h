@@ -71,6 +71,7 @@ class Tensor {
   }
 
   const char* name() const { return name_; }
+  DLDataType dtype() const { return tensor_->dtype; }
   int rank() const { return tensor_->ndim; }
   i64 size(int i) const { return tensor_->shape[i]; }
   i64 width() const { return rank() ? size(rank() - 1) : 1; }

@@ -92,6 +92,7 @@ CAKE_KERNEL_INLINE Gradient<Math> gradient_from(const Args& args, u32 row, Stats
 // The whole vocabulary, or 0 if the shards do not follow one another, which leaves no target in it.
 CAKE_KERNEL_INLINE i64 vocabulary_of(const Args& args) {
   i64 end = args.shards ? 0 : args.cols;
+#pragma unroll 1
   for (u32 i = 0; i < args.shards; ++i) {
     if (args.shard(i).start != end) return 0;
     end += args.shard(i).width;
@@ -99,10 +100,11 @@ CAKE_KERNEL_INLINE i64 vocabulary_of(const Args& args) {
   return end;
 }
 
-// Writes what backward needs of a row, and returns its loss.
+// Writes what backward needs of a row, and returns its loss. `stats` are the first shard's.
 template <class Math>
-CAKE_KERNEL_INLINE float finish_row(const Args& args, u32 row, i64 target, i64 vocabulary) {
-  Stats stats = args.stats[row];
+CAKE_KERNEL_INLINE float finish_row(const Args& args, u32 row, Stats stats, i64 target,
+                                    i64 vocabulary) {
+#pragma unroll 1
   for (u32 i = 1; i < args.shards; ++i)
     stats = merge<Math>(stats, args.stats[i * (args.rows + 1ull) + row]);
   if (u64(target) >= u64(vocabulary)) stats.exp_sum = not_a_number();

@@ -186,11 +186,26 @@ CAKE_DEVICE void finish(const Args& args) {
   const i64 vocabulary = vocabulary_of(args);
   double loss = 0;
   u32 counted = 0;
-#pragma unroll 4
-  for (u32 row = threadIdx.x; row < args.rows; row += kFinishThreads) {
-    const i64 target = __ldg(args.target + row);
-    counted += target != args.ignore_index;
-    if (args.stats) loss += finish_row<Math>(args, row, target, vocabulary);
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (u32 first = threadIdx.x; first < args.rows; first += kAtOnce * kFinishThreads) {
+    i64 targets[kAtOnce];
+    Stats stats[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const u32 row = lesser(first + i * kFinishThreads, args.rows - 1);
+      targets[i] = args.target[row];
+      if (args.stats) stats[i] = args.stats[row];
+    }
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (const u32 row = first + i * kFinishThreads; row < args.rows) {
+        counted += targets[i] != args.ignore_index;
+        if (args.stats) sum += finish_row<Math>(args, row, stats[i], targets[i], vocabulary);
+      }
+    }
+    loss += sum;
   }
   const auto sum_lanes = [&] {
 #pragma unroll

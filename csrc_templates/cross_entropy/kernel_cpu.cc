@@ -88,7 +88,8 @@ void finish(const Args& args) {
   u32 counted = 0;
   for (u32 row = 0; row < args.rows; ++row) {
     counted += !args.is_ignored(row);
-    if (args.stats) loss += finish_row<Math>(args, row, args.target[row], vocabulary);
+    if (args.stats)
+      loss += finish_row<Math>(args, row, args.stats[row], args.target[row], vocabulary);
   }
   finish_all(args, loss, counted, vocabulary);
 }

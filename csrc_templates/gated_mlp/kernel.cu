@@ -75,7 +75,7 @@ class Cta {
 #pragma unroll
         for (int t = 0; t < kTokenTiles; ++t) {
           const bool live = col < args_.depth && first_token(t) + lane_ / 4 < args_.tokens;
-          x[l][t] = ptx::load_shared_data_if(live, tokens[t] + col);
+          x[l][t] = ptx::load_if(live, reinterpret_cast<const Words<4>*>(tokens[t] + col));
         }
       }
 #pragma unroll

@@ -14,31 +14,35 @@ class Backward {
   CAKE_DEVICE void run() {
     for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_part(step, {});
     u32 parity = 0;
+    Held next = kLoadsEarly ? load_held({args_, team_}) : Held{};
 #pragma unroll 1
     for (u32 first = blockIdx.x * blockDim.y; first < args_.rows; first += teams_, parity ^= 1) {
-      run_row({args_, first + threadIdx.y}, parity);
+      const Row<kFit> row(args_, first + threadIdx.y);
+      const Held held = kLoadsEarly ? next : load_held(row);
+      if (kLoadsEarly) next = load_held({args_, row.index() + teams_});
+      prefetch({args_, row.index() + (config::rows_ahead + kLoadsEarly) * teams_});
+      run_row(row, held.of, parity);
     }
+    if (!partials_) return;
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) {
-      if (partials_) store_part(step, parts_[step]);
-    }
+    for (int step = 0; step < kHeld; ++step) store_part(step, parts_[step]);
+    if (blockDim.y > 1) add_teams();
   }
 
  private:
+  static constexpr bool kLoadsEarly = config::loads_early;
   struct Inputs {
     Chunk x, grad;
+  };
+  struct Held {
+    Inputs of[kHeld];
   };
   using Part = Run<Dtype::kFp32, kChunkCols>;
   struct alignas(8) Sums {
     float squares, products;  // of x, and of x and the gradient behind the weight
   };
 
-  CAKE_DEVICE void run_row(const Row<kFit> row, u32 parity) {
-    Inputs held[kHeld];
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) held[step] = load(row, step);
-    prefetch({args_, row.index() + config::rows_ahead * teams_});
-
+  CAKE_DEVICE void run_row(const Row<kFit>& row, const Inputs* held, u32 parity) {
     Sums sums{};
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) add(row, step, held[step], sums);
@@ -62,6 +66,13 @@ class Backward {
 
   CAKE_DEVICE Inputs load(const Row<kFit>& row, u32 step) const {
     return {row.load(args_.x, step), row.load(args_.grad, step)};
+  }
+
+  CAKE_DEVICE Held load_held(const Row<kFit>& row) const {
+    Held held;
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) held.of[step] = load(row, step);
+    return held;
   }
 
   CAKE_DEVICE void prefetch(const Row<kFit>& row) const {
@@ -131,33 +142,53 @@ class Backward {
     own_.template store<float>({partials_, 0}, step, part);
   }
 
+  // Into the first team's part.
+  CAKE_DEVICE void add_teams() const {
+    float* const first = partials_ - threadIdx.y * args_.cols;
+    __syncthreads();
+    for (u32 col = threadIdx.y * blockDim.x + threadIdx.x; col < args_.cols;
+         col += blockDim.x * blockDim.y) {
+      float sum = 0;
+#pragma unroll 4
+      for (u32 team = 0; team < blockDim.y; ++team) sum += first[team * args_.cols + col];
+      first[col] = sum;
+    }
+  }
+
   const Args& args_;
-  const u32 teams_ = gridDim.x * blockDim.y;
+  const u32 team_ = blockIdx.x * blockDim.y + threadIdx.y, teams_ = gridDim.x * blockDim.y;
   const Row<kFit> own_{args_, 0};  // for the columns of its parts
   float* const partials_ =
-      kHasWeight && args_.workspace
-          ? args_.workspace + u64(blockIdx.x * blockDim.y + threadIdx.y) * args_.cols
-          : nullptr;
+      kHasWeight && args_.workspace ? args_.workspace + u64(team_) * args_.cols : nullptr;
   Part parts_[kHeld]{};
 };
 
 CAKE_DEVICE void finish_weight_grad(const Args& args) {
-  __shared__ float sums[kWarpSize][kWarpSize + 1];
-  const u32 left = blockIdx.x * kWarpSize;
+  constexpr int kShares = kWeightGradBlock.teams, kAtOnce = 18;  // one round for 288 parts
+  __shared__ float of_shares[kShares][kWarpSize];
+  const u32 col = blockIdx.x * kWarpSize + threadIdx.x, step = kShares * args.teams;
   float sum = 0;
-  if (left + threadIdx.x < args.cols) {
-#pragma unroll 8
-    for (u32 row = threadIdx.y; row < args.partials; row += kWarpSize) {
-      sum += args.workspace[u64(row) * args.cols + left + threadIdx.x];
+#pragma unroll 1
+  for (u32 first = threadIdx.y * args.teams; first < args.partials; first += kAtOnce * step) {
+    u32 parts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const u32 row = first + i * step;
+      const auto* const part =
+          reinterpret_cast<const u32*>(args.workspace) + (u64(row) * args.cols + col);
+      parts[i] = ptx::load_if(row < args.partials && col < args.cols, part);
     }
+#pragma unroll
+    for (const u32 part : parts) sum += float_from(part);
   }
-  sums[threadIdx.y][threadIdx.x] = sum;
+  of_shares[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
+  if (threadIdx.y > 0 || col >= args.cols) return;
+#pragma unroll
+  for (int share = 1; share < kShares; ++share) sum += of_shares[share][threadIdx.x];
   Run<kWeightDtype, 2> total;
-  total.set_pair(0, sum_lanes(sums[threadIdx.x][threadIdx.y]));
-  if (threadIdx.x == 0 && left + threadIdx.y < args.cols) {
-    static_cast<WeightElement*>(args.weight_grad)[left + threadIdx.y] = total.word[0];
-  }
+  total.set_pair(0, sum);
+  static_cast<WeightElement*>(args.weight_grad)[col] = total.word[0];
 }
 
 }  // namespace cake::rms_norm

@@ -149,9 +149,10 @@ class CudaKernels {
   void launch(Fit fit, Args args) const {
     const BlockShape block = teams_.block(args.cols);
     u64 ctas = ceil_div(args.rows, block.teams);
+    const u64 resident =
+        multiprocessors_ * greater(resident_threads_ / (block.threads * block.teams), 1);
+    args.resident_teams = resident * block.teams, args.teams = block.teams;
     if (backward_) {
-      const u64 resident =
-          multiprocessors_ * greater(resident_threads_ / (block.threads * block.teams), 1);
       ctas = lesser(ctas,
                     args.workspace ? lesser<u64>(resident, args.partials / block.teams) : resident);
       args.partials = ctas * block.teams;

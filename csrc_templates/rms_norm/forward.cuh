@@ -15,20 +15,26 @@ class Forward {
   CAKE_DEVICE void run() {
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) held_[step] = load(step);
+    if constexpr (config::rows_ahead > 0)
+      prefetch({args_, row_.index() + config::rows_ahead * args_.resident_teams});
     if constexpr (kBlock > 1) zero_scale_padding();
-    const float inverse = inverse_rms(args_, sum_of_squares());
+    inverse_ = inverse_rms(args_, sum_of_squares());
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) {
+      results_[step] = normalize(held_[step]);
+      store_sum(step, held_[step]);
+    }
 
     if constexpr (kFormat == Format::kNone) {
-      for_each_result(inverse,
-                      [&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
+      write_each([&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
     } else if constexpr (kBlock > 1) {
-      for_each_result(inverse, [&](u32 step, Chunk y) { quantize_blocks(step, y); });
+      write_each([&](u32 step, Chunk y) { quantize_blocks(step, y); });
     } else {
-      const Encoder encoder = row_encoder(inverse);
+      const Encoder encoder = row_encoder();
       const bool first =
           threadIdx.x == 0 && row_.index() < (kFormat == Format::kRow ? args_.rows : 1);
       if (first) reinterpret_cast<u32*>(args_.scales)[row_.index()] = encoder.scale();
-      for_each_result(inverse, [&](u32 step, Chunk y) { store_codes(step, encoder, y); });
+      write_each([&](u32 step, Chunk y) { store_codes(step, encoder, y); });
     }
   }
 
@@ -44,6 +50,14 @@ class Forward {
   CAKE_DEVICE Inputs load(u32 step) const {
     return {row_.load(args_.x, step), config::adds ? row_.load(args_.residual, step) : Chunk{},
             row_.load_weight(step)};
+  }
+
+  CAKE_DEVICE void prefetch(const Row<kFit>& row) const {
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) {
+      row.prefetch(args_.x, step);
+      if (config::adds) row.prefetch(args_.residual, step);
+    }
   }
 
   template <class Body>
@@ -77,29 +91,37 @@ class Forward {
     return sum_lanes(sum);
   }
 
-  CAKE_DEVICE Chunk result(const Inputs& in, float inverse) const {
+  CAKE_DEVICE Chunk normalize(const Inputs& in) const {
     Chunk y;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       y.set_pair(i,
-                 Step::weighted(args_, Step::normalized(in.pair(i), inverse), in.weight.pair(i)));
+                 Step::weighted(args_, Step::normalized(in.pair(i), inverse_), in.weight.pair(i)));
     }
     return y;
   }
 
-  // The last pass, which is the only one that writes: outputs may be the inputs.
-  template <class Write>
-  CAKE_DEVICE void for_each_result(float inverse, Write write) const {
-    for_each_chunk([&](u32 step, const Inputs& in) {
-      write(step, result(in, inverse));
-      if constexpr (config::adds) {
-        Chunk sum;
+  // It may replace the residual, so this comes after a chunk's last load.
+  CAKE_DEVICE void store_sum(u32 step, const Inputs& in) const {
+    if constexpr (config::adds) {
+      Chunk sum;
 #pragma unroll
-        for (int i = 0; i < kPairs; ++i)
-          sum.set_pair(i, Step::plus(in.x.pair(i), in.residual.pair(i)));
-        row_.template store<Element>(args_.sum, step, sum);
-      }
-    });
+      for (int i = 0; i < kPairs; ++i)
+        sum.set_pair(i, Step::plus(in.x.pair(i), in.residual.pair(i)));
+      row_.template store<Element>(args_.sum, step, sum);
+    }
+  }
+
+  template <class Write>
+  CAKE_DEVICE void write_each(Write write) const {
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) write(step, results_[step]);
+#pragma unroll 1
+    for (u32 step = kHeld; row_.has(step); ++step) {
+      const Inputs in = load(step);
+      store_sum(step, in);
+      write(step, normalize(in));
+    }
   }
 
   CAKE_DEVICE void quantize_blocks(u32 step, Chunk y) const {
@@ -112,13 +134,16 @@ class Forward {
     store_codes(step, encoder, y);
   }
 
-  CAKE_DEVICE auto row_encoder(float inverse) const {
+  CAKE_DEVICE auto row_encoder() const {
     if constexpr (kFormat == Format::kTensor) {
       return fp8::GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(__ldg(args_.given_scale));
     } else {
       __shared__ u32 maxima[kWarpSize];
       auto amax = Encoder::start();
-      for_each_chunk([&](u32, const Inputs& in) { amax.add(result(in, inverse)); });
+#pragma unroll
+      for (const Chunk& y : results_) amax.add(y);
+#pragma unroll 1
+      for (u32 step = kHeld; row_.has(step); ++step) amax.add(normalize(load(step)));
       if (blockDim.x <= kWarpSize) {
         amax.share_among_lanes(blockDim.x);
       } else {
@@ -144,6 +169,8 @@ class Forward {
   const Row<kFit> row_{args_, blockIdx.x * blockDim.y + threadIdx.y};
   const Scales scales_ = scales_of(args_);
   Inputs held_[kHeld];
+  float inverse_;
+  Chunk results_[kHeld];
 };
 
 }  // namespace cake::rms_norm

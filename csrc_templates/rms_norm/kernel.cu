@@ -19,7 +19,8 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads) rms_norm_any(const Arg
   Kernel<Fit::kAny>(args).run();
 }
 
-extern "C" __global__ void rms_norm_weight_grad(const Args args) {
+constexpr int kFinishers = kWeightGradBlock.threads * kWeightGradBlock.teams;
+extern "C" __global__ void __launch_bounds__(kFinishers, 2) rms_norm_weight_grad(const Args args) {
   if constexpr (config::backward && kHasWeight) finish_weight_grad(args);
 }
 

@@ -27,6 +27,7 @@ struct Args {
   const void* weight;
   float eps, weight_offset;
   Rows out, sum;
+  u32 resident_teams;
 
   u8* scales;
   fp8::Layout layout;
@@ -36,6 +37,7 @@ struct Args {
   Rows grad;
   float* workspace;  // `partials` rows of sums for the weight's gradient; null if it is not wanted
   u32 partials;
+  u32 teams;  // on a GPU, only the first of each this many rows is left to be added
   void* weight_grad;
 };
 
@@ -74,6 +76,6 @@ struct Teams {
 };
 
 // The kernel that finishes the weight's gradient gives each CTA a warp's width of columns.
-constexpr BlockShape kWeightGradBlock{kWarpSize, 0, kWarpSize};
+constexpr BlockShape kWeightGradBlock{kWarpSize, 0, 16};
 
 }  // namespace cake::rms_norm

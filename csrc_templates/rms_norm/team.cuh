@@ -42,25 +42,24 @@ class Row {
   // What lies past the end is zero.
   CAKE_DEVICE Chunk load(Rows rows, u32 step) const {
     const Element* const values = rows.at<Element>(index_, col(step));
-    if (room(step) <= 0) return {};
     if constexpr (kEvictedCols == 0) {
-      return Memory::template load<kDtype, kChunkCols>(values, room(step));
+      return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step));
     } else {
       const bool near_end = u64(args_.rows - index_) * args_.cols <= kEvictedCols;
-      return Memory::template load<kDtype, kChunkCols>(values, room(step),
-                                                       ptx::evict_first_if(near_end));
+      return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step),
+                                                               ptx::evict_first_if(near_end));
     }
   }
 
   CAKE_DEVICE WeightChunk load_weight(u32 step) const {
-    if (!kHasWeight || room(step) <= 0) return {};
+    if (!kHasWeight) return {};
     const auto* const values = static_cast<const WeightElement*>(args_.weight) + col(step);
-    return Memory::template load<kWeightDtype, kChunkCols>(values, room(step));
+    return Memory::template load_or_zero<kWeightDtype, kChunkCols>(values, room(step));
   }
 
   // One lane of each line of the cache asks for it.
   CAKE_DEVICE void prefetch(Rows rows, u32 step) const {
-    const bool starts_line = col(step) * sizeof(Element) % 128 == 0;
+    const bool starts_line = threadIdx.x * sizeof(Chunk) % 128 == 0;
     if (starts_line && room(step) > 0) ptx::prefetch_to_l2(rows.at<Element>(index_, col(step)));
   }
 

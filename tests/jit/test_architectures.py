@@ -19,7 +19,7 @@ from cake_jit.tuning.workload import every_combination
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a"]
 FAMILIES = list(dict.fromkeys(map(SHIPPED.family_of, SHIPPED.forms())))
 # The constant that sorts a family's forms into kinds. Without one, each form is a kind.
-KIND = {"gated_act": "format"}
+KIND = {"gated_act": "format", "rms_norm": "format"}
 
 
 def need_compiler(arch):

@@ -97,7 +97,7 @@ class Kernels:
 
 
 def group_named(name: str) -> torch.distributed.ProcessGroup:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore
 
 
 @functools.lru_cache(4096)

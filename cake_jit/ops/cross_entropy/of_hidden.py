@@ -196,7 +196,7 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
 
 
-def _op_backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+def _op_backward(ctx: Any, grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
     return *_gradients(ctx, grads[0]), *[None] * (2 + len(Settings._fields))
 
 

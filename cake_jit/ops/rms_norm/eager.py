@@ -85,7 +85,7 @@ def forward(
         total = None if inputs[1] is None else _writable(sum_out, x)
         if settings.format is None:
             result: Any = _writable(out, x)
-            written = (result, None)
+            written: Any = (result, None)
         else:
             result = plan.complete(NO_BUFFERS if out is None else out, *plan.empties)
             written = result[::2]
