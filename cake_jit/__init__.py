@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this as true; `typing` is too slow to import
 if TYPE_CHECKING:
+    import cake_jit.nn  # noqa: F401 (not in __all__, where it would shadow torch's)
     from cake_jit.activation import Activation
     from cake_jit.errors import (
         BuildError,
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
         RouteError,
         ToolchainError,
     )
+    from cake_jit.nn.patching import patch, unpatch
+    from cake_jit.nn.report import PatchReport
     from cake_jit.ops.dequantize import dequantize
     from cake_jit.ops.gated_act import (
         gated_act,
@@ -37,6 +40,7 @@ __all__ = [
     "BuildError",
     "CakeJitError",
     "NotPrebuiltError",
+    "PatchReport",
     "Prewarmed",
     "Quantized",
     "Route",
@@ -51,11 +55,13 @@ __all__ = [
     "gated_mlp",
     "is_supported",
     "load",
+    "patch",
     "prewarm",
     "quantize",
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
+    "unpatch",
     "warmup",
 ]
 
@@ -75,6 +81,9 @@ _MODULE_OF = {
     "silu_and_mul_mxfp8_quantize": "ops.gated_act",
     "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
     "gated_mlp": "ops.gated_mlp",
+    "PatchReport": "nn.report",
+    "patch": "nn.patching",
+    "unpatch": "nn.patching",
     "load": "routing.dispatch",
     "Prewarmed": "routing.prewarm",
     "prewarm": "routing.prewarm",
@@ -89,6 +98,8 @@ _MODULE_OF = {
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
+        if name == "nn":
+            return __import__("cake_jit.nn", fromlist=["GatedMLP"])
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'cake_jit' has no attribute {name!r}")
         module = __import__(f"cake_jit.{_MODULE_OF[name]}", fromlist=[name])
@@ -97,4 +108,4 @@ if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt na
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "nn"})

@@ -1,0 +1,56 @@
+"""The step between a gated MLP's projections."""
+
+from dataclasses import dataclass, fields
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from cake_jit.activation import Activation, is_adjusted
+from cake_jit.nn.plain import is_plain_tensor
+from cake_jit.ops.gated_act import gated_act
+
+
+@dataclass(frozen=True)
+class Gating:
+    """f(gate) * up, of two tensors or of one that holds both."""
+
+    activation: Activation
+    interleaved: bool = False
+    match_eager: bool = False
+
+    def __call__(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        if not (is_plain_tensor(x) and (up is None or _are_alike(x, up))):
+            return self.in_pytorch(x, up)
+        return gated_act(
+            x,
+            up,
+            activation=self.activation,
+            interleaved=self.interleaved,
+            match_eager=self.match_eager,
+        )
+
+    def in_pytorch(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        """For what the kernels do not take, such as float64 and DTensors."""
+        by, gate = self.activation, x
+        if up is None:
+            gate, up = (x[..., ::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
+        if by.gate_scale != 1:
+            gate = gate * by.gate_scale
+        if by.limit is not None:
+            gate, up = gate.clamp(max=by.limit), up.clamp(-by.limit, by.limit)
+        if by.up_offset:
+            up = up + by.up_offset
+        if by.kind != "silu":
+            return F.gelu(gate, approximate="tanh" if by.kind == "gelu_tanh" else "none") * up
+        return (F.silu(gate) if by.alpha == 1 else gate * (gate * by.alpha).sigmoid()) * up
+
+    def __str__(self) -> str:
+        by = self.activation
+        changed = [f.name for f in fields(by)[1:] if getattr(by, f.name) != f.default]
+        settings = ", ".join(f"{name}={getattr(by, name):g}" for name in changed)
+        text = f"{by.kind}({settings})" if is_adjusted(by) else by.kind
+        return f"{text}, interleaved" if self.interleaved else text
+
+
+def _are_alike(gate: Tensor, up: Tensor) -> bool:
+    return is_plain_tensor(up) and gate.dtype == up.dtype and gate.shape == up.shape

@@ -1,0 +1,70 @@
+"""Replaces the methods of one module, and puts them back.
+
+A replacement is an attribute of the instance. So the class, the children and the state dict stay
+as they were, and `copy.deepcopy` and `pickle` carry the patch along.
+"""
+
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+_INSTALLED = "_cake_jit_replacements"
+
+
+class Replacement:
+    """Stands for `method` of `module`. A subclass defines `__call__`."""
+
+    method = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.active = False
+        self.shadowed: object = None  # what the instance had in our place
+
+    def original(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a recognizer returns for a module that it has confirmed."""
+
+    how: str
+    replacements: tuple[Replacement, ...]
+
+
+def is_replaced(module: nn.Module, method: str) -> bool:
+    """Whether someone else has given this instance a method other than its class's."""
+    own = vars(module).get(_slot(module, method))
+    return not (own is None or isinstance(own, Replacement) or own == _bound(module, method))
+
+
+def install(module: nn.Module, plan: Plan) -> None:
+    uninstall(module)
+    for replacement in plan.replacements:
+        slot = _slot(module, replacement.method)
+        replacement.shadowed, replacement.active = vars(module).get(slot), True
+        vars(module)[slot] = replacement
+    vars(module)[_INSTALLED] = plan.replacements
+
+
+def uninstall(module: nn.Module) -> None:
+    for replacement in vars(module).pop(_INSTALLED, ()):
+        replacement.active = False  # for a wrapper that has since taken it out of our reach
+        for slot in [name for name, value in vars(module).items() if value is replacement]:
+            if replacement.shadowed is None and slot == replacement.method:
+                del vars(module)[slot]
+            else:
+                vars(module)[slot] = replacement.shadowed or _bound(module, replacement.method)
+
+
+def _slot(module: nn.Module, method: str) -> str:
+    """accelerate's hook takes `forward` for itself, and calls `_old_forward`."""
+    hooked = method == "forward" and vars(module).keys() >= {"_hf_hook", "_old_forward"}
+    return "_old_forward" if hooked else method
+
+
+def _bound(module: nn.Module, method: str) -> MethodType:
+    return MethodType(getattr(type(module), method), module)

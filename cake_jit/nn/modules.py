@@ -1,0 +1,67 @@
+"""Modules for new models."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from cake_jit.activation import Activation, as_activation
+from cake_jit.nn.gating import Gating
+from cake_jit.nn.layers import run_layers
+from cake_jit.nn.options import Options, expect_flags, expect_sizes
+
+
+class GatedMLP(nn.Module):
+    """down_proj(f(gate_proj(x)) * up_proj(x)), with the parameter names of Llama or Phi-3.
+
+    Args:
+        hidden_size: The width of the input and of the result.
+        intermediate_size: The width of the gate, and of up.
+        activation: An `Activation`, or the name of its kind.
+        bias: Whether the layers have biases.
+        merged: Hold gate and up in one layer, `gate_up_proj`, as Phi-3 does.
+        match_eager: As in `gated_mlp`.
+        precision: Likewise. It holds while the layers are plain `nn.Linear` without hooks.
+        recompute: Likewise.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        activation: Activation | str = "silu",
+        bias: bool = False,
+        merged: bool = False,
+        match_eager: bool = False,
+        precision: str = "native",
+        recompute: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        expect_sizes(hidden_size=hidden_size, intermediate_size=intermediate_size)
+        expect_flags(bias=bias, merged=merged)
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.merged = merged
+        self._options = Options(precision, recompute, match_eager)
+        self._gating = Gating(as_activation(activation), match_eager=match_eager)
+
+        linear = partial(nn.Linear, bias=bias, device=device, dtype=dtype)
+        if merged:
+            self.gate_up_proj = linear(hidden_size, 2 * intermediate_size)
+        else:
+            self.gate_proj = linear(hidden_size, intermediate_size)
+            self.up_proj = linear(hidden_size, intermediate_size)
+        self.down_proj = linear(intermediate_size, hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = (self.gate_up_proj, None) if self.merged else (self.gate_proj, self.up_proj)
+        precision, recompute = self._options.precision, self._options.recompute
+        return run_layers(
+            x, gate, up, self.down_proj, self._gating, precision=precision, recompute=recompute
+        )
+
+    def extra_repr(self) -> str:
+        settings = (f"{name}={value!r}" for name, value in vars(self._options).items())
+        return ", ".join([str(self._gating), *settings])
