@@ -90,7 +90,13 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
             raise Refusal("it has its own backward, or switches gradients or autocast")
         return super().create_node(*args, **kwargs)
 
-    def layer(self, name: str) -> Callable[..., fx.Proxy]:
+    def create_proxy(self, *args: Any, **kwargs: Any) -> Any:
+        """Halves are a real tuple, which any code can unpack."""
+        proxy: Any = super().create_proxy(*args, **kwargs)
+        is_halves = step_name(proxy.node) == "chunk" and proxy.node.args[1:2] == (2,)
+        return (proxy[0], proxy[1]) if is_halves else proxy
+
+    def layer(self, name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.create_proxy("call_module", name, args, kwargs)
 
 
