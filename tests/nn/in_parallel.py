@@ -1,0 +1,84 @@
+"""Run by torchrun: a patched model's step under each kind of parallelism, against one process's."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import cake_jit
+
+
+class Mlp(nn.Module):
+    """Llama's, without the seconds that each rank would take to import transformers."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(12, 8)
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def build():
+    torch.manual_seed(0)
+    return nn.Sequential(Mlp(), Mlp())
+
+
+def ddp(model, mesh):
+    return nn.parallel.DistributedDataParallel(model)
+
+
+def fsdp2(model, mesh):
+    for each in (*model, model):
+        fully_shard(each, mesh=mesh)
+    return model
+
+
+def fsdp2_by_layer(model, mesh):
+    for block in model:
+        fully_shard(block.up, mesh=mesh)
+    return fsdp2(model, mesh)
+
+
+def tensor_parallel(model, mesh, local=True):
+    columns = ColwiseParallel(use_local_output=local)
+    for block in model:
+        parallelize_module(block, mesh, {"gate": columns, "up": columns, "down": RowwiseParallel()})
+    return model
+
+
+def with_dtensors(model, mesh):
+    return tensor_parallel(model, mesh, local=False)
+
+
+def gradients(model, x):
+    model(x).square().mean().backward()
+    grads = [each.grad for each in model.parameters()]
+    return [each.full_tensor() if isinstance(each, DTensor) else each for each in grads]
+
+
+def main():
+    dist.init_process_group("gloo")
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    reference, x = build(), 4 * torch.randn(6, 8)
+    expected = gradients(reference, x)
+    for spread in (ddp, fsdp2, fsdp2_by_layer, tensor_parallel, with_dtensors):
+        share = x if spread in (tensor_parallel, with_dtensors) else x.chunk(2)[rank]
+        for patch_first in (True, False):
+            model = build() if patch_first else spread(build(), mesh)
+            assert len(cake_jit.patch(model).patched) == 2
+            model = spread(model, mesh) if patch_first else model
+            with torch.autograd.profiler.profile() as profile:
+                torch.testing.assert_close(gradients(model, share), expected)
+        names = {event.name for event in profile.function_events}
+        ops = [op for op in ("gated_mlp", "gated_act") if f"cake_jit::{op}" in names]
+        if rank == 0:
+            print(f"{spread.__name__}: {''.join(ops[:1])}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Patched models learn and speak as they did."""
+
+import copy
+
+import pytest
+import torch
+from nn.models import FAMILIES, batches, build, outcome, pair, train, transformers
+from support import needs
+
+import cake_jit
+
+# One family for each way through the kernels. The others repeat these, and are left to the GPU.
+DISTINCT = ("llama", "gemma2", "phi3", "falcon_h1", "mixtral", "gpt_oss")
+IN_BF16 = [(family, "cpu") for family in DISTINCT]
+IN_BF16 += [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in FAMILIES]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fp32_losses_agree(family, device, ops):
+    eager = build(family, device)
+    patched = copy.deepcopy(eager)
+    report = cake_jit.patch(patched)
+    assert set(report.patched.values()) == {FAMILIES[family].how}
+    assert len(report.patched) == (2 if family == "qwen2_5_vl" else 1)
+    assert len(report.skipped) == (family == "llama4_text")  # its routed experts
+
+    torch.testing.assert_close(train(patched), train(eager), rtol=0, atol=1e-5)
+    assert [FAMILIES[family].how.startswith(op) for op in ops] == [True]
+    assert ops.total() >= 32 * len(report.patched)
+
+
+@pytest.mark.parametrize(("family", "device"), IN_BF16)
+def test_bf16_is_as_close_to_fp32_as_eager_is(family, device):
+    distances = []
+    for seed in range(6):
+        exact = train(build(family, device, seed=seed), seed=seed)
+        runs = [train(each, seed=seed) for each in pair(family, device, torch.bfloat16, seed)]
+        distances.append([(run - exact).square().mean().sqrt() for run in runs])
+    eager, patched = torch.tensor(distances).T
+    assert patched.mean() <= eager.mean() + (eager.max() - eager.min())
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
+def test_each_experts_implementation(family, implementation, device, ops):
+    eager, patched = pair(family, device)
+    for model in (eager, patched):
+        model.set_experts_implementation(implementation)
+    (tokens,) = batches(device)
+    torch.testing.assert_close(outcome(patched, tokens), outcome(eager, tokens))
+    assert ops == {"gated_act": 4 if implementation == "eager" else 1}
+
+
+def test_a_real_model_generates_the_same_tokens(device, ops):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except OSError:
+        needs(False, "the model")
+    prompt = tokenizer("The best way to bake a cake is", return_tensors="pt").to(device)
+    settings = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
+    expected = model.to(device).generate(**prompt, **settings)
+    assert len(cake_jit.patch(model).patched) == 30
+    assert model.generate(**prompt, **settings).equal(expected)
+    assert ops == {"gated_mlp": 30 * 16}

@@ -1,0 +1,326 @@
+"""What people do with a model, done with a patched one."""
+
+import copy
+import importlib.util
+import pickle
+import socket
+import sys
+
+import pytest
+import torch
+from nn.models import batches, build, loss_of, outcome, pair, transformers
+from processes import run
+from support import ROOT, needs
+from torch import nn
+
+import cake_jit
+
+
+def optional(name):
+    needs(importlib.util.find_spec(name), name)
+    return importlib.import_module(name)
+
+
+def mlp_of(model):
+    return model.model.layers[0].mlp
+
+
+def attributes(model):
+    return [(type(each), dict(vars(each))) for each in model.modules()]
+
+
+def assert_same_step(patched, eager, **tolerances):
+    (tokens,), outcomes = batches(next(eager.parameters()).device), []
+    for model in (patched, eager):
+        torch.manual_seed(0)
+        outcomes.append(outcome(model, tokens))
+    torch.testing.assert_close(*outcomes, **tolerances)
+
+
+def assert_near(found, expected, share):
+    for name in expected:
+        assert (found[name] - expected[name]).norm() <= share * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_unpatch_restores_exactly_after_two_patches(family):
+    model = build(family)
+    before, text, keys = attributes(model), repr(model), list(model.state_dict())
+    assert cake_jit.patch(model) == cake_jit.patch(model)
+    assert attributes(model) != before
+    assert (repr(model), list(model.state_dict())) == (text, keys)
+    for _ in range(2):
+        cake_jit.unpatch(model)
+        assert attributes(model) == before
+
+
+def test_unpatch_reaches_under_a_later_wrapper(ops):
+    module, x = mlp_of(pair()[1]), torch.randn(2, 32)
+    expected, forward = 2 * module(x), module.forward
+    module.forward = lambda x: 2 * forward(x)
+    cake_jit.unpatch(module)
+    torch.testing.assert_close(module(x), expected)
+    assert ops == {"gated_mlp": 1}
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_patched_and_has_its_own_weights(clone, family, ops):
+    eager, patched = pair(family)
+    twin = clone(patched)
+    patched.to("meta")
+    assert_same_step(twin, eager)
+    assert ops.total() == 1
+    cake_jit.unpatch(twin)
+    assert_same_step(twin, eager, rtol=0, atol=0)
+    assert ops.total() == 1
+
+
+def test_it_saves_as_an_ordinary_checkpoint(tmp_path):
+    eager, patched = pair()
+    patched.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_step(loaded, eager, rtol=0, atol=0)
+
+
+def test_generate(device, ops):
+    (tokens,), settings = batches(device), {"max_new_tokens": 4, "do_sample": False}
+    eager, patched = (model.generate(tokens, **settings) for model in pair(device=device))
+    assert patched.equal(eager)
+    assert ops == {"gated_mlp": 4}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant, device, ops):
+    eager, patched = pair(device=device)
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_same_step(patched, eager)
+    assert ops == {"gated_mlp": 2}
+
+
+def test_a_second_patch_turns_on_recompute(device):
+    eager, patched = pair(device=device)
+
+    def kept():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), print):
+            mlp_of(patched)(torch.randn(100, 32, device=device))
+        return sum(sizes)
+
+    before = kept()
+    cake_jit.patch(patched, recompute=True)
+    assert before - kept() == 2 * 100 * 48  # gate and up
+    assert_same_step(patched, eager)
+
+
+def test_fp8(device):
+    needs(device.type == "cpu" or torch.cuda.get_device_capability() >= (9, 0), "FP8 products")
+    model, (tokens,) = build(device=device, dtype=torch.bfloat16), batches(device)
+    expected = outcome(model, tokens)
+    cake_jit.patch(model, precision="fp8")
+    found = outcome(model, tokens)
+    assert_near(found, expected, 2 * 2**-4)  # twice E4M3's greatest rounding error
+    with pytest.raises(AssertionError):
+        assert_near(found, expected, 2**-6)
+
+
+def test_autocast(device, ops):
+    eager, patched = pair(device=device)
+    (tokens,) = batches(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_near(outcome(patched, tokens), outcome(eager, tokens), 4 * 2**-8)
+        assert mlp_of(patched)(torch.randn(2, 32, device=device)).dtype == torch.bfloat16
+    assert ops == {"gated_mlp": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "hooked", "op"),
+    [("llama", False, "gated_mlp"), ("llama", True, "gated_act"), ("mixtral", False, "gated_act")],
+)
+def test_compile(family, hooked, op, device):
+    eager, patched = pair(family, device)
+    for model in (eager, patched):
+        if hooked:
+            mlp_of(model).up_proj.register_forward_hook(lambda layer, inputs, y: 2 * y)
+        if family == "mixtral":
+            model.set_experts_implementation("batched_mm")
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        name = "inductor" if device.type == "cuda" else "aot_eager"  # a tenth of the time
+        return torch._dynamo.lookup_backend(name)(graph, inputs)
+
+    torch.compiler.reset()
+    patched.compile(fullgraph=True, backend=backend)
+    assert_same_step(patched, eager)
+    assert [f"cake_jit.{op}" in code for code in graphs] == [True]
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_float64_runs_the_modules_own_code(family, ops):
+    eager, patched = pair(family, dtype=torch.float64, experts_implementation="eager")
+    assert_same_step(patched, eager, rtol=0, atol=0)
+    assert not ops
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@pytest.mark.parametrize("family", ["llama", "falcon_h1"])  # which calls up before the gate
+def test_lora(family, patch_first, device, ops):
+    peft = optional("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        targets = {"target_modules": ["gate_proj", "up_proj"], "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, lora_dropout=0.3, **targets))
+
+    model = build(family, device)
+    eager = adapted(copy.deepcopy(model))
+    if patch_first:
+        cake_jit.patch(model)
+    model = adapted(model)
+    if not patch_first:
+        (how,) = cake_jit.patch(model, recompute=True).patched.values()
+        assert how.endswith("its layers are still called, so without recompute")
+    assert_same_step(model, eager)
+    assert ops == {"gated_act": 1}
+    assert_same_step(
+        model.merge_and_unload().requires_grad_(), eager.merge_and_unload().requires_grad_()
+    )
+    assert ops == {"gated_act": 1, "gated_mlp": 1}
+
+
+class Rounded(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).half().float()
+
+
+class Halved(nn.Module):
+    def forward(self, weight):
+        return weight / 2
+
+
+def doubled(*arguments):
+    return tuple(None if each is None else 2 * each for each in arguments[1])
+
+
+CHANGES = {
+    "forward hook": lambda layer: layer.register_forward_hook(lambda _, x, y: 2 * y),
+    "forward pre-hook": lambda layer: layer.register_forward_pre_hook(doubled),
+    "backward hook": lambda layer: layer.register_full_backward_hook(doubled),
+    "backward pre-hook": lambda layer: layer.register_full_backward_pre_hook(doubled),
+    "forward": lambda layer: setattr(layer, "forward", lambda x: x @ layer.weight.T * 2),
+    "subclass": lambda layer: setattr(layer, "__class__", Rounded),
+    "parametrized": lambda layer: nn.utils.parametrize.register_parametrization(
+        layer, "weight", Halved()
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("layer", ["gate_proj", "up_proj", "down_proj"])
+def test_a_layer_that_changes_later_is_called(layer, change, ops):
+    eager, patched = pair()
+    for model in (eager, patched):
+        CHANGES[change](getattr(mlp_of(model), layer))
+    assert_same_step(
+        patched, eager, **{"rtol": 2**-10, "atol": 2**-12} if change == "subclass" else {}
+    )
+    assert ops == {"gated_act": 1}
+
+
+def test_quantized_weights(ops):
+    optional("torchao")
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    eager, patched = map(mlp_of, pair())
+    for module in (eager, patched):
+        quantize_(module, Int8WeightOnlyConfig())
+    x = torch.randn(3, 32)
+    torch.testing.assert_close(patched(x), eager(x))
+    assert ops == {"gated_act": 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: mlp.act_fn.register_forward_hook(lambda _, x, y: 2 * y),
+        lambda mlp: setattr(mlp, "act_fn", nn.ReLU()),
+    ],
+)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_an_activation_that_changes_later_is_called(family, change, ops):
+    eager, patched = pair(family)
+    for model in (eager, patched):
+        change(getattr(mlp_of(model), "experts", mlp_of(model)))
+    assert_same_step(patched, eager, rtol=0, atol=0)
+    assert not ops
+
+
+def test_global_hooks_see_the_layers(ops):
+    module, seen = mlp_of(pair()[1]), []
+    with nn.modules.module.register_module_forward_hook(lambda each, *_: seen.append(each)):
+        module(torch.randn(2, 32))
+    assert seen == [module.gate_proj, module.up_proj, module.down_proj, module]
+    assert ops == {"gated_act": 1}
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+@torch.no_grad()
+def test_offloading(patch_first, device, ops):
+    accelerate = optional("accelerate")
+    model, (tokens,) = build(), batches(device)
+    expected = loss_of(build(device=device), tokens)
+    steps = [cake_jit.patch, lambda model: accelerate.cpu_offload(model, device)]
+    for step in steps if patch_first else reversed(steps):
+        step(model)
+    assert mlp_of(model).up_proj.weight.is_meta
+    for step in (lambda model: None, cake_jit.unpatch):
+        step(model)
+        torch.testing.assert_close(loss_of(model, tokens), expected)
+        assert ops == {"gated_act": 1}
+
+
+def test_beside_a_replaced_rope(monkeypatch, ops):
+    eager, patched = pair()
+    modeling, calls = sys.modules[type(eager).__module__], []
+    rope = modeling.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", lambda *a: calls.append(a) or rope(*a))
+    assert_same_step(patched, eager)
+    assert (len(calls), ops) == (2, {"gated_mlp": 1})
+
+
+@pytest.mark.gpu
+def test_beside_ligers_rope(monkeypatch, ops):
+    liger = pytest.importorskip("liger_kernel.transformers")
+    eager, patched = pair(device="cuda")
+    modeling, (tokens,) = sys.modules[type(eager).__module__], batches("cuda")
+    expected, rope = outcome(eager, tokens), modeling.apply_rotary_pos_emb
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb", rope)  # to have it put back
+    liger.apply_liger_kernel_to_llama(
+        rope=True, swiglu=False, rms_norm=False, fused_linear_cross_entropy=False, model=patched
+    )
+    assert modeling.apply_rotary_pos_emb is not rope
+    torch.testing.assert_close(outcome(patched, tokens), expected)
+    assert ops == {"gated_mlp": 1}
+
+
+def test_ddp_fsdp2_and_tensor_parallelism():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    output = run(*torchrun, *loopback, ROOT / "tests/nn/in_parallel.py", env=env).stdout
+    assert output.splitlines() == [
+        "ddp: gated_mlp",
+        "fsdp2: gated_mlp",
+        "fsdp2_by_layer: gated_act",
+        "tensor_parallel: gated_act",
+        "with_dtensors: ",
+    ]
+
+
+def test_the_benchmark():
+    script = [sys.executable, ROOT / "scripts/bench_model.py", "--tiny", "--rounds=1"]
+    assert run(*script, env={"OMP_NUM_THREADS": 1}).stdout.count("| Patched") == 4
