@@ -39,7 +39,6 @@ def run(args: argparse.Namespace) -> int:
                 ]
             )
         )
-        print(
-            f"{hardware(device)}, {arch}: {len(DIGESTS) - differing} of {len(DIGESTS)} cases have the contract's bits"
-        )
+        score = f"{len(DIGESTS) - differing} of {len(DIGESTS)} cases"
+        print(f"{hardware(device)}, {arch}: {score} have the contract's bits")
     return 1 if differing else 0

@@ -25,7 +25,8 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         bias = f" + {self.bias_dtype}" if self.bias_dtype else ""
-        return f"{self.tokens}x{self.features}x{self.depth} {self.dtype} * {self.weight_dtype}{bias}, {self.values}"
+        shape = f"{self.tokens}x{self.features}x{self.depth}"
+        return f"{shape} {self.dtype} * {self.weight_dtype}{bias}, {self.values}"
 
     def digest(self, linear: Callable[..., Tensor], device: torch.device) -> str:
         x = self._seeded("x", self.dtype, self.tokens, self.depth)
@@ -50,7 +51,8 @@ class Case(NamedTuple):
             exponent[1::5, cols // 2], exponent[2::7, ::3] = 2 * one + 1, 2 * one
             words[1::10, cols // 2] = 0
         bits = (words >> 31 << width - 1) | exponent << mantissa | words & 2**mantissa - 1
-        return bits.to(torch.int32 if width == 32 else torch.int16).view(_DTYPES[dtype])
+        packed: Tensor = bits.to(torch.int32 if width == 32 else torch.int16)
+        return packed.view(_DTYPES[dtype])
 
 
 # The numbers of tokens reach every shipped route. These never change.

@@ -1,5 +1,7 @@
 """Workloads and candidates of the `gated_mlp` family. A shape is tokens x hidden x intermediate."""
 
+from collections.abc import Callable, Mapping
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -12,40 +14,57 @@ from cake_jit.ops.gated_act import gated_act
 from cake_jit.ops.gated_act.call import adjustments
 from cake_jit.tuning.workload import Shape, Workload, every_combination, spell_shape
 
-_TOLERANCE = 2**-8  # a few of the results may round the other way
+TOLERANCE = 2**-8  # a few of the results may round the other way
+WIDTHS = [(4096, 14336), (896, 4864)]
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
-    tokens = [1, 8, 16, 32, 64] if device.type == "cuda" else [1]
-    return [(each, *widths) for widths in ((4096, 14336), (896, 4864)) for each in tokens]
+    tokens = [1, 16, 32] if device.type == "cuda" else [1]
+    return [(each, *widths) for widths in WIDTHS for each in tokens]
 
 
-def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+def checked(shape: Shape) -> Shape:
     if len(shape) != 3 or shape[1] % 8 or shape[2] % 8:
         must = "tokens x hidden x intermediate, with widths that are multiples of 8"
         raise ValueError(f"shape must be {must}, got {spell_shape(shape)}")
-    tokens, hidden, width = shape
+    return shape
+
+
+def normals(
+    device: torch.device, options: Mapping[str, Value]
+) -> Callable[[int, int, float], Tensor]:
+    """Makes matrices of some rows, columns and spread."""
     dtype = next(each for each, name in FLOATS.items() if name == options.get("dtype", "bf16"))
     generator = torch.Generator(device).manual_seed(0)
+    return lambda rows, cols, spread: (
+        torch.randn(rows, cols, dtype=dtype, device=device, generator=generator) * spread
+    )
 
-    def normal(rows: int, cols: int, spread: float = 1) -> Tensor:
-        return torch.randn(rows, cols, dtype=dtype, device=device, generator=generator) * spread
 
+def gating(options: Mapping[str, Value]) -> tuple[Activation, bool]:
+    """An activation that has these options, and `match_eager`."""
+    limit = 3 if options.get("adjusted") else None
+    return Activation(str(options.get("activation", "silu")), limit=limit), bool(
+        options.get("match_eager")
+    )
+
+
+def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+    (tokens, hidden, width), normal = checked(shape), normals(device, options)
     if form.endswith("down"):
-        x, weight = normal(tokens, width), normal(hidden, width, width**-0.5)
+        x, weight = normal(tokens, width, 1), normal(hidden, width, width**-0.5)
         outputs = [x.new_empty(tokens, hidden)]
         return Workload(
             tokens,
             (x, weight, None),
             outputs,
             lambda: [_exact(x, weight)],
-            _TOLERANCE,
+            TOLERANCE,
             lambda: linear(x, weight),
         )
 
-    x, weights = normal(tokens, hidden), [normal(width, hidden, hidden**-0.5) for _ in range(2)]
-    kind, match_eager = str(options.get("activation", "silu")), bool(options.get("match_eager"))
-    by = Activation(kind, limit=3) if options.get("adjusted") else Activation(kind)
+    x, weights = normal(tokens, hidden, 1), [normal(width, hidden, hidden**-0.5) for _ in range(2)]
+    by, match_eager = gating(options)
 
     def expected() -> list[Tensor]:
         gate, up = (_exact(x, weight) for weight in weights)
@@ -56,7 +75,7 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
         return gated_act(gate, up, activation=by, match_eager=match_eager)
 
     inputs = (x, *weights, None, None, *adjustments(by), None, None)
-    return Workload(tokens, inputs, [x.new_empty(tokens, width)], expected, _TOLERANCE, general)
+    return Workload(tokens, inputs, [x.new_empty(tokens, width)], expected, TOLERANCE, general)
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:

@@ -48,7 +48,7 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if form.endswith("narrow"):
         tokens = [min(1 << (size - 1).bit_length(), 8)]
         return every_combination(
-            thread_tokens=tokens, thread_features=[1, 2, 4], slices=[2, 4], stages=[4, 8, 16]
+            thread_tokens=tokens, thread_features=[1, 2, 4], slices=[2, 4], loads=[1, 2, 4]
         )
     tiles = [
         (16, 32, 4, 4, 16),

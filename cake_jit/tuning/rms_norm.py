@@ -107,10 +107,8 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if device.type == "cpu":
         return [{}]
     held = [1] if size <= 256 else [1, 2, 4, 8]
-    found = every_combination(
-        row_threads=[512, 1024], chunks_per_thread=held, evict_first_mib=[0, 32, 64]
+    shares = every_combination(
+        row_threads=[256, 512, 1024], chunks_per_thread=held, resident_threads=[512, 1024]
     )
-    if form.endswith("bwd"):
-        staying = every_combination(resident_threads=[512, 1024], rows_ahead=[1, 2])
-        found = [each | more for each in found for more in staying]
-    return found
+    hints = every_combination(evict_first_mib=[32, 64], rows_ahead=[0, 1])
+    return [share | hint for share in shares for hint in hints]

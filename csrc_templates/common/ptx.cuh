@@ -210,12 +210,12 @@ CAKE_DEVICE u32 load_if(bool live, const u32* address) {
   return v;
 }
 
+// These two are not marked read-only, so ptxas does not delay them past a store or a barrier.
 CAKE_DEVICE Words<4> load_if(bool live, const Words<4>* address) {
   Words<4> v{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-      : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
-      : "r"(+live), "l"(address));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+               : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
+               : "r"(+live), "l"(address));
   return v;
 }
 
@@ -223,25 +223,10 @@ CAKE_DEVICE Words<4> load_if(bool live, const Words<4>* address, CachePolicy pol
   Words<4> v{};
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
-      "@p ld.global.nc.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
+      "@p ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
       : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
       : "r"(+live), "l"(address), "l"(policy.bits));
   return v;
-}
-
-// Copies 16 bytes to shared memory in the background, or writes zeros there unless `live`.
-CAKE_DEVICE void start_copy(Words<4>* to, const void* from, bool live, CachePolicy policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                   u32(__cvta_generic_to_shared(to))),
-               "l"(from), "r"(live ? 16 : 0), "l"(policy.bits)
-               : "memory");
-}
-
-CAKE_DEVICE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <int kGroupsLeft>
-CAKE_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
 // Predicated stores. An `if` would become a branch, which the scheduler does not work across.

@@ -16,7 +16,9 @@ class Binding {
         kernel_(program, "gated_mlp_decode", share_.block()) {}
 
   void operator()(tvm::ffi::PackedArgs values) const {
-    const Args args = ProjectionCall(share_.gated, dtype_, device_, values).args();
+    const Args args =
+        ProjectionCall(share_.gated ? Product::kGated : Product::kPlain, dtype_, device_, values)
+            .args();
     if (args.tokens > 0 && args.features > 0) kernel_.launch(share_.grid(args), args);
   }
 

@@ -10,8 +10,7 @@ namespace cake::reproducible_linear {
 constexpr Dtype kDtype = dtype_named(config::dtype),
                 kWeightDtype = dtype_named(config::weight_dtype);
 constexpr Tile kTile{config::narrow,        config::tile_tokens,     config::tile_features,
-                     config::thread_tokens, config::thread_features, config::slices,
-                     config::stages};
+                     config::thread_tokens, config::thread_features, config::slices};
 constexpr BlockShape kBlock = kTile.block();
 constexpr int kThreadTokens = kTile.thread_tokens, kThreadFeatures = kTile.thread_features;
 constexpr int kCtaTokens = kTile.cta_tokens(), kCtaFeatures = kTile.cta_features();
@@ -30,9 +29,10 @@ struct FactorRow {
   }
 
   // Eight columns from `col + offset` on. A constant offset goes into the instruction.
-  CAKE_DEVICE Run<kType, 8> load(u32 col, int offset, u32 depth) const {
-    return GlobalMemory<kFit>::template load_or_zero<kType, 8>(values + col + offset,
-                                                               int(depth - col) - offset);
+  template <class... Policy>
+  CAKE_DEVICE Run<kType, 8> load(u32 col, int offset, u32 depth, Policy... policy) const {
+    return GlobalMemory<kFit>::template load_or_zero<kType, 8>(
+        values + col + offset, int(depth - col) - offset, policy...);
   }
 };
 

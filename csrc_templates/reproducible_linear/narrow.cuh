@@ -1,5 +1,5 @@
-// A few tokens. A team of lanes has some features, and each lane runs one chain of them. The
-// weights stream through a ring in shared memory, a piece for each chain at a time.
+// A few tokens. A team of lanes has some features, and each lane runs one chain of them, so a
+// warp's loads are neighbours. The next batch of weights is loaded while this one is multiplied.
 #pragma once
 
 #include "reproducible_linear/factors.cuh"
@@ -13,16 +13,20 @@ class Narrow {
 
   CAKE_DEVICE void run() const {
     float total = 0;  // of result `chain_` of this team
+    Weights next = load(0);
     prefetch_tokens(0);
-#pragma unroll
-    for (u32 deal = 0; deal < kStages - 1; ++deal) start_copies(deal);
 #pragma unroll 1
     for (u32 panel = 0; panel < args_.depth; panel += kPanelCols) {
       prefetch_tokens(panel + kPanelCols);
-      const u32 end = ceil_div(lesser(panel + kPanelCols, args_.depth), kDealCols);
       Sums sums{};
 #pragma unroll 1
-      for (u32 deal = panel / kDealCols; deal < end; ++deal) multiply(deal, sums);
+      for (u32 first = panel; first < lesser(panel + kPanelCols, args_.depth);
+           first += kBatchCols) {
+        const Weights weights = next;
+        next = load(first + kBatchCols);
+        __syncwarp();  // which ptxas does not delay those loads past
+        multiply(first, weights, sums);
+      }
       total = add_chains(total, sums);
     }
     const u32 row = first_token() + chain_ / kThreadFeatures,
@@ -33,51 +37,38 @@ class Narrow {
   }
 
  private:
-  static constexpr int kStages = kTile.stages, kResults = kThreadTokens * kThreadFeatures;
+  static constexpr int kRuns = 2 * config::loads, kResults = kThreadTokens * kThreadFeatures;
+  static constexpr u32 kBatchCols = config::loads * kDealCols;
   using Sums = float[kThreadTokens][kThreadFeatures];
-  using Deal = Run<kWeightDtype, 8>[kThreadFeatures][2][kChains];  // by half of a piece
 
-  CAKE_DEVICE Deal& stage(u32 deal) const {
-    extern __shared__ Words<4> rings[];
-    return reinterpret_cast<Deal*>(rings)[team_ * kStages + deal % kStages];
-  }
+  // A lane's share of a batch of columns. Each piece is two runs of 8.
+  struct Weights {
+    Run<kWeightDtype, 8> of[kRuns][kThreadFeatures];
+  };
+  static CAKE_DEVICE int offset(int run) { return run / 2 * kDealCols + run % 2 * 8; }
 
-  // Neighbouring lanes copy neighbouring halves of pieces.
-  CAKE_DEVICE void start_copies(u32 deal) const {
+  CAKE_DEVICE Weights load(u32 first) const {
+    Weights weights;
 #pragma unroll
-    for (int i = 0; i < 2 * kThreadFeatures; ++i) {
+    for (int i = 0; i < kRuns * kThreadFeatures; ++i) {
+      const int run = i / kThreadFeatures, f = i % kThreadFeatures;
       const auto row = FactorRow<kFit, kWeightDtype>::at(args_.weight, args_.weight_stride,
-                                                         feature_ + i / 2, args_.features);
-      const u32 col = deal * kDealCols + chain_ * 8, offset = i % 2 * kDealCols / 2;
-      auto& to = stage(deal)[i / 2][chain_ % 2][i % 2 * kChains / 2 + chain_ / 2];
-      if constexpr (kFit == Fit::kAny) {
-        to = row.load(col, offset, args_.depth);
-      } else {
-        ptx::start_copy(&to, row.values + col + offset, col + offset < args_.depth,
-                        ptx::evict_first_if(true));
-      }
+                                                         feature_ + f, args_.features);
+      weights.of[run][f] = row.load(first + chain_ * kPieceCols, offset(run), args_.depth,
+                                    ptx::evict_first_if(true));
     }
-    ptx::end_group_of_copies();
+    return weights;
   }
 
-  CAKE_DEVICE void multiply(u32 deal, Sums& sums) const {
-    Run<kDtype, 8> x[2][kThreadTokens];
+  CAKE_DEVICE void multiply(u32 first, const Weights& weights, Sums& sums) const {
 #pragma unroll
-    for (int i = 0; i < 2 * kThreadTokens; ++i) {
-      x[i % 2][i / 2] =
-          token(i / 2).load(deal * kDealCols + chain_ * kPieceCols, i % 2 * 8, args_.depth);
-    }
-    ptx::wait_for_copies<kStages - 2>();
-    __syncwarp();
-    start_copies(deal + kStages - 1);  // into the stage that every lane has now left
+    for (int i = 0; i < kRuns * kThreadTokens; ++i) {
+      const int run = i / kThreadTokens, t = i % kThreadTokens;
+      const auto x = token(t).load(first + chain_ * kPieceCols, offset(run), args_.depth);
 #pragma unroll
-    for (int i = 0; i < 2 * kThreadFeatures; ++i) {
-      const int half = i / kThreadFeatures, f = i % kThreadFeatures;
-      const auto weights = stage(deal)[f][half][chain_];
-#pragma unroll
-      for (int j = 0; j < 8 * kThreadTokens; ++j) {
-        const int k = j / kThreadTokens, t = j % kThreadTokens;
-        sums[t][f] = fused_multiply_add(element(x[half][t], k), element(weights, k), sums[t][f]);
+      for (int j = 0; j < 8 * kThreadFeatures; ++j) {
+        const int k = j / kThreadFeatures, f = j % kThreadFeatures;
+        sums[t][f] = fused_multiply_add(element(x, k), element(weights.of[run][f], k), sums[t][f]);
       }
     }
   }

@@ -19,7 +19,7 @@ struct Tile {
   static constexpr int kStagePadding = 16;
 
   bool narrow;
-  int tokens, features, thread_tokens, thread_features, slices, stages;
+  int tokens, features, thread_tokens, thread_features, slices;
 
   CAKE_INLINE constexpr int slice_threads() const {
     return narrow ? kWarpSize : tokens / thread_tokens * (features / thread_features);
@@ -35,9 +35,8 @@ struct Tile {
   }
 
   CAKE_INLINE constexpr BlockShape block() const {
-    const int rings = cta_features() * stages * kDealCols * sizeof(u16);
-    const int floats = tokens * features + slices * slice_floats();
-    return {slices * slice_threads(), narrow ? rings : floats * int(sizeof(float))};
+    const int floats = narrow ? 0 : tokens * features + slices * slice_floats();
+    return {slices * slice_threads(), floats * int(sizeof(float))};
   }
 
   CAKE_INLINE constexpr int cta_tokens() const { return narrow ? thread_tokens : tokens; }

@@ -14,14 +14,9 @@ class Backward {
   CAKE_DEVICE void run() {
     for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_part(step, {});
     u32 parity = 0;
-    Held next = kLoadsEarly ? load_held({args_, team_}) : Held{};
 #pragma unroll 1
     for (u32 first = blockIdx.x * blockDim.y; first < args_.rows; first += teams_, parity ^= 1) {
-      const Row<kFit> row(args_, first + threadIdx.y);
-      const Held held = kLoadsEarly ? next : load_held(row);
-      if (kLoadsEarly) next = load_held({args_, row.index() + teams_});
-      prefetch({args_, row.index() + (config::rows_ahead + kLoadsEarly) * teams_});
-      run_row(row, held.of, parity);
+      run_row({args_, first + threadIdx.y}, parity);
     }
     if (!partials_) return;
 #pragma unroll
@@ -30,19 +25,20 @@ class Backward {
   }
 
  private:
-  static constexpr bool kLoadsEarly = config::loads_early;
   struct Inputs {
     Chunk x, grad;
-  };
-  struct Held {
-    Inputs of[kHeld];
   };
   using Part = Run<Dtype::kFp32, kChunkCols>;
   struct alignas(8) Sums {
     float squares, products;  // of x, and of x and the gradient behind the weight
   };
 
-  CAKE_DEVICE void run_row(const Row<kFit>& row, const Inputs* held, u32 parity) {
+  CAKE_DEVICE void run_row(const Row<kFit> row, u32 parity) {
+    Inputs held[kHeld];
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) held[step] = load(row, step);
+    prefetch({args_, row.index() + config::rows_ahead * teams_});
+
     Sums sums{};
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) add(row, step, held[step], sums);
@@ -66,13 +62,6 @@ class Backward {
 
   CAKE_DEVICE Inputs load(const Row<kFit>& row, u32 step) const {
     return {row.load(args_.x, step), row.load(args_.grad, step)};
-  }
-
-  CAKE_DEVICE Held load_held(const Row<kFit>& row) const {
-    Held held;
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) held.of[step] = load(row, step);
-    return held;
   }
 
   CAKE_DEVICE void prefetch(const Row<kFit>& row) const {

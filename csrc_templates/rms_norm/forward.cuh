@@ -20,10 +20,7 @@ class Forward {
     if constexpr (kBlock > 1) zero_scale_padding();
     inverse_ = inverse_rms(args_, sum_of_squares());
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) {
-      results_[step] = normalize(held_[step]);
-      store_sum(step, held_[step]);
-    }
+    for (Inputs& in : held_) forget(in.x);
 
     if constexpr (kFormat == Format::kNone) {
       write_each([&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
@@ -46,6 +43,12 @@ class Forward {
 
     CAKE_DEVICE FloatPair pair(int i) const { return Step::input(x.pair(i), residual.pair(i)); }
   };
+
+  // Makes the compiler widen it again, rather than hold twice the registers across the barrier.
+  static CAKE_DEVICE void forget(Chunk& chunk) {
+#pragma unroll
+    for (u32& word : chunk.word) asm volatile("" : "+r"(word));
+  }
 
   CAKE_DEVICE Inputs load(u32 step) const {
     return {row_.load(args_.x, step), config::adds ? row_.load(args_.residual, step) : Chunk{},
@@ -115,7 +118,10 @@ class Forward {
   template <class Write>
   CAKE_DEVICE void write_each(Write write) const {
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) write(step, results_[step]);
+    for (int step = 0; step < kHeld; ++step) {
+      store_sum(step, held_[step]);
+      write(step, kFormat == Format::kRow ? results_[step] : normalize(held_[step]));
+    }
 #pragma unroll 1
     for (u32 step = kHeld; row_.has(step); ++step) {
       const Inputs in = load(step);
@@ -134,14 +140,14 @@ class Forward {
     store_codes(step, encoder, y);
   }
 
-  CAKE_DEVICE auto row_encoder() const {
+  CAKE_DEVICE auto row_encoder() {
     if constexpr (kFormat == Format::kTensor) {
       return fp8::GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(__ldg(args_.given_scale));
     } else {
       __shared__ u32 maxima[kWarpSize];
       auto amax = Encoder::start();
 #pragma unroll
-      for (const Chunk& y : results_) amax.add(y);
+      for (int step = 0; step < kHeld; ++step) amax.add(results_[step] = normalize(held_[step]));
 #pragma unroll 1
       for (u32 step = kHeld; row_.has(step); ++step) amax.add(normalize(load(step)));
       if (blockDim.x <= kWarpSize) {
@@ -170,7 +176,7 @@ class Forward {
   const Scales scales_ = scales_of(args_);
   Inputs held_[kHeld];
   float inverse_;
-  Chunk results_[kHeld];
+  Chunk results_[kHeld];  // for fp8_row, which needs them twice
 };
 
 }  // namespace cake::rms_norm

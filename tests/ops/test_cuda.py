@@ -127,14 +127,17 @@ def test_between_kernels_with_programmatic_dependent_launch():
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer(tool):
+@pytest.mark.parametrize("name", ["run_every_program.py", "run_every_family.py"])
+def test_compute_sanitizer(name, tool):
     needs(shutil.which("compute-sanitizer"), "compute-sanitizer")
-    script = ROOT / "tests/run_every_program.py"
+    script = ROOT / "tests" / name
+    kernels = ["gated_", "rms_norm_", "cross_entropy_", "reproducible_linear_"]
     run(sys.executable, script)  # builds
     result = run(
         *("compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"),
         # A new thread has no context, and finding that out is no fault.
-        *("--report-api-errors=no", "--kernel-name=kns=gated_act", sys.executable, script),
+        *("--report-api-errors=no", *(f"--kernel-name=kns={kernel}" for kernel in kernels)),
+        *(sys.executable, script),
         env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     )
     assert "launched" in result.stdout

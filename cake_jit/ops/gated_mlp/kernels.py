@@ -16,10 +16,11 @@ def gate_up(
     x: Tensor, weights: Weights, settings: Settings, projected: Tensor | None
 ) -> Tensor | None:
     """The activation, or None if the general way must make it. Fills `projected` too."""
-    binding = _binding("gated_mlp.gate_up", x.device, len(x), x.dtype, settings)
-    if binding is None:
-        return None
+    found = _find("gated_mlp.gate_up", x.device, len(x), x.dtype, settings)
     gate_weight, up_weight, down_weight, *biases, _ = weights
+    # That kernel needs the results' rows aligned too.
+    if found is None or (found[0] == "gated_gemm.fwd" and down_weight.shape[1] % 8):
+        return None
     if up_weight is None:
         gate_weight, up_weight = gate_weight.tensor_split(2)
         biases = biases if biases[0] is None else list(biases[0].tensor_split(2))
@@ -27,17 +28,37 @@ def gate_up(
         return None
     out = x.new_empty(len(x), down_weight.shape[1])
     kept = (None, None) if projected is None else halves(projected)
-    binding(x, gate_weight, up_weight, *biases, *adjustments(settings.activation), *kept, out)
+    found[1](x, gate_weight, up_weight, *biases, *adjustments(settings.activation), *kept, out)
     return out
 
 
 def down(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> bool:
     """Whether it made the product."""
-    binding = _binding("gated_mlp.down", hidden.device, len(hidden), hidden.dtype, None)
-    if binding is None or not _can_address([hidden, weight], [bias]):
+    found = _find("gated_mlp.down", hidden.device, len(hidden), hidden.dtype, None)
+    if found is None or not _can_address([hidden, weight], [bias]):
         return False
-    binding(hidden, weight, bias, out)
+    found[1](hidden, weight, bias, out)
     return True
+
+
+def gates_grad(
+    grad: Tensor, down_weight: Tensor, settings: Settings, projected: Tensor, recompute: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """The gradient of `projected` and the activation if asked for, or None for the general way."""
+    found = _find("gated_gemm.bwd", grad.device, len(grad), grad.dtype, settings)
+    if found is None or not _can_address([grad, down_weight, *halves(projected)], []):
+        return None
+    gradient = projected.new_empty(projected.shape)
+    hidden = grad.new_empty(len(grad), down_weight.shape[1]) if recompute else None
+    found[1](
+        grad,
+        down_weight,
+        *halves(projected),
+        *adjustments(settings.activation),
+        *halves(gradient),
+        hidden,
+    )
+    return gradient, hidden
 
 
 def halves(projected: Tensor) -> tuple[Tensor, ...]:
@@ -46,14 +67,13 @@ def halves(projected: Tensor) -> tuple[Tensor, ...]:
 
 
 @functools.lru_cache(4096)
-def _binding(
+def _find(
     form: str, device: torch.device, tokens: int, dtype: torch.dtype, settings: Settings | None
-) -> Binding | None:
+) -> tuple[str, Binding] | None:
     options = (
         activation_options(settings.activation, settings.match_eager, dtype) if settings else {}
     )
-    found = find(form, device, tokens, dtype=FLOATS[dtype], **options)
-    return found[1] if found else None
+    return find(form, device, tokens, dtype=FLOATS[dtype], **options)
 
 
 def _can_address(matrices: list[Tensor], biases: list[Tensor | None]) -> bool:

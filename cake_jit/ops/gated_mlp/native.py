@@ -1,5 +1,7 @@
 """The MLP in the tensors' own dtype, on a matrix of tokens."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -44,14 +46,10 @@ def backward(
             {"down_weight": grad.t() @ _activate(settings, projected)} if needs.down_weight else {}
         )
 
-    inputs = _inputs(projected, grad @ weights.down_weight)
-    if needs.down_weight:
-        *parts, hidden = eager.recompute(_gating("gated_act_recompute", settings), inputs)
+    parts, hidden = _gates_grad(grad, weights.down_weight, settings, projected, needs.down_weight)
+    if hidden is not None:
         found["down_weight"] = grad.t() @ hidden
-        del hidden
-    else:
-        parts = [*eager.gradients(_gating("gated_act_backward", settings), inputs)]
-    del inputs, projected
+    del hidden, projected
 
     for name, part, weight in zip(("gate", "up"), parts, weights, strict=False):
         if part is None or weight is None:
@@ -63,6 +61,19 @@ def backward(
         if getattr(needs, f"{name}_bias"):
             found[f"{name}_bias"] = part.sum(0)
     return found
+
+
+def _gates_grad(
+    grad: Tensor, down_weight: Tensor, settings: Settings, projected: Tensor, recompute: bool
+) -> tuple[Sequence[Tensor | None], Tensor | None]:
+    """The gradient of each weight's product, and the activation again if it is asked for."""
+    if fused := kernels.gates_grad(grad, down_weight, settings, projected, recompute):
+        return _inputs(fused[0], None)[:2], fused[1]
+    inputs = _inputs(projected, grad @ down_weight)
+    if not recompute:
+        return eager.gradients(_gating("gated_act_backward", settings), inputs), None
+    *parts, hidden = eager.recompute(_gating("gated_act_recompute", settings), inputs)
+    return parts, hidden
 
 
 def _project(x: Tensor, weights: Weights, projected: Tensor | None) -> Tensor:

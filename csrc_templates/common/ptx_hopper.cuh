@@ -1,0 +1,160 @@
+// Named wrappers for the PTX of sm_90a: barriers, the copy engine (TMA) and warpgroup products.
+#pragma once
+
+#include "common/elements.h"
+#include "common/ptx.cuh"
+#include "common/tensor_map.h"
+
+namespace cake::ptx {
+
+CAKE_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Threads
+
+CAKE_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+CAKE_DEVICE void sync_named(u32 name, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+CAKE_DEVICE void arrive_named(u32 name, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+template <int kRegisters>
+CAKE_DEVICE void give_up_registers_beyond() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+CAKE_DEVICE void take_registers_up_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A barrier in shared memory. A phase ends when all its arrivals and expected bytes are in.
+class Barrier {
+ public:
+  // The cluster must sync before any use.
+  CAKE_DEVICE void start(u32 arrivals) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;" ::"r"(
+            address()),
+        "r"(arrivals)
+        : "memory");
+  }
+
+  CAKE_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // At the same barrier in a CTA of the cluster.
+  CAKE_DEVICE void arrive_in(u32 cta) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address()),
+        "r"(cta)
+        : "memory");
+  }
+
+  // For the end of the phase with this parity.
+  CAKE_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  CAKE_DEVICE u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+// The copy engine
+
+// Copies the box at (row, col) to the same place in each of the first kCtas CTAs of the cluster, or
+// to this CTA alone. Its bytes count towards each one's barrier.
+template <int kCtas>
+CAKE_DEVICE void copy_box(void* to, const TensorMap& map, u32 row, u32 col,
+                          const Barrier& barrier) {
+  if constexpr (kCtas == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
+        "{%2, %3}], [%4];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(col), "r"(row), "r"(barrier.address())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+        "cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(col), "r"(row), "r"(barrier.address()), "h"(u16((1 << kCtas) - 1))
+        : "memory");
+  }
+}
+
+// Warpgroup products
+
+// A matrix in shared memory whose rows are 128 swizzled bytes. A transposed one may go on in
+// further boxes, `box_bytes` apart.
+CAKE_DEVICE u64 describe_matrix(const void* start, u32 box_bytes = 16) {
+  constexpr u64 kSwizzle128 = 1ull << 62, kEightRows = 8 * 128;
+  return kSwizzle128 | kEightRows / 16 << 32 | box_bytes / 16 << 16 |
+         (shared_address(start) & 0x3FFFF) / 16;
+}
+
+CAKE_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+CAKE_DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kGroupsLeft>
+CAKE_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Keeps the compiler from reading a sum before the wait that precedes this.
+CAKE_DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// clang-format off
+#define CAKE_SUMS_128 \
+  "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" \
+  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34" \
+  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
+#define CAKE_SUMS_192 CAKE_SUMS_128 \
+  ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
+  ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
+#define CAKE_SUMS_256 CAKE_SUMS_192 \
+  ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
+  ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
+#define CAKE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define CAKE_SIXTEEN(i) CAKE_FOUR(i), CAKE_FOUR(i + 4), CAKE_FOUR(i + 8), CAKE_FOUR(i + 12)
+#define CAKE_OPERANDS_128 CAKE_SIXTEEN(0), CAKE_SIXTEEN(16), CAKE_SIXTEEN(32), CAKE_SIXTEEN(48)
+#define CAKE_OPERANDS_192 CAKE_OPERANDS_128, CAKE_SIXTEEN(64), CAKE_SIXTEEN(80)
+#define CAKE_OPERANDS_256 CAKE_OPERANDS_192, CAKE_SIXTEEN(96), CAKE_SIXTEEN(112)
+#define CAKE_PRODUCT(n, type, transposed_operand)                                      \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"                           \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type         \
+               " {" CAKE_SUMS_##n "}, %0, %1, add, 1, 1, 0, " transposed_operand "; }" \
+               : "+l"(a), "+l"(b), "+r"(add), CAKE_OPERANDS_##n : "n"(+kTransposed))
+#define CAKE_PRODUCT_OF(type)                               \
+  if constexpr (N == 64) CAKE_PRODUCT(128, type, "%67");    \
+  if constexpr (N == 96) CAKE_PRODUCT(192, type, "%99");    \
+  if constexpr (N == 128) CAKE_PRODUCT(256, type, "%131");
+// clang-format on
+
+// Starts sums = a * b, or with `add` sums += a * b, of 64 x 16 by 16 x 2N. Warp w has rows from 16w
+// on. Its lane 4g + q has, in each four sums, columns 2q and 2q + 1 of eight, of rows g and g + 8.
+template <Dtype kDtype, bool kTransposed, int N>
+CAKE_DEVICE void start_product(float (&sums)[N], u64 a, u64 b, u32 add) {
+  if constexpr (kDtype == Dtype::kBf16) {
+    CAKE_PRODUCT_OF("bf16")
+  } else {
+    CAKE_PRODUCT_OF("f16")
+  }
+}
+
+}  // namespace cake::ptx
