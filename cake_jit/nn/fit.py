@@ -12,10 +12,10 @@ from cake_jit.nn.probe import Refusal, step_name
 
 # Steps that mix no tokens and have ordinary gradients, so that equal values prove equal training.
 _PRODUCTS = {"mul", "imul"}
-_SUMS = {"add", "iadd"}
+SUMS = {"add", "iadd"}
 _CLAMPS = {"clamp", "clip", "clamp_max", "clamp_min"}
 _CURVES = {"silu", "gelu", "sigmoid", "tanh", "erf", "exp", "pow", "neg", "sub", "truediv"}
-_STEPS = _PRODUCTS | _SUMS | _CLAMPS | _CURVES | {"chunk", "split", "getitem", "contiguous"}
+_STEPS = _PRODUCTS | SUMS | _CLAMPS | _CURVES | {"chunk", "split", "getitem", "contiguous"}
 
 # Dense where the curves bend, and out to the end of FP32, where any clamp has shown.
 _MAGNITUDES = (1e-4, 0.03, 0.3, 0.7, 1.1, 1.9, 2.7, 4.3, 6.1, 9.7, 17.0, 130.0, 1e5, 3.4e38)
@@ -50,17 +50,20 @@ def fit_pair(
 
 def scalar_factor(node: fx.Node) -> float | None:
     """The number by which a step multiplies, if that is what it does."""
-    return next(iter(_constants([node], _PRODUCTS)), None)
+    return next(iter(constants([node], _PRODUCTS)), None)
+
+
+def expect_steps(graph: fx.Graph, known: set[str]) -> None:
+    for node in graph.nodes:
+        name = node.args[1] if node.target is getattr else step_name(node)
+        if node.op in ("call_function", "call_method") and name not in known:
+            raise Refusal(f"it uses {name}, which the kernels do not")
 
 
 def _fit(
     graph: fx.Graph, width: int, run: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Activation, bool] | None:
-    for node in graph.nodes:
-        if node.op in ("call_function", "call_method") and step_name(node) not in _STEPS:
-            name = node.args[1] if node.target is getattr else step_name(node)
-            raise Refusal(f"it uses {name}, which the kernels do not")
-
+    expect_steps(graph, _STEPS)
     first, second = _grid(width)
     # With two ranks, since `chunk(2, dim=1)` splits the last dimension of only one.
     flat, batched = (
@@ -96,15 +99,15 @@ def _agrees(activation: Activation, gate: Tensor, up: Tensor, found: Tensor) -> 
 
 def _candidates(graph: fx.Graph) -> Iterator[Activation]:
     """Every activation that the graph's own numbers make, the plainest first."""
-    factors = [1.0, *_constants(graph.nodes, _PRODUCTS)]
-    limits = [None, *(each for each in _constants(graph.nodes, _CLAMPS) if each > 0)]
-    offsets = [0.0, *_constants(graph.nodes, _SUMS)]
+    factors = [1.0, *constants(graph.nodes, _PRODUCTS)]
+    limits = [None, *(each for each in constants(graph.nodes, _CLAMPS) if each > 0)]
+    offsets = [0.0, *constants(graph.nodes, SUMS)]
     for scale, alpha, limit, offset in itertools.product(factors, factors, limits, offsets):
         for kind in ("silu", "gelu_tanh", "gelu") if alpha == 1 else ("silu",):
             yield Activation(kind, gate_scale=scale, alpha=alpha, limit=limit, up_offset=offset)
 
 
-def _constants(nodes: Iterable[fx.Node], steps: set[str]) -> list[float]:
+def constants(nodes: Iterable[fx.Node], steps: set[str]) -> list[float]:
     arguments = (
         argument
         for node in nodes

@@ -4,11 +4,12 @@ A replacement is an attribute of the instance. So the class, the children and th
 as they were, and `copy.deepcopy` and `pickle` carry the patch along.
 """
 
+import inspect
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _INSTALLED = "_cake_jit_replacements"
 
@@ -27,6 +28,24 @@ class Replacement:
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
 
+class TensorForward(Replacement):
+    """Stands for a `forward` of one tensor."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        _, self.keyword = inspect.signature(type(module).forward).parameters
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs.get(self.keyword)
+        is_ours = self.active and len(args) + len(kwargs) == 1
+        result = self.run(x) if is_ours and isinstance(x, Tensor) else None
+        return self.original(*args, **kwargs) if result is None else result
+
+    def run(self, x: Tensor) -> Tensor | None:
+        """None leaves the call to the module's own method."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Plan:
     """What a recognizer returns for a module that it has confirmed."""
@@ -39,6 +58,11 @@ def is_replaced(module: nn.Module, method: str) -> bool:
     """Whether someone else has given this instance a method other than its class's."""
     own = vars(module).get(_slot(module, method))
     return not (own is None or isinstance(own, Replacement) or own == _bound(module, method))
+
+
+def installed(module: nn.Module) -> tuple[Any, ...]:
+    replacements: tuple[Any, ...] = module.__dict__.get(_INSTALLED, ())
+    return replacements
 
 
 def install(module: nn.Module, plan: Plan) -> None:

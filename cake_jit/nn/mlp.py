@@ -1,6 +1,5 @@
 """Recognizes a gated MLP of linear layers, whatever it and they are called."""
 
-import inspect
 import itertools
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +8,12 @@ from torch import Tensor, fx, nn
 
 from cake_jit.nn.fit import fit_merged, fit_pair, scalar_factor
 from cake_jit.nn.gating import Gating
-from cake_jit.nn.install import Plan, Replacement, is_replaced
+from cake_jit.nn.install import Plan, TensorForward, is_replaced
 from cake_jit.nn.layers import can_fuse, run_layers
 from cake_jit.nn.modules import GatedMLP
 from cake_jit.nn.options import Options
-from cake_jit.nn.plain import Bypassed, suits_kernels
-from cake_jit.nn.probe import Refusal, isolated, stand_in, trace
+from cake_jit.nn.plain import Bypassed, is_linear, suits_kernels
+from cake_jit.nn.probe import Refusal, expect_one_argument, isolated, parameters, stand_in, trace
 
 
 @dataclass(frozen=True)
@@ -34,23 +33,15 @@ class Anatomy:
         return children[self.gate], up, children[self.down]
 
 
-class FusedForward(Replacement):
+class FusedForward(TensorForward):
     def __init__(self, module: nn.Module, anatomy: Anatomy, options: Options) -> None:
         super().__init__(module)
         self.anatomy, self.options = anatomy, options
         self.bypassed = Bypassed(module, called=(anatomy.gate, anatomy.up, anatomy.down))
-        (self.keyword,) = _parameters(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(self.keyword)
-        if not (
-            self.active
-            and len(args) + len(kwargs) == 1
-            and isinstance(x, Tensor)
-            and suits_kernels(x)
-            and self.bypassed.are_unchanged(self.module)
-        ):
-            return self.original(*args, **kwargs)
+    def run(self, x: Tensor) -> Tensor | None:
+        if not (suits_kernels(x) and self.bypassed.are_unchanged(self.module)):
+            return None
         anatomy = self.anatomy
         result = run_layers(
             x,
@@ -65,7 +56,7 @@ class FusedForward(Replacement):
 
 def recognize(module: nn.Module, options: Options) -> Plan | None:
     """None if the module does not even look like a gated MLP."""
-    layers = {name: each for name, each in module._modules.items() if _is_linear(each)}
+    layers = {name: each for name, each in module._modules.items() if is_linear(each)}
     if not _has_the_shape(module, layers):
         if "down_proj" in module._modules and module._modules.keys() & {
             "gate_proj",
@@ -79,17 +70,6 @@ def recognize(module: nn.Module, options: Options) -> Plan | None:
     return Plan(_describe(module, anatomy, options), (FusedForward(module, anatomy, options),))
 
 
-def _is_linear(layer: nn.Module | None) -> bool:
-    """Adapters and quantized layers state their sizes too."""
-    return all(
-        isinstance(getattr(layer, size, None), int) for size in ("in_features", "out_features")
-    )
-
-
-def _parameters(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
-
-
 def _has_the_shape(module: nn.Module, layers: dict[str, Any]) -> bool:
     if len(layers) not in (2, 3) or type(module).forward is nn.Module.forward:
         return False
@@ -98,7 +78,7 @@ def _has_the_shape(module: nn.Module, layers: dict[str, Any]) -> bool:
         sizes = {(each.in_features, each.out_features * len(inner)) for each in inner}
         if sizes == {(hidden, 2 * width)} and width > 0:
             # Attention can have this shape. It keeps the width, and takes more arguments.
-            return width != hidden or len(_parameters(module)) == 1
+            return width != hidden or len(parameters(module)) == 1
     return False
 
 
@@ -107,8 +87,7 @@ def _check_parts(module: nn.Module, layers: dict[str, Any]) -> None:
         raise Refusal("it is a cake_jit.nn.GatedMLP, which keeps its own settings")
     if is_replaced(module, "forward"):
         raise Refusal("its forward was already replaced")
-    if len(parameters := _parameters(module)) != 1:
-        raise Refusal(f"its forward takes ({', '.join(parameters)}), not one tensor")
+    expect_one_argument(module)
     for name, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
         if name.partition(".")[0] not in layers:
             raise Refusal(f"it has {name} besides its linear layers")

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from cake_jit.activation import Activation, as_activation
 from cake_jit.nn.gating import Gating
 from cake_jit.nn.layers import run_layers
+from cake_jit.nn.normalizing import Normalizing, suits_norm
 from cake_jit.nn.options import Options, expect_flags, expect_sizes
+from cake_jit.ops.arguments import expect_number, refuse_shape
 
 
 class GatedMLP(nn.Module):
@@ -65,3 +67,59 @@ class GatedMLP(nn.Module):
     def extra_repr(self) -> str:
         settings = (f"{name}={value!r}" for name, value in vars(self._options).items())
         return ", ".join([str(self._gating), *settings])
+
+
+class RMSNorm(nn.Module):
+    """x / sqrt(mean(x^2) + eps) * (weight + weight_offset), in the dtype of x.
+
+    Args:
+        width: The size of the last dimension.
+        eps: Is added to the mean of the squares.
+        elementwise_affine: Whether there is a `weight`. It starts at 1 - `weight_offset`.
+        weight_offset: 1 in Gemma.
+        round_before_weight: Also round to the dtype of x before the weight, as Llama does.
+    """
+
+    weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-6,
+        *,
+        elementwise_affine: bool = True,
+        weight_offset: float = 0.0,
+        round_before_weight: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        expect_sizes(width=width)
+        expect_flags(elementwise_affine=elementwise_affine, round_before_weight=round_before_weight)
+        expect_number("eps", eps, 0, 1e30)
+        expect_number("weight_offset", weight_offset, -1e30, 1e30)
+        if weight_offset and not elementwise_affine:
+            raise ValueError("weight_offset needs a weight, but elementwise_affine is False")
+        self.width, self.eps = width, eps
+        self.weight_offset, self.round_before_weight = weight_offset, round_before_weight
+        weight = torch.empty(width, device=device, dtype=dtype)
+        self.register_parameter("weight", nn.Parameter(weight) if elementwise_affine else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1 - self.weight_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1:] != (self.width,):
+            raise refuse_shape("x", x, f"shape [..., {self.width}]")
+        normalizing, weight = self._normalizing(), self.weight
+        return (
+            normalizing(x, weight) if suits_norm(x, weight) else normalizing.in_pytorch(x, weight)
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.width}, {self._normalizing()}" + ", no weight" * (self.weight is None)
+
+    def _normalizing(self) -> Normalizing:
+        return Normalizing(self.eps, self.weight_offset, self.round_before_weight)

@@ -24,12 +24,15 @@ def is_plain_tensor(x: Tensor) -> bool:
 
 def is_hooked(module: nn.Module) -> bool:
     """accelerate hooks a module by replacing its `forward`."""
+    return has_hooks(module) or "forward" in module.__dict__
+
+
+def has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
     )
 
 
@@ -42,10 +45,19 @@ def has_global_hooks() -> bool:
     )
 
 
+def is_linear(layer: nn.Module | None) -> bool:
+    """Adapters and quantized layers state their sizes too."""
+    return all(
+        isinstance(getattr(layer, size, None), int) for size in ("in_features", "out_features")
+    )
+
+
 def is_plain_linear(layer: nn.Module) -> bool:
     """Whether calling it is `F.linear` on ordinary tensors, and nothing more."""
-    if type(layer) is not nn.Linear or is_hooked(layer):
-        return False
+    return type(layer) is nn.Linear and not is_hooked(layer) and has_plain_weights(layer)
+
+
+def has_plain_weights(layer: nn.Linear) -> bool:
     bias = layer.bias
     return type(layer.weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
 

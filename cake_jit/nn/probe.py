@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import random
 from collections.abc import Callable, Iterator
 from types import MethodType
@@ -19,6 +20,15 @@ class Refusal(Exception):
     """Why a module is left alone, as the report words it."""
 
 
+def parameters(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def expect_one_argument(module: nn.Module) -> None:
+    if len(names := parameters(module)) != 1:
+        raise Refusal(f"its forward takes ({', '.join(names)}), not one tensor")
+
+
 def stand_in(module: nn.Module, training: bool, **attributes: object) -> Any:
     """A copy with the module's class and settings, but no tensors, hooks or replaced methods."""
     double = object.__new__(type(module))
@@ -30,6 +40,9 @@ def stand_in(module: nn.Module, training: bool, **attributes: object) -> Any:
         if isinstance(value, MethodType) and value.__self__ is module:
             value = MethodType(value.__func__, double)
         vars(double)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+    double._parameters.update(
+        {name: None for name, each in module._parameters.items() if each is None}
+    )
     for name, child in module._modules.items():
         if name not in attributes:
             if child is not None and is_replaced(child, "forward"):
@@ -63,9 +76,14 @@ def isolated(double: nn.Module) -> Iterator[None]:
         torch.set_rng_state(torch_draws)
 
 
-def trace(module: nn.Module, method: str, opaque: tuple[str, ...] = ()) -> fx.Graph:
-    """The steps of a method of one tensor. Each `opaque` child is one step, of `call_module`."""
-    training, inference = (_trace(module, method, opaque, mode) for mode in (True, False))
+def trace(
+    module: nn.Module, method: str, opaque: tuple[str, ...] = (), tensors: tuple[str, ...] = ()
+) -> fx.Graph:
+    """The steps of a method of one tensor. Each `opaque` child is one step, of `call_module`.
+
+    The method may read the attributes named in `tensors`.
+    """
+    training, inference = (_trace(module, method, opaque, tensors, mode) for mode in (True, False))
     if any("dropout" in step_name(node) for node in training.nodes):
         raise Refusal("it has dropout")
     if str(training) != str(inference):
@@ -100,10 +118,18 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return lambda *args, **kwargs: self.create_proxy("call_module", name, args, kwargs)
 
 
-def _trace(module: nn.Module, method: str, opaque: tuple[str, ...], training: bool) -> fx.Graph:
+def _trace(
+    module: nn.Module,
+    method: str,
+    opaque: tuple[str, ...],
+    tensors: tuple[str, ...],
+    training: bool,
+) -> fx.Graph:
     with _switched(training):
         tracer = _Tracer()
-        double = stand_in(module, training, **{name: tracer.layer(name) for name in opaque})
+        layers = {name: tracer.layer(name) for name in opaque}
+        weights = {name: tracer.create_proxy("get_attr", name, (), {}) for name in tensors}
+        double = stand_in(module, training, **layers, **weights)
         with isolated(double):
             result = getattr(double, method)(tracer.create_proxy("placeholder", "x", (), {}))
     if not isinstance(result, fx.Proxy):
