@@ -39,7 +39,7 @@ def recognize(module: nn.Module, options: Options) -> Plan | None:
     with isolated(nn.Module()), torch.inference_mode(False), torch.enable_grad():
         scale, softcap = _fit(*_follow_logits(model, head))
         _confirm_loss_function(model.loss_function)
-    if is_plain_linear(layer):
+    if is_plain_linear(getattr(model, head)):
         how = "linear_cross_entropy" + f", logit_scale={scale:g}" * (scale != 1)
         how += "" if softcap is None else f", softcap={softcap:g}"
     else:
@@ -120,8 +120,7 @@ def _fit(given: Tensor, found: Tensor) -> tuple[float, float | None]:
         for softcap in (None, most) if scale > 0 and most > 0 else ():
             scaled = given * scale
             expected = scaled if softcap is None else softcap * (scaled / softcap).tanh()
-            slopes = (_gradient(each, given) for each in (found, expected))
-            if _are_close(found, expected) and _are_close(*slopes, atol=_TOLERANCE * scale):
+            if _agrees(found, expected, given, scale):
                 return scale, softcap
     raise Refusal("it does more than scale and cap its logits")
 
@@ -142,15 +141,16 @@ def _confirm_loss_function(theirs: Callable[..., Tensor]) -> None:
         {"labels": labels, "ignore_index": 3},
     ]
     for case in cases:
-        losses = theirs(logits, vocab_size=5, **case), causal_loss(F.cross_entropy, logits, **case)
-        slopes = (_gradient(each, logits) for each in losses)
-        if not (_are_close(*losses) and _are_close(*slopes, atol=_TOLERANCE)):
+        expected = causal_loss(F.cross_entropy, logits, **case)
+        if not _agrees(theirs(logits, vocab_size=5, **case), expected, logits):
             raise Refusal("its loss_function is not the cross-entropy of the next token")
 
 
-def _gradient(y: Tensor, x: Tensor) -> Tensor:
-    return torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
-
-
-def _are_close(found: Tensor, expected: Tensor, atol: float = 0.0) -> bool:
-    return torch.allclose(found.double(), expected.double(), rtol=_TOLERANCE, atol=atol)
+def _agrees(found: Tensor, expected: Tensor, x: Tensor, steepest: float = 1.0) -> bool:
+    """In their values, and in their gradients for `x`."""
+    if not torch.allclose(found.to(x.dtype), expected, rtol=_TOLERANCE, atol=0):
+        return False
+    theirs, ours = (
+        torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in (found, expected)
+    )
+    return torch.allclose(theirs, ours, rtol=0, atol=_TOLERANCE * steepest)

@@ -89,11 +89,11 @@ def _check_parts(module: nn.Module) -> str | None:
     if is_replaced(module, "forward"):
         raise Refusal("its forward was already replaced")
     expect_one_argument(module)
-    weight, *others = [name for name, _ in module.named_parameters()] or [None]
-    others += [name for name, _ in (*module.named_buffers(), *module.named_children())]
+    weights = [name for name, _ in module.named_parameters()]
+    others = weights[1:] + [name for name, _ in (*module.named_buffers(), *module.named_children())]
     if others:
         raise Refusal(f"it has {others[0]}, which an RMSNorm does not")
-    return weight
+    return weights[0] if weights else None
 
 
 def _every_dtypes(weight: str | None) -> Iterator[Dtypes]:
