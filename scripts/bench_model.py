@@ -37,6 +37,7 @@ TINY = Sizes(Size(128, 256, 1, 256, 2, 16), Size(128, 128, 1, 256, 2, 32), steps
 PATCHES = {
     "Unpatched": None,
     "Patched": {},
+    "Patched, `loss=True`": {"loss": True},
     "Patched, `recompute=True`": {"recompute": True},
     'Patched, `precision="fp8"`': {"precision": "fp8"},
 }
@@ -61,7 +62,9 @@ def repatch(model, settings):
     cake_jit.unpatch(model)
     if settings is not None:
         report = cake_jit.patch(model, **settings)
-        assert len(report.patched) == model.config.num_hidden_layers, report
+        # Each layer's MLP and two norms, the last norm, and the loss.
+        expected = 3 * model.config.num_hidden_layers + 1 + settings.get("loss", False)
+        assert len(report.patched) == expected, report
 
 
 def seconds(call, device, repeats=1):

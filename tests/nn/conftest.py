@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from cake_jit.nn import gating, layers
+from cake_jit.nn import gating, layers, linear, loss, normalizing
 
 
 @pytest.fixture(autouse=True)
@@ -22,15 +22,34 @@ def true_fp32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-@pytest.fixture
-def ops(monkeypatch):
-    """Counts the calls of `gated_mlp` and `gated_act`, so that no fallback passes for them."""
+def count_calls(monkeypatch, **users):
+    """So that no fallback passes for an op. `users` gives the module that calls each."""
     counts = collections.Counter()
 
     def counted(op, *args, **kwargs):
         counts[op.__name__] += 1
         return op(*args, **kwargs)
 
-    monkeypatch.setattr(layers, "gated_mlp", partial(counted, layers.gated_mlp))
-    monkeypatch.setattr(gating, "gated_act", partial(counted, gating.gated_act))
+    for name, user in users.items():
+        monkeypatch.setattr(user, name, partial(counted, getattr(user, name)))
     return counts
+
+
+@pytest.fixture
+def ops(monkeypatch):
+    return count_calls(monkeypatch, gated_mlp=layers, gated_act=gating)
+
+
+@pytest.fixture
+def norms(monkeypatch):
+    return count_calls(monkeypatch, rms_norm=normalizing)
+
+
+@pytest.fixture
+def losses(monkeypatch):
+    return count_calls(monkeypatch, cross_entropy=loss, linear_cross_entropy=loss)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    return count_calls(monkeypatch, reproducible_linear=linear)

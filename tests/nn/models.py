@@ -148,3 +148,15 @@ def pair(*arguments, **keywords):
     patched = copy.deepcopy(eager)
     assert cake_jit.patch(patched).patched
     return eager, patched
+
+
+def attributes(model):
+    return [(type(each), dict(vars(each))) for each in model.modules()]
+
+
+def assert_same_step(patched, eager, **tolerances):
+    (tokens,), outcomes = batches(next(eager.parameters()).device), []
+    for model in (patched, eager):
+        torch.manual_seed(0)
+        outcomes.append(outcome(model, tokens))
+    torch.testing.assert_close(*outcomes, **tolerances)

@@ -9,27 +9,30 @@ from support import needs
 
 import cake_jit
 
-# One family for each way through the kernels. The others repeat these, and are left to the GPU.
+# One family for each way through the kernels. The others repeat these.
 DISTINCT = ("llama", "gemma2", "phi3", "falcon_h1", "mixtral", "gpt_oss")
-IN_BF16 = [(family, "cpu") for family in DISTINCT]
-IN_BF16 += [pytest.param(family, "cuda", marks=pytest.mark.gpu) for family in FAMILIES]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fp32_losses_agree(family, device, ops):
+def test_fp32_losses_agree(family, device, ops, norms):
     eager = build(family, device)
     patched = copy.deepcopy(eager)
     report = cake_jit.patch(patched)
-    assert set(report.patched.values()) == {FAMILIES[family].how}
-    assert len(report.patched) == (2 if family == "qwen2_5_vl" else 1)
-    assert len(report.skipped) == (family == "llama4_text")  # its routed experts
+    mlps = [how for how in report.patched.values() if not how.startswith("rms_norm")]
+    assert mlps == [FAMILIES[family].how] * (2 if family == "qwen2_5_vl" else 1)
+    kinds = {name: type(each).__name__ for name, each in patched.named_modules()}
+    rms_norms = {name for name, kind in kinds.items() if kind.endswith(("RMSNorm", "L2Norm"))}
+    assert rms_norms <= report.patched.keys()
+    skipped = [kinds[name] for name in report.skipped if kinds[name] != "LayerNorm"]
+    assert skipped == ["Llama4TextExperts"] * (family == "llama4_text")
 
     torch.testing.assert_close(train(patched), train(eager), rtol=0, atol=1e-5)
     assert [FAMILIES[family].how.startswith(op) for op in ops] == [True]
-    assert ops.total() >= 32 * len(report.patched)
+    assert ops.total() >= 32 * len(mlps)
+    assert norms.total() >= 32 * len(rms_norms) > 0
 
 
-@pytest.mark.parametrize(("family", "device"), IN_BF16)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_bf16_is_as_close_to_fp32_as_eager_is(family, device):
     distances = []
     for seed in range(6):
@@ -61,6 +64,6 @@ def test_a_real_model_generates_the_same_tokens(device, ops):
     prompt = tokenizer("The best way to bake a cake is", return_tensors="pt").to(device)
     settings = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
     expected = model.to(device).generate(**prompt, **settings)
-    assert len(cake_jit.patch(model).patched) == 30
+    assert len(cake_jit.patch(model).patched) == 30 + 61
     assert model.generate(**prompt, **settings).equal(expected)
     assert ops == {"gated_mlp": 30 * 16}

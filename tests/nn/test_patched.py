@@ -8,7 +8,16 @@ import sys
 
 import pytest
 import torch
-from nn.models import batches, build, loss_of, outcome, pair, transformers
+from nn.models import (
+    assert_same_step,
+    attributes,
+    batches,
+    build,
+    loss_of,
+    outcome,
+    pair,
+    transformers,
+)
 from processes import run
 from support import ROOT, needs
 from torch import nn
@@ -25,18 +34,6 @@ def mlp_of(model):
     return model.model.layers[0].mlp
 
 
-def attributes(model):
-    return [(type(each), dict(vars(each))) for each in model.modules()]
-
-
-def assert_same_step(patched, eager, **tolerances):
-    (tokens,), outcomes = batches(next(eager.parameters()).device), []
-    for model in (patched, eager):
-        torch.manual_seed(0)
-        outcomes.append(outcome(model, tokens))
-    torch.testing.assert_close(*outcomes, **tolerances)
-
-
 def assert_near(found, expected, share):
     for name in expected:
         assert (found[name] - expected[name]).norm() <= share * expected[name].norm(), name
@@ -46,7 +43,7 @@ def assert_near(found, expected, share):
 def test_unpatch_restores_exactly_after_two_patches(family):
     model = build(family)
     before, text, keys = attributes(model), repr(model), list(model.state_dict())
-    assert cake_jit.patch(model) == cake_jit.patch(model)
+    assert cake_jit.patch(model, loss=True) == cake_jit.patch(model, loss=True)
     assert attributes(model) != before
     assert (repr(model), list(model.state_dict())) == (text, keys)
     for _ in range(2):
@@ -148,13 +145,14 @@ def test_compile(family, hooked, op, device):
 
     def backend(graph, inputs):
         graphs.append(graph.code)
-        name = "inductor" if device.type == "cuda" else "aot_eager"  # a tenth of the time
+        is_thorough = device.type == "cuda" and op == "gated_mlp"
+        name = "inductor" if is_thorough else "aot_eager"  # a tenth of the time
         return torch._dynamo.lookup_backend(name)(graph, inputs)
 
     torch.compiler.reset()
     patched.compile(fullgraph=True, backend=backend)
     assert_same_step(patched, eager)
-    assert [f"cake_jit.{op}" in code for code in graphs] == [True]
+    assert [f"cake_jit.{op}" in code and "cake_jit.rms_norm" in code for code in graphs] == [True]
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -180,7 +178,7 @@ def test_lora(family, patch_first, device, ops):
         cake_jit.patch(model)
     model = adapted(model)
     if not patch_first:
-        (how,) = cake_jit.patch(model, recompute=True).patched.values()
+        (how,) = cake_jit.patch(model, norm=False, recompute=True).patched.values()
         assert how.endswith("its layers are still called, so without recompute")
     assert_same_step(model, eager)
     assert ops == {"gated_act": 1}
@@ -250,7 +248,8 @@ def test_quantized_weights(ops):
 )
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_an_activation_that_changes_later_is_called(family, change, ops):
-    eager, patched = pair(family)
+    eager, patched = build(family), build(family)
+    assert cake_jit.patch(patched, norm=False).patched
     for model in (eager, patched):
         change(getattr(mlp_of(model), "experts", mlp_of(model)))
     assert_same_step(patched, eager, rtol=0, atol=0)
@@ -313,14 +312,15 @@ def test_ddp_fsdp2_and_tensor_parallelism():
     env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
     output = run(*torchrun, *loopback, ROOT / "tests/nn/in_parallel.py", env=env).stdout
     assert output.splitlines() == [
-        "ddp: gated_mlp",
-        "fsdp2: gated_mlp",
-        "fsdp2_by_layer: gated_act",
-        "tensor_parallel: gated_act",
+        "ddp: gated_mlp rms_norm",
+        "fsdp2: gated_mlp rms_norm",
+        "fsdp2_by_layer: gated_act rms_norm",
+        "tensor_parallel: gated_act",  # the norm is given a subclass that awaits the all-reduce
         "with_dtensors: ",
+        "sequence_parallel: gated_act",
     ]
 
 
 def test_the_benchmark():
     script = [sys.executable, ROOT / "scripts/bench_model.py", "--tiny", "--rounds=1"]
-    assert run(*script, env={"OMP_NUM_THREADS": 1}).stdout.count("| Patched") == 4
+    assert run(*script, env={"OMP_NUM_THREADS": 1}).stdout.count("| Patched") == 5

@@ -127,7 +127,7 @@ LOOK_ALIKES = {
 def test_a_look_alike_is_left_alone(name):
     module, why = LOOK_ALIKES[name]
     before, draws, torch_draws = dict(vars(module)), random.getstate(), torch.get_rng_state()
-    report = cake_jit.patch(module)
+    report = cake_jit.patch(module, norm=False)
     assert not report.patched
     assert re.search(why, report.skipped[""])
     assert vars(module) == before
@@ -214,6 +214,12 @@ def test_the_report_has_a_line_for_like_layers():
     [
         ({"model": "llama"}, TypeError, "model must be a torch.nn.Module, got str"),
         ({"mlp": "yes"}, TypeError, "mlp must be True or False, got str"),
+        ({"norm": 1}, TypeError, "norm must be True or False, got int"),
+        ({"loss": "fused"}, TypeError, "loss must be True or False, got str"),
+        ({"reproducible": None}, TypeError, "reproducible must be True or False"),
+        ({"reproducible": True, "loss": True}, ValueError, "cannot be used with loss=True"),
+        ({"reproducible": True, "precision": "fp8"}, ValueError, "with precision='fp8'"),
+        ({"reproducible": True, "recompute": True}, ValueError, "with recompute=True"),
         ({"recompute": 1}, TypeError, "recompute must be True or False, got int"),
         ({"match_eager": None}, TypeError, "match_eager must be True or False"),
         ({"precision": torch.bfloat16}, TypeError, "precision must be a string, got dtype"),
