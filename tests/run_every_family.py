@@ -5,21 +5,30 @@ import itertools
 import torch
 
 import cake_jit
+from cake_jit.tuning import gated_gemm, gated_mlp
 
-torch.set_default_device("cuda")
+DEVICE = torch.device("cuda", 0)
 
 
 def normals(*shape):
-    return torch.randn(shape).bfloat16().requires_grad_()
+    return torch.randn(shape, device=DEVICE).bfloat16().requires_grad_()
 
 
 def differentiate(result):
     result.backward(torch.ones_like(result))
 
 
-for tokens in (1, 13, 31, 300, 4099):
-    weights = normals(200, 136), normals(200, 136), normals(136, 200)
-    differentiate(cake_jit.gated_mlp(normals(tokens, 136), *weights))
+# Through the bindings, so that no product of cuBLAS runs under the sanitizer.
+for form, family, all_tokens in [
+    ("gated_mlp.gate_up", gated_mlp, (1, 13, 31)),
+    ("gated_mlp.down", gated_mlp, (1, 13)),
+    ("gated_gemm.fwd", gated_gemm, (70, 300, 2051)),
+    ("gated_gemm.bwd", gated_gemm, (2051,)),
+]:
+    for tokens in all_tokens if torch.cuda.get_device_capability() == (9, 0) else ():
+        workload = family.workload(form, (tokens, 520, 200), DEVICE)
+        cake_jit.load(form, DEVICE, tokens)(*workload.arguments)
+        torch.cuda.synchronize()
 
 for width in (7, 1000, 4224, 20001):
     x, residual, weight = normals(5, width), normals(5, width), normals(width)
@@ -29,7 +38,7 @@ for width in (7, 1000, 4224, 20001):
         cake_jit.rms_norm_quantize(x.detach(), weight.detach(), format=name)
 
 for width, inplace in itertools.product((7, 9001, 50257, 131072), (False, True)):
-    target = torch.tensor([0, width - 1, -100])
+    target = torch.tensor([0, width - 1, -100], device=DEVICE)
     differentiate(cake_jit.cross_entropy(normals(3, width).clone(), target, inplace=inplace))
 
 for tokens, depth in itertools.product((1, 3, 9, 40, 70), (37, 4200)):

@@ -1,6 +1,10 @@
-"""Launches each kernel of many programs on exact-size buffers, for compute-sanitizer."""
+"""Launches each kernel of many programs on exact-size buffers, for compute-sanitizer.
+
+The arguments are which share of the forms to take, and of how many.
+"""
 
 import random
+import sys
 
 import torch
 from calls import FAMILY, random_case, seeded_programs
@@ -8,7 +12,8 @@ from calls import FAMILY, random_case, seeded_programs
 from cake_jit.ops.gated_act.eager import workspace_shape
 
 device, generator, launches = torch.device("cuda"), random.Random(0), 0
-for form in FAMILY.forms:
+share, shares = map(int, sys.argv[1:])
+for form in list(FAMILY.forms)[share::shares]:
     for program, binding in seeded_programs(form, device, 2):
         for whole in (True, False, False):
             case = random_case(generator, program, device, whole)

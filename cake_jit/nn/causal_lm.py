@@ -100,7 +100,9 @@ def _follow_logits(model: nn.Module, head: str) -> tuple[Tensor, Tensor]:
     vars(double).update({head: _Hollow(getattr(model, head), project)}, loss_function=loss_function)
     attributes = dict(vars(double))
     tokens = torch.zeros(grid.shape, dtype=torch.int64)
-    output = type(model).forward(double, input_ids=tokens, labels=tokens)
+    # The hollow body has no routers, and their loss does not depend on the logits.
+    unasked = dict.fromkeys({"output_router_logits"} & set(parameters(model)), False)
+    output = type(model).forward(double, input_ids=tokens, labels=tokens, **unasked)
     if vars(double) != attributes:
         raise Refusal("it keeps state between calls")
     if len(projected) != 1 or len(received) != 1:

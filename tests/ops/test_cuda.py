@@ -127,17 +127,18 @@ def test_between_kernels_with_programmatic_dependent_launch():
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("name", ["run_every_program.py", "run_every_family.py"])
-def test_compute_sanitizer(name, tool):
+@pytest.mark.parametrize("job", ["family.py", *(f"program.py {share} 4" for share in range(4))])
+def test_compute_sanitizer(job, tool):
     needs(shutil.which("compute-sanitizer"), "compute-sanitizer")
-    script = ROOT / "tests" / name
+    name, *arguments = job.split()
+    command = [sys.executable, ROOT / f"tests/run_every_{name}", *arguments]
     kernels = ["gated_", "rms_norm_", "cross_entropy_", "reproducible_linear_"]
-    run(sys.executable, script)  # builds
+    run(*command)  # builds
     result = run(
         *("compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"),
         # A new thread has no context, and finding that out is no fault.
         *("--report-api-errors=no", *(f"--kernel-name=kns={kernel}" for kernel in kernels)),
-        *(sys.executable, script),
+        *command,
         env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     )
     assert "launched" in result.stdout
