@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import cake_jit
 from cake_jit import settings
 from cake_jit.cli import common
-from cake_jit.errors import CakeJitError, ToolchainError, unknown
+from cake_jit.errors import CakeJitError, RouteError, ToolchainError, unknown
 from cake_jit.jit import compilers, folders, host, inventory
 from cake_jit.jit.jobs import job_limit
 from cake_jit.routing.devices import target_of
@@ -138,6 +138,15 @@ def _routes(report: _Report) -> None:
     current_table().validate()
 
 
+def _needs_a_program(form: str, arch: str) -> bool:
+    """A form that is left to PyTorch says nothing of what can be built or loaded."""
+    table = current_table()
+    try:
+        return table.serves(form, arch) and bool(table.spans(form, arch, {}).programs)
+    except RouteError:
+        return True
+
+
 def _devices(report: _Report) -> None:
     import torch
 
@@ -157,7 +166,7 @@ def _devices(report: _Report) -> None:
         with report.failures_as(report.problems):
             arch = target_of(device).arch
             level = host.cpu_level() if device == "cpu" else arch
-            forms = [form for form in table.forms() if table.serves(form, arch)]
+            forms = [form for form in table.forms() if _needs_a_program(form, arch)]
             lacking = [form for form in forms if not is_supported(device, form)]
             report.section[device] += (
                 f", {level}: {len(forms) - len(lacking)} of {len(forms)} forms"

@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: the contract that the kernels are tested against, byte for byte."""
+"""The ops in plain PyTorch: the contract that the kernels are tested against."""
 
 from cake_jit.reference.gated import (
     gated_act,

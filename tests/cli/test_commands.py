@@ -17,7 +17,8 @@ ROUTED = cake_jit.route(FWD_ROW.name, "cpu", 0).program
 
 
 def count_forms(device):
-    return sum(any(SHIPPED.layers(form, target_of(device).arch)) for form in SHIPPED.forms())
+    arch = target_of(device).arch
+    return sum(bool(SHIPPED.spans(form, arch, {}).programs) for form in SHIPPED.forms())
 
 
 def test_prewarm_prints_plain_lines_to_a_log(quick_cache):

@@ -114,7 +114,7 @@ def test_torch_routes_need_nothing_built(write, tmp_path, empty_cache, monkeypat
     cake_jit.warmup("cpu", "ops.*")
     assert "colorsys" in sys.modules
     assert command("prewarm", "--arch=cpu", "--form=ops.*", "--check")["cached"] == []
-    assert ": 2 of " in command("doctor")["devices"]["cpu"]
+    assert ": 0 of " in command("doctor", status=1)["devices"]["cpu"]
     assert entries(empty_cache) == []
 
 
