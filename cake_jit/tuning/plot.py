@@ -1,6 +1,7 @@
 """Bandwidth against size, as SVG."""
 
 import math
+import textwrap
 from collections.abc import Collection, Sequence
 from html import escape
 
@@ -8,6 +9,7 @@ from cake_jit.tuning.ledger import OURS, Standing
 
 WIDTH, HEIGHT = 520, 320
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 504, 56, 272
+_TITLE_CHARACTERS, _LINE_HEIGHT = 56, 15
 _OUR_COLOUR, _FLOOR_COLOUR = "#0b62c4", "#6b7280"
 _PEER_COLOURS = ["#c2410c", "#15803d", "#9333ea", "#a16207"]
 
@@ -28,8 +30,14 @@ def plot(title: str, standings: Sequence[Standing]) -> str:
     def y(speed: float) -> float:
         return round(_BOTTOM - (_BOTTOM - _TOP) * speed / (ticks * step), 1)
 
-    parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="#fff"/>']
-    parts.append(f'<text x="{_LEFT}" y="20" font-weight="bold">{escape(title)}</text>')
+    lines = textwrap.wrap(title, _TITLE_CHARACTERS) or [""]
+    top = -_LINE_HEIGHT * (len(lines) - 1)  # a long title grows upwards
+    parts = [f'<rect y="{top}" width="{WIDTH}" height="{HEIGHT - top}" fill="#fff"/>']
+    parts += [
+        f'<text x="{_LEFT}" y="{top + 20 + _LINE_HEIGHT * i}" font-weight="bold">'
+        f"{escape(words)}</text>"
+        for i, words in enumerate(lines)
+    ]
     for speed in (tick * step for tick in range(ticks + 1)):
         parts.append(f'<path d="M{_LEFT} {y(speed)}H{_RIGHT}" stroke="#e5e7eb"/>')
         parts.append(_label(_LEFT - 6, y(speed) + 4, f"{speed:g}", "end"))
@@ -58,9 +66,9 @@ def plot(title: str, standings: Sequence[Standing]) -> str:
         )
         legend += 34 + 7 * len(name)
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}" width="{WIDTH}" '
-        f'role="img" aria-label="{escape(title)}" font-family="sans-serif" font-size="12" '
-        'fill="#111827">\n' + "\n".join(parts) + "\n</svg>\n"
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 {top} {WIDTH} {HEIGHT - top}" '
+        f'width="{WIDTH}" role="img" aria-label="{escape(title)}" font-family="sans-serif" '
+        'font-size="12" fill="#111827">\n' + "\n".join(parts) + "\n</svg>\n"
     )
 
 
