@@ -1,51 +1,19 @@
-"""Cross-entropy against float64 and PyTorch: of logits, of hidden states, and split over ranks."""
+"""`cross_entropy`, and what `linear_cross_entropy` has in common with it."""
 
 import functools
 import random
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from processes import run
-from support import ROOT, SHIPPED, Guarded, bind_all, relative_error
+from losses import EVERYTHING, OPTIONS, problem, results
+from support import SHIPPED, bind_all, relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from cake_jit import cross_entropy, linear_cross_entropy, load, reference
+from cake_jit import cross_entropy, linear_cross_entropy, reference
 from cake_jit.jit.program import Program
-from cake_jit.ops.cross_entropy import of_hidden
 from cake_jit.tuning.race import Judge
 from cake_jit.tuning.workload import Subject
-
-EVERYTHING = {
-    "label_smoothing": 0.1,
-    "logit_scale": 0.7,
-    "softcap": 5.0,
-    "z_loss": 0.01,
-    "ignore_index": 3,
-}
-OPTIONS = [
-    {},
-    {"reduction": "sum", "z_loss": 1e-4},
-    {"reduction": "none", "label_smoothing": 0.2},
-    EVERYTHING,
-]
-
-
-def problem(device, shape, dtype=torch.float32, ignore_index=-100):
-    torch.manual_seed(0)
-    target = torch.randint(shape[-1], shape[:-1], device=device)
-    target.view(-1)[1::4] = ignore_index
-    return (torch.randn(shape, device=device) * 3).to(dtype), target
-
-
-def results(function, tensors, target, upstream=None, **keywords):
-    """The loss and each tensor's gradient. The function gets copies, which it may overwrite."""
-    leaves = [each.detach().clone().requires_grad_() for each in tensors]
-    loss = function(*(each.clone() for each in leaves), target, **keywords)
-    if upstream is None:
-        upstream = torch.linspace(-1, 2, loss.numel(), device=loss.device).view(loss.shape)
-    return [loss.detach(), *torch.autograd.grad((loss * upstream).sum(), leaves)]
 
 
 @pytest.mark.parametrize("keywords", OPTIONS, ids=str)
@@ -171,65 +139,6 @@ def test_views(device, inplace, view):
     assert max(map(relative_error, ours, exact)) < 1e-5
 
 
-@pytest.mark.parametrize("keywords", OPTIONS, ids=str)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_linear_against_float64(device, monkeypatch, keywords, dtype):
-    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 16 * 1024)
-    target = problem(device, (3, 15, 1001), ignore_index=keywords.get("ignore_index", -100))[1]
-    tensors = [
-        (torch.randn(s, device=device) * 0.4).to(dtype) for s in [(3, 15, 64), (1001, 64), (1001,)]
-    ]
-
-    def through(function, dtype=None):
-        cast = [t.to(dtype or t.dtype) for t in tensors]
-        return results(
-            lambda h, w, b, t, **k: function(h, w, t, bias=b, **k), cast, target, **keywords
-        )
-
-    def eager(hidden, weight, target, bias, **keywords):
-        return reference.cross_entropy(F.linear(hidden, weight, bias), target, **keywords)
-
-    exact = through(reference.linear_cross_entropy, torch.float64)
-    ours, theirs = (
-        list(map(relative_error, through(f), exact)) for f in (linear_cross_entropy, eager)
-    )
-    assert max(ours) < 1e-5 if dtype == torch.float32 else max(ours) < 1.25 * max(theirs)
-
-
-def test_linear_with_tied_frozen_and_no_tokens(device):
-    target = problem(device, (20, 50))[1]
-    table = torch.randn(50, 16, device=device)
-
-    def tied(function):
-        return lambda table, target: function(table[target.clamp(min=0)], table, target)
-
-    exact = results(tied(reference.linear_cross_entropy), [table.double()], target)
-    assert (
-        max(map(relative_error, results(tied(linear_cross_entropy), [table], target), exact)) < 1e-5
-    )
-
-    hidden, kept = torch.randn(20, 16, device=device, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
-        loss = linear_cross_entropy(hidden, table, target)
-    assert table.shape not in kept
-    first, second = (torch.autograd.grad(loss, hidden, retain_graph=True)[0] for _ in range(2))
-    assert torch.equal(first, second)
-
-    for some in (target[:0], torch.full_like(target, -100)):
-        loss, *gradients = results(linear_cross_entropy, [hidden[: len(some)], table], some, 1)
-        assert loss.isnan() and not any(each.any() for each in gradients)
-
-
-def test_the_weights_gradient_accumulates_in_fp32(device, monkeypatch):
-    target = problem(device, (600, 16))[1]
-    tensors = [torch.randn(s, device=device).bfloat16() for s in [(600, 8), (16, 8)]]
-    whole = results(linear_cross_entropy, tensors, target)[2]
-    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 64)
-    assert (
-        relative_error(results(linear_cross_entropy, tensors, target)[2], whole.double()) < 2**-10
-    )
-
-
 def test_one_compiled_graph_serves_every_batch(device):
     def model(hidden, weight, target):
         first = cross_entropy(hidden * 2, target, inplace=True, **EVERYTHING)
@@ -252,64 +161,6 @@ def test_one_compiled_graph_serves_every_batch(device):
             found.append([loss, *torch.autograd.grad(loss, leaves)])
         assert max(relative_error(a, b.double()) for a, b in zip(*found, strict=True)) < 1e-6
     assert counter.frame_count == 1
-
-
-def test_the_shards_kernels(device):
-    """What ranks would do, with a stack in the collective's place. One shard is all masked."""
-    logits, target = problem(device, (9, 5000), ignore_index=3)
-    logits[:, 4990:], target = -torch.inf, target.clamp(max=4989)
-    starts, keywords = (
-        [0, 1, 2001, 2001, 4990],
-        {"logit_scale": 0.7, "z_loss": 0.01, "ignore_index": 3},
-    )
-    shards, stats = logits.tensor_split(starts[1:], 1), torch.empty(5, 10, 4, device=device)
-    firsts = [(target, 3, start, 0.7, None, 0.0, 0.01) for start in starts]
-    for first, shard, out in zip(firsts, shards, stats, strict=True):
-        load("cross_entropy.stats", device, 0, dtype="fp32")(*first, shard, out)
-    softmax, totals, loss = (torch.empty(shape, device=device) for shape in [(9, 2), (2,), ()])
-    load("cross_entropy.finish", device, 0)(*firsts[0], stats, 0, "mean", softmax, totals, loss)
-    gradients = [Guarded([shard.contiguous()]) for shard in shards]
-    for first, shard, out in zip(firsts, shards, gradients, strict=True):
-        load("cross_entropy.grad", device, 0, dtype="fp32")(
-            *first, shard, softmax, totals, None, *out.out
-        )
-        out.assert_nothing_else_written()
-    exact = results(reference.cross_entropy, [logits.double()], target, 1, **keywords)
-    assert (
-        max(map(relative_error, [loss, torch.cat([each.out[0] for each in gradients], 1)], exact))
-        < 1e-5
-    )
-
-
-def test_two_and_four_ranks_on_the_cpu():
-    cross_entropy(*problem("cpu", (2, 2)))  # the ranks need not wait for the binding
-    launch = (
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-    )
-    result = run(
-        *launch,
-        "--nproc-per-node=4",
-        ROOT / "tests/split_vocabulary.py",
-        env={"GLOO_SOCKET_IFNAME": "lo"},
-    )
-    assert result.stdout.count("agrees") == 4
-
-
-@pytest.mark.gpu
-def test_one_rank_under_nccl(tmp_path):
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        logits, target = problem("cuda", (9, 5000), ignore_index=3)
-        group = torch.distributed.group.WORLD
-        ours = results(cross_entropy, [logits], target, group=group, **EVERYTHING)
-        assert all(map(torch.equal, ours, results(cross_entropy, [logits], target, **EVERYTHING)))
-        assert cross_entropy(logits, target, group=group, vocab_start=1, ignore_index=3).isnan()
-    finally:
-        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.gpu

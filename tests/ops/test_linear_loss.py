@@ -1,0 +1,69 @@
+"""`linear_cross_entropy`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from losses import OPTIONS, problem, results
+from support import relative_error
+
+from cake_jit import linear_cross_entropy, reference
+from cake_jit.ops.cross_entropy import of_hidden
+
+
+@pytest.mark.parametrize("keywords", OPTIONS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_linear_against_float64(device, monkeypatch, keywords, dtype):
+    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 16 * 1024)
+    target = problem(device, (3, 15, 1001), ignore_index=keywords.get("ignore_index", -100))[1]
+    tensors = [
+        (torch.randn(s, device=device) * 0.4).to(dtype) for s in [(3, 15, 64), (1001, 64), (1001,)]
+    ]
+
+    def through(function, dtype=None):
+        cast = [t.to(dtype or t.dtype) for t in tensors]
+        return results(
+            lambda h, w, b, t, **k: function(h, w, t, bias=b, **k), cast, target, **keywords
+        )
+
+    def eager(hidden, weight, target, bias, **keywords):
+        return reference.cross_entropy(F.linear(hidden, weight, bias), target, **keywords)
+
+    exact = through(reference.linear_cross_entropy, torch.float64)
+    ours, theirs = (
+        list(map(relative_error, through(f), exact)) for f in (linear_cross_entropy, eager)
+    )
+    assert max(ours) < 1e-5 if dtype == torch.float32 else max(ours) < 1.25 * max(theirs)
+
+
+def test_linear_with_tied_frozen_and_no_tokens(device):
+    target = problem(device, (20, 50))[1]
+    table = torch.randn(50, 16, device=device)
+
+    def tied(function):
+        return lambda table, target: function(table[target.clamp(min=0)], table, target)
+
+    exact = results(tied(reference.linear_cross_entropy), [table.double()], target)
+    assert (
+        max(map(relative_error, results(tied(linear_cross_entropy), [table], target), exact)) < 1e-5
+    )
+
+    hidden, kept = torch.randn(20, 16, device=device, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
+        loss = linear_cross_entropy(hidden, table, target)
+    assert table.shape not in kept
+    first, second = (torch.autograd.grad(loss, hidden, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second)
+
+    for some in (target[:0], torch.full_like(target, -100)):
+        loss, *gradients = results(linear_cross_entropy, [hidden[: len(some)], table], some, 1)
+        assert loss.isnan() and not any(each.any() for each in gradients)
+
+
+def test_the_weights_gradient_accumulates_in_fp32(device, monkeypatch):
+    target = problem(device, (600, 16))[1]
+    tensors = [torch.randn(s, device=device).bfloat16() for s in [(600, 8), (16, 8)]]
+    whole = results(linear_cross_entropy, tensors, target)[2]
+    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 64)
+    assert (
+        relative_error(results(linear_cross_entropy, tensors, target)[2], whole.double()) < 2**-10
+    )
