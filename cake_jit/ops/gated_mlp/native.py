@@ -43,37 +43,47 @@ def backward(
         return found
     if not needs.projections:
         return found | (
-            {"down_weight": grad.t() @ _activate(settings, projected)} if needs.down_weight else {}
+            {"down_weight": _weight_grad(grad, _activate(settings, projected))}
+            if needs.down_weight
+            else {}
         )
 
     parts, hidden = _gates_grad(grad, weights.down_weight, settings, projected, needs.down_weight)
+    # With few tokens these products read the weights, and the later ones write as much. Taken in
+    # turns they are 5% slower, since each read then waits for the L2 to write back.
+    if needs.x:
+        found["x"] = parts[0] @ weights.gate_weight
+        if weights.up_weight is not None:
+            found["x"].addmm_(parts[1], weights.up_weight)
     if hidden is not None:
-        found["down_weight"] = grad.t() @ hidden
+        found["down_weight"] = _weight_grad(grad, hidden)
     del hidden, projected
 
-    for name, part, weight in zip(("gate", "up"), parts, weights, strict=False):
-        if part is None or weight is None:
-            break
-        if needs.x:
-            found["x"] = found["x"].addmm_(part, weight) if "x" in found else part @ weight
+    for name, part in zip(("gate", "up"), parts, strict=False):
         if getattr(needs, f"{name}_weight"):
-            found[f"{name}_weight"] = part.t() @ x
+            found[f"{name}_weight"] = _weight_grad(part, x)
         if getattr(needs, f"{name}_bias"):
             found[f"{name}_bias"] = part.sum(0)
     return found
 
 
+def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
+    if len(x) == 1 and x.is_cuda:  # cuBLAS takes twice as long over one token as over two
+        grad, x = (torch.cat([each, torch.zeros_like(each)]) for each in (grad, x))
+    return grad.t() @ x
+
+
 def _gates_grad(
     grad: Tensor, down_weight: Tensor, settings: Settings, projected: Tensor, recompute: bool
-) -> tuple[Sequence[Tensor | None], Tensor | None]:
+) -> tuple[Sequence[Tensor], Tensor | None]:
     """The gradient of each weight's product, and the activation again if it is asked for."""
     if fused := kernels.gates_grad(grad, down_weight, settings, projected, recompute):
-        return _inputs(fused[0], None)[:2], fused[1]
+        return fused[0].unbind() if projected.dim() == 3 else fused[:1], fused[1]
     inputs = _inputs(projected, grad @ down_weight)
     if not recompute:
         return eager.gradients(_gating("gated_act_backward", settings), inputs), None
     *parts, hidden = eager.recompute(_gating("gated_act_recompute", settings), inputs)
-    return parts, hidden
+    return [part for part in parts if part is not None], hidden
 
 
 def _project(x: Tensor, weights: Weights, projected: Tensor | None) -> Tensor:
