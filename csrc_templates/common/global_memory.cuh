@@ -6,6 +6,17 @@
 
 namespace cake {
 
+// Stores the bytes of `v` whose bits are set in `mask`.
+template <int N>
+CAKE_DEVICE void store_some_bytes(u8* to, Words<N> v, u32 mask) {
+#pragma unroll 1
+  for (; mask; mask >>= 1, ++to) {
+    if (mask & 1) *to = v.word[0];
+#pragma unroll
+    for (int i = 0; i < N; ++i) v.word[i] = __funnelshift_r(v.word[i], v.word[(i + 1) % N], 8);
+  }
+}
+
 // Every access is whole and naturally aligned. `room` is what is left of the row: values for a
 // load, and bytes for a store. A load may be given a cache policy.
 template <Fit kFit>
@@ -26,11 +37,12 @@ struct GlobalMemory {
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load_or_zero(const Bits<kDtype>* values, int room,
                                                  Policy... policy) {
-    if constexpr (Run<kDtype, N>::kWords > 4) {
+    constexpr int kWords = Run<kDtype, N>::kWords;
+    if constexpr (kWords > 4) {
       const auto first = load_or_zero<kDtype, N / 2>(values, room, policy...);
       return join(first, load_or_zero<kDtype, N / 2>(values + N / 2, room, policy...));
     } else {
-      return {ptx::load_if(room > 0, reinterpret_cast<const Words<4>*>(values), policy...)};
+      return {ptx::load_if(room > 0, reinterpret_cast<const Words<kWords>*>(values), policy...)};
     }
   }
 
@@ -41,6 +53,16 @@ struct GlobalMemory {
       store(to + 16, Words<4>{v.word[4], v.word[5], v.word[6], v.word[7]}, room);
     } else {
       ptx::store_if(room > 0, to, v);
+    }
+  }
+
+  // As store_some_bytes, in whole words where it can.
+  template <int N>
+  static CAKE_DEVICE void store_some(u8* to, Words<N> v, u32 mask) {
+#pragma unroll
+    for (int i = 0; i < N; ++i, to += 4, mask >>= 4) {
+      ptx::store_if(mask % 16 == 15, to, Words<1>{v.word[i]});
+      if (mask % 16 != 15) store_some_bytes(to, Words<1>{v.word[i]}, mask % 16);
     }
   }
 
@@ -74,17 +96,6 @@ struct SpreadMemory {
   }
 };
 
-// Stores the bytes of `v` whose bits are set in `mask`.
-template <int N>
-CAKE_DEVICE void store_some_bytes(u8* to, Words<N> v, u32 mask) {
-#pragma unroll 1
-  for (; mask; mask >>= 1, ++to) {
-    if (mask & 1) *to = v.word[0];
-#pragma unroll
-    for (int i = 0; i < N; ++i) v.word[i] = __funnelshift_r(v.word[i], v.word[(i + 1) % N], 8);
-  }
-}
-
 // An access may start anywhere, and may be cut short by the end of its row.
 template <>
 struct GlobalMemory<Fit::kAny> {
@@ -111,6 +122,11 @@ struct GlobalMemory<Fit::kAny> {
     } else {
       store_in_pieces(to, v);
     }
+  }
+
+  template <int N>
+  static CAKE_DEVICE void store_some(u8* to, Words<N> v, u32 mask) {
+    store_some_bytes(to, v, mask);
   }
 
   static CAKE_DEVICE void zero_word(u8* to) { to[0] = to[1] = to[2] = to[3] = 0; }

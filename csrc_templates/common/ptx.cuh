@@ -184,12 +184,19 @@ CAKE_DEVICE Words<4> load_read_only(const Words<4>* address, CachePolicy policy)
   return v;
 }
 
-CAKE_DEVICE void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
 CAKE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Whole, aligned runs of 16 bytes, for one thread to ask for.
+CAKE_DEVICE void prefetch_to_l2(const void* start, u32 bytes, CachePolicy policy) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start),
+               "r"(bytes), "l"(policy.bits));
+#else
+#pragma unroll 1
+  for (u32 i = 0; i < bytes; i += 128) prefetch_to_l2(static_cast<const u8*>(start) + i);
+#endif
 }
 
 // Zero unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
@@ -210,7 +217,18 @@ CAKE_DEVICE u32 load_if(bool live, const u32* address) {
   return v;
 }
 
-// These two are not marked read-only, so ptxas does not delay them past a store or a barrier.
+// These are not marked read-only, so ptxas does not delay them past a store or a barrier.
+CAKE_DEVICE Words<2> load_if(bool live, const Words<2>* address,
+                             CachePolicy policy = evict_first_if(false)) {
+  Words<2> v{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"
+      "@p ld.global.L2::cache_hint.v2.b32 {%0, %1}, [%3], %4; }"
+      : "+r"(v.word[0]), "+r"(v.word[1])
+      : "r"(+live), "l"(address), "l"(policy.bits));
+  return v;
+}
+
 CAKE_DEVICE Words<4> load_if(bool live, const Words<4>* address) {
   Words<4> v{};
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"

@@ -15,6 +15,17 @@ CAKE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// Its two halves, which order no memory.
+CAKE_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+CAKE_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of a CTA of the cluster.
+template <class T>
+CAKE_DEVICE T* in_cta(u32 cta, T* shared) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(cta));
+  return shared;
+}
+
 CAKE_DEVICE void sync_named(u32 name, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }

@@ -8,6 +8,16 @@ namespace cake::gated_act {
 
 constexpr RowWalk kWalk{config::row_threads, config::chunks_per_thread};
 
+// Loads that are not delayed past a barrier, as read-only ones are.
+template <Fit kFit>
+struct PromptMemory {
+  template <Dtype kType, int N, class... Policy>
+  static CAKE_DEVICE Run<kType, N> load(const Bits<kType>* values, int room, Policy... policy) {
+    return GlobalMemory<kFit>::template load_or_zero<kType, N>(values, kFit == Fit::kAny ? room : N,
+                                                               policy...);
+  }
+};
+
 template <Fit kFit>
 class RowCta {
  public:
@@ -46,7 +56,7 @@ class RowCta {
  private:
   static constexpr int kLoads = kWalk.chunks_per_thread, kChunkCols = RowWalk::kChunkCols;
   using Memory = GlobalMemory<kFit>;
-  using Values = Source<Memory, kChunkCols>;
+  using Values = Source<PromptMemory<kFit>, kChunkCols>;
   using Inputs = typename Values::Inputs;
   using Results = typename Values::Results;
 
@@ -54,10 +64,13 @@ class RowCta {
     Inputs inputs[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) inputs[i] = load(first + i * blockDim.x + threadIdx.x);
+    // Without this barrier and the branch below, ptxas would issue each chunk's loads after the
+    // last one's arithmetic, to save registers.
+    if constexpr (kLoads > 1) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const u32 start = first + i * blockDim.x, chunk = start + threadIdx.x;
-      if (i > 0 && start >= chunks_) break;
+      const u32 chunk = first + i * blockDim.x + threadIdx.x;
+      if (chunk / kWarpSize * kWarpSize >= chunks_) break;
       const Results results = compute(inputs[i]);
 #pragma unroll
       for (int p = 0; p < kParts; ++p) {

@@ -73,8 +73,8 @@ class TileCta {
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const u32 row = first + i * kThreadsDown;
-      typename Values::Results results = values.compute(inputs[i]);
-      if (!Live::any(row)) results = {};
+      typename Values::Results results{};
+      if (Live::any(row)) results = values.compute(inputs[i]);
 #pragma unroll
       for (int p = 0; p < kOutputs; ++p) {
         if constexpr (kStaged) staged(p).put(row, col_ / 8, results.part[p]);
@@ -172,7 +172,7 @@ class TileCta {
       if (!kLeavesPadding || live == (1u << kColumnRun) - 1) {
         writer.write_codes(piece.col, row, codes);
       } else if (int(piece.col) < cols_left_) {
-        store_some_bytes(writer.at(piece.col, row), codes, live);
+        Memory::store_some(writer.at(piece.col, row), codes, live);
       }
     }
   }
