@@ -165,8 +165,7 @@ def silu_and_mul_mxfp8_quantize(
     `gated_input` is BF16 `[..., M, 2K]`, and K is a multiple of 32. The other arguments are those
     of `quantize`.
     """
-    settings = _MXFP8_FORWARD[bool(rowwise), bool(colwise)]
-    return _quantize(settings, (gated_input, None, None, None, None, None, None), out)
+    return _mxfp8(_MXFP8_FORWARD[bool(rowwise), bool(colwise)], gated_input, None, out)
 
 
 def silu_and_mul_mxfp8_quantize_backward(
@@ -182,8 +181,7 @@ def silu_and_mul_mxfp8_quantize_backward(
     `grad_output` is BF16 `[..., M, K]` and the codes are `[M, 2K]`. The other arguments are those
     of `silu_and_mul_mxfp8_quantize`.
     """
-    settings = _MXFP8_BACKWARD[bool(rowwise), bool(colwise)]
-    return _quantize(settings, (gated_input, None, grad_output, None, None, None, None), out)
+    return _mxfp8(_MXFP8_BACKWARD[bool(rowwise), bool(colwise)], gated_input, grad_output, out)
 
 
 # Made once, since making them would show in a call's host time.
@@ -195,6 +193,12 @@ _MXFP8_FORWARD, _MXFP8_BACKWARD = (
     }
     for name in ("silu_and_mul_mxfp8_quantize", "silu_and_mul_mxfp8_quantize_backward")
 )
+
+
+def _mxfp8(settings: Settings, x: Tensor, grad: Tensor | None, out: Buffers | None) -> Quantized:
+    if is_direct((x, grad, *out) if isinstance(out, _SEQUENCES) else (x, grad)):
+        return eager.quantize_plain(settings, x, grad, out)
+    return registered.quantize(settings, (x, None, grad, None, None, None, None), out)
 
 
 def _quantize(

@@ -29,6 +29,7 @@ class _Plan:
         if call.quantizes:
             outputs = call.outputs()
             self.complete = outputs.complete
+            self.no_others = (None, None, None, None, *self.scalars, None)  # up to the workspace
             self.codes, self.scales = shared_empties(x.device, outputs.scale_dtype)
             both = outputs.rowwise and outputs.colwise
             self.written = None if both else slice(outputs.colwise, None, 2)
@@ -146,4 +147,25 @@ def quantize(
         _increment_version((weights_grad,))
     if inputs[6] is not None and not inputs[0].numel():  # no kernel ran to copy the given scale
         result.row_scales.view(-1).copy_(inputs[6].detach().flatten())
+    return result
+
+
+def quantize_plain(
+    settings: Settings, x: Tensor, grad: Tensor | None, out: Buffers | None
+) -> Quantized:
+    """`quantize` in less host time, for constant settings that allow no other tensor or dtype."""
+    inputs = (x, None, grad, None, None, None, None)
+    try:
+        key = (id(settings), x.shape, x.device)
+        if (plan := _plans.get(key)) is None:
+            plan = _plans[key] = _plan(settings, inputs, out, None)
+        if plan.on_cpu:
+            torch.get_num_threads()
+        result = plan.complete(NO_BUFFERS if out is None else out, plan.codes, plan.scales)
+        dense = None if grad is None else as_rows(grad)
+        plan.binding(as_rows(x), None, dense, *plan.no_others, *result, None)
+    except Exception as error:
+        _explain(error, settings, inputs, out, None)
+    if out is not None:
+        _increment_version(result if plan.written is None else result[plan.written])
     return result
