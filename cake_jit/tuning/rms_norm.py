@@ -110,5 +110,5 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     shares = every_combination(
         row_threads=[256, 512, 1024], chunks_per_thread=held, resident_threads=[512, 1024]
     )
-    hints = every_combination(evict_first_mib=[32, 64], rows_ahead=[0, 1])
+    hints = every_combination(evict_first_mib=[32, 64], row_ahead=[False, True])
     return [share | hint for share in shares for hint in hints]

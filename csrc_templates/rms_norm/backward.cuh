@@ -13,20 +13,23 @@ class Backward {
 
   CAKE_DEVICE void run() {
     for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_part(step, {});
+    if (config::row_ahead) load({args_, team_}, next_);
     u32 parity = 0;
 #pragma unroll 1
     for (u32 first = blockIdx.x * blockDim.y; first < args_.rows; first += teams_, parity ^= 1) {
       run_row({args_, first + threadIdx.y}, parity);
     }
     if (!partials_) return;
+    if (blockDim.y > 1) return add_teams();
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) store_part(step, parts_[step]);
-    if (blockDim.y > 1) add_teams();
   }
 
  private:
+  // The sum's gradient is loaded with the rest, where there are registers for it.
+  static constexpr bool kHoldsSum = config::adds && kHeld <= 2;
   struct Inputs {
-    Chunk x, grad;
+    Chunk x, grad, of_sum;
   };
   using Part = Run<Dtype::kFp32, kChunkCols>;
   struct alignas(8) Sums {
@@ -36,8 +39,8 @@ class Backward {
   CAKE_DEVICE void run_row(const Row<kFit> row, u32 parity) {
     Inputs held[kHeld];
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) held[step] = load(row, step);
-    prefetch({args_, row.index() + config::rows_ahead * teams_});
+    for (int step = 0; config::row_ahead && step < kHeld; ++step) held[step] = next_[step];
+    config::row_ahead ? load({args_, row.index() + teams_}, next_) : load(row, held);
 
     Sums sums{};
 #pragma unroll
@@ -61,16 +64,13 @@ class Backward {
   }
 
   CAKE_DEVICE Inputs load(const Row<kFit>& row, u32 step) const {
-    return {row.load(args_.x, step), row.load(args_.grad, step)};
+    return {row.load(args_.x, step), row.load(args_.grad, step),
+            kHoldsSum ? row.load(args_.residual, step) : Chunk{}};
   }
 
-  CAKE_DEVICE void prefetch(const Row<kFit>& row) const {
+  CAKE_DEVICE void load(const Row<kFit>& row, Inputs (&into)[kHeld]) const {
 #pragma unroll
-    for (int step = 0; config::rows_ahead && step < kHeld; ++step) {
-      row.prefetch(args_.x, step);
-      row.prefetch(args_.grad, step);
-      if (config::adds) row.prefetch(args_.residual, step);
-    }
+    for (int step = 0; step < kHeld; ++step) into[step] = load(row, step);
   }
 
   CAKE_DEVICE void add(const Row<kFit>& row, u32 step, const Inputs& in, Sums& sums) const {
@@ -103,7 +103,7 @@ class Backward {
   CAKE_DEVICE void finish(const Row<kFit>& row, u32 step, const Inputs& in, float inverse,
                           float share, Part& part) const {
     const auto weight = row.load_weight(step);
-    const Chunk of_sum = config::adds ? row.load(args_.residual, step) : Chunk{};
+    const Chunk of_sum = config::adds && !kHoldsSum ? row.load(args_.residual, step) : in.of_sum;
     Chunk result;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -131,16 +131,23 @@ class Backward {
     own_.template store<float>({partials_, 0}, step, part);
   }
 
-  // Into the first team's part.
+  // Teams that share a CTA hold their whole rows.
   CAKE_DEVICE void add_teams() const {
-    float* const first = partials_ - threadIdx.y * args_.cols;
+    extern __shared__ Part of_teams[];
+    const u32 chunks = ceil_div(args_.cols, kChunkCols);
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) {
+      if (own_.room(step) > 0)
+        of_teams[threadIdx.y * chunks + own_.col(step) / kChunkCols] = parts_[step];
+    }
     __syncthreads();
+    const float* const parts = reinterpret_cast<const float*>(of_teams);
     for (u32 col = threadIdx.y * blockDim.x + threadIdx.x; col < args_.cols;
          col += blockDim.x * blockDim.y) {
       float sum = 0;
 #pragma unroll 4
-      for (u32 team = 0; team < blockDim.y; ++team) sum += first[team * args_.cols + col];
-      first[col] = sum;
+      for (u32 team = 0; team < blockDim.y; ++team) sum += parts[team * chunks * kChunkCols + col];
+      partials_[col] = sum;
     }
   }
 
@@ -148,21 +155,22 @@ class Backward {
   const u32 team_ = blockIdx.x * blockDim.y + threadIdx.y, teams_ = gridDim.x * blockDim.y;
   const Row<kFit> own_{args_, 0};  // for the columns of its parts
   float* const partials_ =
-      kHasWeight && args_.workspace ? args_.workspace + u64(team_) * args_.cols : nullptr;
+      kHasWeight && args_.workspace ? args_.workspace + u64(blockIdx.x) * args_.cols : nullptr;
   Part parts_[kHeld]{};
+  Inputs next_[kHeld];
 };
 
 CAKE_DEVICE void finish_weight_grad(const Args& args) {
   constexpr int kShares = kWeightGradBlock.teams, kAtOnce = 18;  // one round for 288 parts
   __shared__ float of_shares[kShares][kWarpSize];
-  const u32 col = blockIdx.x * kWarpSize + threadIdx.x, step = kShares * args.teams;
+  const u32 col = blockIdx.x * kWarpSize + threadIdx.x;
   float sum = 0;
 #pragma unroll 1
-  for (u32 first = threadIdx.y * args.teams; first < args.partials; first += kAtOnce * step) {
+  for (u32 first = threadIdx.y; first < args.partials; first += kAtOnce * kShares) {
     u32 parts[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const u32 row = first + i * step;
+      const u32 row = first + i * kShares;
       const auto* const part =
           reinterpret_cast<const u32*>(args.workspace) + (u64(row) * args.cols + col);
       parts[i] = ptx::load_if(row < args.partials && col < args.cols, part);

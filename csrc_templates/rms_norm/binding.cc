@@ -89,7 +89,7 @@ class Call {
     if (!form_.has_weight || values_[6] == nullptr) return;
 
     const Tensor workspace("workspace", values_[6]);
-    const i64 partials = greater<i64>(workspace.expect_min_rank(2).rows(), Teams::kMostTeams);
+    const i64 partials = greater<i64>(workspace.expect_min_rank(2).rows(), 1);
     workspace.expect_device(device_).expect_dtype({kFloat32}).expect_shape({partials, args_.cols});
     memory_.add_output(workspace.expect_contiguous());
     args_.workspace = workspace.data<float>(), args_.partials = lesser<i64>(partials, 1 << 20);
@@ -137,9 +137,9 @@ class Call {
 class CudaKernels {
  public:
   CudaKernels(const Program& program, Form form)
-      : backward_(form.backward),
+      : row_ahead_(program.constant<bool>("row_ahead")),
         teams_{program.constant<u32>("row_threads"), program.constant<u32>("chunks_per_thread"),
-               form.chunk_cols(), u32(fp8::block_of(form.format))},
+               form.chunk_cols(), u32(fp8::block_of(form.format)), form.backward},
         resident_threads_(program.constant<int>("resident_threads")),
         multiprocessors_(CudaDevice(program.device().device_id).multiprocessors()),
         aligned_(program, "rms_norm_aligned", teams_.largest_block()),
@@ -151,18 +151,17 @@ class CudaKernels {
     u64 ctas = ceil_div(args.rows, block.teams);
     const u64 resident =
         multiprocessors_ * greater(resident_threads_ / (block.threads * block.teams), 1);
-    args.resident_teams = resident * block.teams, args.teams = block.teams;
-    if (backward_) {
-      ctas = lesser(ctas,
-                    args.workspace ? lesser<u64>(resident, args.partials / block.teams) : resident);
-      args.partials = ctas * block.teams;
+    args.rows_ahead = row_ahead_ ? resident * block.teams : args.rows;
+    if (teams_.backward) {
+      ctas = args.partials =
+          lesser(ctas, args.workspace ? lesser<u64>(resident, args.partials) : resident);
     }
     if (ctas > 0) (fit == Fit::kAny ? any_ : aligned_).launch({ctas}, block, args);
     if (args.workspace) weight_grad_.launch({ceil_div(args.cols, kWarpSize)}, args);
   }
 
  private:
-  bool backward_;
+  bool row_ahead_;
   Teams teams_;
   int resident_threads_, multiprocessors_;
   CudaKernel<Args> aligned_, any_, weight_grad_;

@@ -15,9 +15,9 @@ class Forward {
   CAKE_DEVICE void run() {
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) held_[step] = load(step);
-    if constexpr (config::rows_ahead > 0)
-      prefetch({args_, row_.index() + config::rows_ahead * args_.resident_teams});
-    if constexpr (kBlock > 1) zero_scale_padding();
+    // Without a branch here, taken or not, ptxas would issue those loads one after another.
+    prefetch({args_, row_.index() + args_.rows_ahead});
+    if constexpr (kBlock > 1) prepare_scales();
     inverse_ = inverse_rms(args_, sum_of_squares());
 #pragma unroll
     for (Inputs& in : held_) forget(in.x);
@@ -56,11 +56,8 @@ class Forward {
   }
 
   CAKE_DEVICE void prefetch(const Row<kFit>& row) const {
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) {
-      row.prefetch(args_.x, step);
-      if (config::adds) row.prefetch(args_.residual, step);
-    }
+    row.prefetch(args_.x);
+    if (config::adds) row.prefetch(args_.residual);
   }
 
   template <class Body>
@@ -163,7 +160,16 @@ class Forward {
     row_.template store<u8>(args_.out, step, encoder.codes(y));
   }
 
-  CAKE_DEVICE void zero_scale_padding() const {
+  // Zeroes their padding. And a store of part of a sector waits for the rest to be read, so one row
+  // of the eight that share each asks for it now.
+  CAKE_DEVICE void prepare_scales() const {
+    const u32 row = row_.index(), block = threadIdx.x * 128 / kBlock;
+    const bool asks = kFormat == Format::kMxfp8 ? row % 2 == 0 && row % 128 < 32 : row % 8 == 0;
+    if (asks && row < args_.rows && block < scales_.blocks) {
+      scales_.put(row, block, 0, [](u8* to, u32, bool wanted) {
+        if (wanted) ptx::prefetch_to_l2(to);
+      });
+    }
     if (scales_.has_padding()) {
       const u64 workers = u64(gridDim.x) * blockDim.y * blockDim.x;
       scales_.zero_padding(u64(row_.index()) * blockDim.x + threadIdx.x, workers,

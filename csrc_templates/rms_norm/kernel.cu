@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
   Kernel<Fit::kAligned>(args).run();
 }
 
-extern "C" __global__ void __launch_bounds__(kMaxThreads) rms_norm_any(const Args args) {
+extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_any(const Args args) {
   Kernel<Fit::kAny>(args).run();
 }
 

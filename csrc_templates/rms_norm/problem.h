@@ -27,7 +27,7 @@ struct Args {
   const void* weight;
   float eps, weight_offset;
   Rows out, sum;
-  u32 resident_teams;
+  u32 rows_ahead;  // of its own, the row that a team of forward prefetches, if there is one
 
   u8* scales;
   fp8::Layout layout;
@@ -37,7 +37,6 @@ struct Args {
   Rows grad;
   float* workspace;  // `partials` rows of sums for the weight's gradient; null if it is not wanted
   u32 partials;
-  u32 teams;  // on a GPU, only the first of each this many rows is left to be added
   void* weight_grad;
 };
 
@@ -53,25 +52,30 @@ CAKE_INLINE constexpr u32 chunk_cols(Format format, bool adds, Dtype dtype) {
 }
 
 // A team of threads takes a row: part of a warp, or whole warps. Narrow rows share a CTA.
+// In backward it is as large as it may be, since each CTA stores a part of the weight's gradient.
 struct Teams {
-  static constexpr u32 kLeastThreads = 256, kMostTeams = 64;
+  static constexpr u32 kLeastThreads = 256, kLeastTeam = 4;
 
   u32 max_threads, chunks_per_thread;
   u32 chunk_cols, block_cols;  // the latter of the format
+  bool backward;
 
   CAKE_INLINE constexpr BlockShape block(u32 cols) const {
     const u32 chunks = ceil_div(cols, chunk_cols);
-    u32 threads = greater(block_cols / chunk_cols, kLeastThreads / kMostTeams);
+    u32 threads = greater(block_cols / chunk_cols, kLeastTeam);
     while (threads < lesser<u32>(chunks, kWarpSize)) threads *= 2;
     if (chunks > kWarpSize) {
       threads = lesser(round_up(ceil_div(chunks, chunks_per_thread), kWarpSize), max_threads);
     }
-    const u32 teams = greater(kLeastThreads / threads, 1u);
-    return {int(threads), int(teams * ceil_div(cols, kGroupCols) * sizeof(float)), int(teams)};
+    const u32 teams = greater((backward ? max_threads : kLeastThreads) / threads, 1u);
+    const u32 floats = !backward ? ceil_div(cols, kGroupCols) : teams > 1 ? chunks * chunk_cols : 0;
+    return {int(threads), int(teams * floats * sizeof(float)), int(teams)};
   }
 
   CAKE_INLINE constexpr BlockShape largest_block() const {
-    return {int(max_threads), kMaxCols / kGroupCols * sizeof(float)};
+    const u32 floats =
+        backward ? max_threads * chunks_per_thread * chunk_cols : kMaxCols / kGroupCols;
+    return {int(max_threads), int(floats * sizeof(float))};
   }
 };
 

@@ -45,9 +45,7 @@ class Row {
     if constexpr (kEvictedCols == 0) {
       return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step));
     } else {
-      const bool near_end = u64(args_.rows - index_) * args_.cols <= kEvictedCols;
-      return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step),
-                                                               ptx::evict_first_if(near_end));
+      return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step), policy());
     }
   }
 
@@ -57,10 +55,9 @@ class Row {
     return Memory::template load_or_zero<kWeightDtype, kChunkCols>(values, room(step));
   }
 
-  // One lane of each line of the cache asks for it.
-  CAKE_DEVICE void prefetch(Rows rows, u32 step) const {
-    const bool starts_line = threadIdx.x * sizeof(Chunk) % 128 == 0;
-    if (starts_line && room(step) > 0) ptx::prefetch_to_l2(rows.at<Element>(index_, col(step)));
+  CAKE_DEVICE void prefetch(Rows rows) const {
+    if (kFit == Fit::kAligned && threadIdx.x == 0 && room(0) > 0)
+      ptx::prefetch_to_l2(rows.at<Element>(index_, 0), args_.cols * sizeof(Element), policy());
   }
 
   // Values, or their codes.
@@ -74,6 +71,10 @@ class Row {
   using Memory = GlobalMemory<kFit>;
   static constexpr u64 kEvictedCols = (u64(config::evict_first_mib) << 20) / sizeof(Element) /
                                       (1 + config::backward + config::adds);
+
+  CAKE_DEVICE ptx::CachePolicy policy() const {
+    return ptx::evict_first_if(u64(args_.rows - index_) * args_.cols <= kEvictedCols);
+  }
 
   const Args& args_;
   const u32 index_;

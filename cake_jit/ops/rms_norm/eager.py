@@ -14,8 +14,9 @@ from cake_jit.ops.scaling import rule_arguments
 from cake_jit.routing.dispatch import load
 
 _MAX_PLANS = 4096
-_LEAST_PARTIALS = 64  # Teams::kMostTeams of problem.h
-_COLUMNS_AN_SM = 16384  # of the weight's gradient, that backward's teams hold between them
+_CPU_PARTS = 64
+_COLUMNS_AN_SM = 16384  # of the weight's gradient, that backward's CTAs hold between them
+_CTAS_AN_SM = 4  # at most
 
 
 class _Plan:
@@ -39,11 +40,13 @@ _plans: dict[tuple[object, ...], _Plan] = {}
 
 
 def workspace_shape(x: Tensor) -> tuple[int, int]:
-    """Enough parts of the weight's gradient for every team that can be resident."""
+    """A part of the weight's gradient for every CTA that can be resident, or task of the CPU."""
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    count = torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 0
-    teams = count * max(_COLUMNS_AN_SM // max(width, 32), 1)
-    return max(min(teams, rows + _LEAST_PARTIALS), _LEAST_PARTIALS), width
+    if not x.is_cuda:
+        return _CPU_PARTS, width
+    each = min(max(_COLUMNS_AN_SM // max(width, 1), 1), _CTAS_AN_SM)
+    parts = each * torch.cuda.get_device_properties(x.device).multi_processor_count
+    return max(min(parts, rows), 1), width
 
 
 def _plan(settings: Settings, inputs: Inputs, out: object, backward: bool) -> _Plan:
