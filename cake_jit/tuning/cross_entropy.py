@@ -92,8 +92,11 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 
 
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
-    if device.type == "cpu" or form.endswith("finish"):
+    if device.type == "cpu":
         return [{}]
+    if form.endswith("finish"):
+        has_clusters = torch.cuda.get_device_capability(device) >= (9, 0)
+        return every_combination(cluster=[1, 8] if has_clusters else [1])
     found = every_combination(
         threads=[128, 256, 512, 1024], loads=[2, 4], resident_threads=[1024, 2048]
     )

@@ -142,12 +142,14 @@ class CudaKernels {
         kept_bytes_(stage != Stage::kFused ? 0
                                            : lesser(program.constant<int>("kept_kib") << 10,
                                                     device_.max_shared_bytes() - kStaticBytes)),
-        kernel_(program, "cross_entropy_kernel", {threads_, kept_bytes_}) {}
+        cluster_(stage == Stage::kFinish ? program.constant<int>("cluster") : 1),
+        kernel_(program, cluster_ > 1 ? "cross_entropy_cluster" : "cross_entropy_kernel",
+                {threads_, kept_bytes_}) {}
 
   void launch(Args args) const {
     const u32 runs = args.cols / run_cols_;
     args.kept_runs = lesser<u32>(runs, kept_bytes_ / kRunBytes);
-    const u64 ctas = stage_ == Stage::kFinish ? 1
+    const u64 ctas = stage_ == Stage::kFinish ? cluster_
                      : stage_ == Stage::kGrad ? u64(args.rows) * greater(ceil_div(runs, batch_), 1u)
                      : stage_ == Stage::kRescale ? lesser<u64>(args.rows, resident_)
                                                  : args.rows;
@@ -160,7 +162,7 @@ class CudaKernels {
   Stage stage_;
   int threads_, batch_, run_cols_;
   CudaDevice device_;
-  int resident_, kept_bytes_;
+  int resident_, kept_bytes_, cluster_;
   CudaKernel<Args> kernel_;
 };
 

@@ -1,4 +1,5 @@
-// The loss and its gradient, for both devices. `Math` has exp, log and tanh.
+// The loss and its gradient, for both devices. `Math` has exp, log and tanh, and its `Real` is a
+// float or a pair of them.
 #pragma once
 
 #include "config.h"
@@ -32,18 +33,19 @@ CAKE_KERNEL_INLINE float upstream_of(const Args& args, u32 row) {
 template <class Math>
 class Transform {
  public:
+  using Real = typename Math::Real;
   struct Point {
-    float z, slope;  // the latter without logit_scale
+    Real z, slope;  // the latter without logit_scale
   };
 
   CAKE_KERNEL_INLINE explicit Transform(const Args& args)
       : scale_(config::capped ? args.logit_scale / args.softcap : args.logit_scale),
         cap_(args.softcap) {}
 
-  CAKE_KERNEL_INLINE Point operator()(float logit) const {
+  CAKE_KERNEL_INLINE Point operator()(Real logit) const {
     if (!config::capped) return {logit * scale_, 1};
-    const float t = Math::tanh(logit * scale_);
-    return {cap_ * t, fused_multiply_add(-t, t, 1.0f)};
+    const Real t = Math::tanh(logit, scale_);
+    return {cap_ * t, fused_multiply_add(t * -1.0f, t, 1.0f)};
   }
 
  private:
@@ -61,6 +63,8 @@ CAKE_KERNEL_INLINE Stats merge(Stats a, Stats b) {
 template <class Math>
 class Gradient {
  public:
+  using Real = typename Math::Real;
+
   CAKE_KERNEL_INLINE Gradient(const Args& args, u32 row, Softmax softmax, Totals totals)
       : transform_(args), max_(softmax.max) {
     const float factor = upstream_of(args, row) / totals.divisor * args.logit_scale;
@@ -70,10 +74,13 @@ class Gradient {
     of_target_ = of_others_ - factor * (1 - args.label_smoothing);
   }
 
-  CAKE_KERNEL_INLINE float operator()(float logit, bool is_target = false) const {
+  CAKE_KERNEL_INLINE float offset(bool is_target) const {
+    return is_target ? of_target_ : of_others_;
+  }
+
+  CAKE_KERNEL_INLINE Real operator()(Real logit, Real offset) const {
     const auto [z, slope] = transform_(logit);
-    return fused_multiply_add(Math::exp(z - max_), of_exp_, is_target ? of_target_ : of_others_) *
-           slope;
+    return fused_multiply_add(Math::exp(z - max_), of_exp_, offset) * slope;
   }
 
  private:

@@ -1,4 +1,5 @@
 // Cross-entropy and its gradient. No value is widened in memory, and an ignored row is not read.
+#include "cross_entropy/finish.cuh"
 #include "cross_entropy/row.cuh"
 
 namespace cake::cross_entropy {
@@ -11,9 +12,10 @@ class Tally {
   CAKE_DEVICE void add(Values values) {
     float z[kRunCols], max = stats_.max;
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i) {
-      z[i] = transform_(i % 2 ? values.pair(i / 2).high : values.pair(i / 2).low).z;
-      max = fmaxf(max, z[i]);
+    for (int i = 0; i < kRunCols; i += 2) {
+      const FloatPair pair = transform_(values.pair(i / 2)).z;
+      z[i] = pair.low, z[i + 1] = pair.high;
+      max = fmaxf(max, fmaxf(pair.low, pair.high));
     }
     float exps[kRunCols];
 #pragma unroll
@@ -27,11 +29,11 @@ class Tally {
   // The values in no run, and the target's.
   CAKE_DEVICE void add_the_rest(const Row& row, u32 target, u32 cols) {
     row.for_each_end([&](u32 col) {
-      const float z = transform_(row.logit(col)).z, max = fmaxf(z, kLowest);
+      const float z = transform_(row.pair_from(col)).z.low, max = fmaxf(z, kLowest);
       stats_ = merge<Math>(stats_, {max, Math::exp(z - max), 0, z});
     });
     if (threadIdx.x == kThreads - 1 && target < cols)
-      stats_.of_target = transform_(row.logit(target)).z;
+      stats_.of_target = transform_(row.pair_from(target)).z.low;
   }
 
   CAKE_DEVICE Stats total() const {
@@ -74,8 +76,9 @@ class GradientWriter {
   }
 
   CAKE_DEVICE void write_ends() const {
-    row_.for_each_end(
-        [&](u32 col) { row_.write(col, gradient_(row_.logit(col), col == target_)); });
+    row_.for_each_end([&](u32 col) {
+      row_.write(col, gradient_(row_.pair_from(col), gradient_.offset(col == target_)).low);
+    });
   }
 
  private:
@@ -83,9 +86,9 @@ class GradientWriter {
   CAKE_DEVICE Values of(Values values, u32 place) const {
 #pragma unroll
     for (int i = 0; i < kRunCols / 2; ++i) {
-      const FloatPair logits = values.pair(i);
-      values.set_pair(i, {gradient_(logits.low, kHasTarget && place == 2 * i),
-                          gradient_(logits.high, kHasTarget && place == 2 * i + 1)});
+      const FloatPair offsets{gradient_.offset(kHasTarget && place == 2 * i),
+                              gradient_.offset(kHasTarget && place == 2 * i + 1)};
+      values.set_pair(i, gradient_(values.pair(i), offsets));
     }
     return values;
   }
@@ -105,6 +108,9 @@ CAKE_DEVICE void stats(const Args& args) {
   const u32 index = blockIdx.x;
   const Row row(args, index);
   Tally tally(args);
+  // A row's loads wait for its target, so that should not have to come from memory.
+  if (constexpr u32 kAhead = 2048; threadIdx.x == 0 && index + kAhead < args.rows)
+    ptx::prefetch_to_l2(args.target + index + kAhead);
   if (!args.is_ignored(index)) {
     for (u32 first = 0; first < row.runs(); first += kBatch) {
       row.load(first).for_each([&](u32, Values values) { tally.add(values); });
@@ -119,12 +125,14 @@ CAKE_DEVICE void stats(const Args& args) {
 
 // A CTA for each batch of each row, from the last, which `stats` left in the L2.
 CAKE_DEVICE void grad(const Args& args) {
+  constexpr u64 kEvictedBytes = 48 << 20;  // these leave the L2 to the gradient
   const u32 batches = greater(ceil_div(args.cols / kRunCols, kBatch), 1u),
             cta = gridDim.x - 1 - blockIdx.x;
   const u32 index = cta / batches, first = cta % batches * kBatch;
   const Row row(args, index);
   if (args.is_ignored(index)) return write_zeros(row, first, lesser(first + kBatch, row.runs()));
-  const Row::Batch batch = row.load(first);
+  const bool near_end = u64(index) * args.cols * sizeof(Element) < kEvictedBytes;
+  const Row::Batch batch = row.load(first, ptx::evict_first_if(near_end));
   const GradientWriter writer(row, {args, index, args.softmax[index], *args.totals},
                               target_col(args, index));
   batch.for_each(writer);
@@ -179,60 +187,26 @@ CAKE_DEVICE void rescale(const Args& args) {
   }
 }
 
-// One CTA, so that the sum has one order. With no statistics it only counts the targets.
-CAKE_DEVICE void finish(const Args& args) {
-  __shared__ double losses[kWarpSize];
-  __shared__ u32 counts[kWarpSize];
-  const i64 vocabulary = vocabulary_of(args);
-  double loss = 0;
-  u32 counted = 0;
-  constexpr int kAtOnce = 4;
-#pragma unroll 1
-  for (u32 first = threadIdx.x; first < args.rows; first += kAtOnce * kFinishThreads) {
-    i64 targets[kAtOnce];
-    Stats stats[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const u32 row = lesser(first + i * kFinishThreads, args.rows - 1);
-      targets[i] = args.target[row];
-      if (args.stats) stats[i] = args.stats[row];
-    }
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const u32 row = first + i * kFinishThreads; row < args.rows) {
-        counted += targets[i] != args.ignore_index;
-        if (args.stats) sum += finish_row<Math>(args, row, stats[i], targets[i], vocabulary);
-      }
-    }
-    loss += sum;
-  }
-  const auto sum_lanes = [&] {
-#pragma unroll
-    for (int i = 1; i < kWarpSize; i *= 2) loss += __shfl_xor_sync(~0u, loss, i);
-    counted = __reduce_add_sync(~0u, counted);
-  };
-  sum_lanes();
-  if (threadIdx.x % kWarpSize == 0)
-    losses[threadIdx.x / kWarpSize] = loss, counts[threadIdx.x / kWarpSize] = counted;
-  __syncthreads();
-  if (threadIdx.x >= kWarpSize) return;
-  loss = losses[threadIdx.x], counted = counts[threadIdx.x];
-  sum_lanes();
-  if (threadIdx.x == 0) finish_all(args, loss, counted, vocabulary);
-}
-
 constexpr int kLaunched = kStage == Stage::kFinish ? kFinishThreads : kThreads;
 constexpr int kResident = greater(config::resident_threads / kLaunched, 1);
 
 extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
     cross_entropy_kernel(const Args args) {
   if constexpr (kStage == Stage::kStats) stats(args);
-  if constexpr (kStage == Stage::kFinish) finish(args);
+  if constexpr (kStage == Stage::kFinish && kCluster == 1) finish(args);
   if constexpr (kStage == Stage::kGrad) grad(args);
   if constexpr (kStage == Stage::kFused) fused(args);
   if constexpr (kStage == Stage::kRescale) rescale(args);
 }
+
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void __launch_bounds__(kFinishThreads) __cluster_dims__(kCluster)
+    cross_entropy_cluster(const Args args) {
+  if constexpr (kCluster > 1) finish(args);
+}
+#else
+static_assert(kCluster == 1, "a cluster needs sm_90 or later");
+#endif
 
 }  // namespace cake::cross_entropy
 

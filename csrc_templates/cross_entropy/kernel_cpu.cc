@@ -13,12 +13,14 @@ constexpr u32 kBlockCols = 1024;  // sums are made in blocks, and then added
 constexpr i64 kElementsWorthThreads = 1 << 15;
 
 struct Math {
+  using Real = float;
+
   static CAKE_INLINE float exp(float x) { return CpuMath<kDtype>::exp2(x * 1.44269504f); }
   static CAKE_INLINE float log(float x) { return logf(x); }
 
   // Near zero the quotient would cancel, and the series is quick.
-  static CAKE_INLINE float tanh(float x) {
-    const float square = x * x;
+  static CAKE_INLINE float tanh(float logit, float scale) {
+    const float x = logit * scale, square = x * x;
     const float series =
         1 + square * (-1.0f / 3 +
                       square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
@@ -64,8 +66,8 @@ void write_gradient(const Args& args, u32 row, const Gradient<Math> gradient) {
   const u32 target = target_col(args, row);
   const float logit =
       target < args.cols ? widen<kDtype>(row_of(args.logits, args.logits_stride, row)[target]) : 0;
-  map_row(args, row, [=](float each) { return gradient(each); });
-  if (target < args.cols) to[target] = narrow<kDtype>(gradient(logit, true));
+  map_row(args, row, [=](float each) { return gradient(each, gradient.offset(false)); });
+  if (target < args.cols) to[target] = narrow<kDtype>(gradient(logit, gradient.offset(true)));
 }
 
 void run_row(const Args& args, u32 row) {

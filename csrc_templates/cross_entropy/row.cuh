@@ -11,14 +11,20 @@ constexpr int kRunCols = kRunBytes / sizeof(Element);
 using Values = Run<kDtype, kRunCols>;
 
 struct Math {
+  using Real = FloatPair;
+
   static CAKE_DEVICE float exp(float x) { return ptx::exp2_approx(x * 1.44269504f); }
+  static CAKE_DEVICE Real exp(Real x) { return (x * 1.44269504f).map(ptx::exp2_approx); }
   static CAKE_DEVICE float log(float x) { return logf(x); }
 
-  // The short way errs by 2e-7, which is far below the rounding of a 16-bit logit.
-  static CAKE_DEVICE float tanh(float x) {
-    if (kDtype == Dtype::kFp32) return tanhf(x);
-    return fused_multiply_add(ptx::reciprocal_approx(1 + ptx::exp2_approx(x * 2.88539008f)), -2.0f,
-                              1.0f);
+  // Of x * scale. The short way errs by 5e-7, which is far below the rounding of a 16-bit logit.
+  // The special-function unit bounds its speed, so the pair shares one reciprocal.
+  static CAKE_DEVICE Real tanh(Real x, float scale) {
+    if (kDtype == Dtype::kFp32) return (x * scale).map([](float each) { return tanhf(each); });
+    const Real d = (x * (scale * 2.88539008f)).map([](float exponent) {
+      return 1 + ptx::exp2_approx(ptx::min_keeping_nan(exponent, 40));
+    });
+    return fused_multiply_add(-2 * ptx::reciprocal_approx(d.low * d.high), {d.high, d.low}, 1.0f);
   }
 };
 
@@ -42,6 +48,12 @@ class Row {
   CAKE_DEVICE u32 runs() const { return runs_; }
   CAKE_DEVICE u32 first_col(u32 run) const { return head_ + run * kRunCols; }
   CAKE_DEVICE float logit(u32 col) const { return widen(from_[col]); }
+
+  // A logit, and the one that its run pairs it with, on which its tanh's last bits depend.
+  CAKE_DEVICE FloatPair pair_from(u32 col) const {
+    const bool paired = config::capped && col - head_ < runs_ * kRunCols;
+    return {logit(col), logit(paired ? head_ + ((col - head_) ^ 1) : col)};
+  }
 
   // Calls `body(col)` in one thread for each value that is in no run.
   template <class Body>

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from cake_jit import cross_entropy, linear_cross_entropy, reference
 from cake_jit.jit.program import Program
+from cake_jit.tuning.cross_entropy import workload
 from cake_jit.tuning.race import Judge
 from cake_jit.tuning.workload import Subject
 
@@ -71,6 +72,31 @@ def test_edge_cases_are_as_in_pytorch(device, inplace, case, keywords):
     torch.testing.assert_close(
         ours, [t.float() for t in theirs], rtol=1e-5, atol=1e-6, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_certain_row_has_no_loss_under_a_cap(device, inplace):
+    """The target's capped logit must be the very one that was the row's maximum."""
+    torch.manual_seed(0)
+    logits = (torch.randn(431, 431, device=device) * 10 - 80).bfloat16()
+    logits[::3, ::5] = -torch.inf
+    logits.diagonal().uniform_(15, 60)
+    call = functools.partial(cross_entropy, inplace=inplace, softcap=30, reduction="none")
+    loss, gradient = results(call, [logits], torch.arange(431, device=device), 1)
+    assert not loss.any()
+    assert gradient.abs().max() < 1e-12
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cluster", [1, 8])
+def test_finish_takes_any_number_of_rows(cluster):
+    form, device = "cross_entropy.finish", torch.device("cuda", 0)
+    if cluster > 1 and torch.cuda.get_device_capability(device) < (9, 0):
+        pytest.skip("needs clusters")
+    program = Program(SHIPPED.family_of(form), form, "cuda", {}, {"cluster": cluster})
+    for rows in (1, 1025, 8193, 40001):
+        case = workload(form, (rows, 16), device)
+        assert Judge(case, case.reference()).accepts(program, device)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -71,7 +71,7 @@ class Kernels:
         if self._settings.group is not None:
             group = group_named(self._settings.group)
             shard, stats = stats, stats.new_empty(group.size(), *stats.shape)
-            torch.distributed.all_gather_into_tensor(stats.flatten(0, 1), shard, group)
+            _all_gather(stats.flatten(0, 1), shard, group)
             if stats.is_cpu and len(self._target):
                 self.check_targets(_vocabulary(stats[:, -1].view(torch.int64).tolist()))
         loss = into.loss.view(-1) if self._settings.reduction == "none" else into.loss
@@ -94,6 +94,11 @@ class Kernels:
         return _binding(
             form, logits.device, logits.shape[1], dtype=FLOATS[logits.dtype], capped=capped
         )
+
+
+def _all_gather(into: Tensor, shard: Tensor, group: torch.distributed.ProcessGroup) -> None:
+    renamed = getattr(torch.distributed, "all_gather_single", None)  # the old name warns
+    (renamed or torch.distributed.all_gather_into_tensor)(into, shard, group)
 
 
 def group_named(name: str) -> torch.distributed.ProcessGroup:
