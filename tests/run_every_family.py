@@ -30,7 +30,7 @@ for form, family, all_tokens in [
         cake_jit.load(form, DEVICE, tokens)(*workload.arguments)
         torch.cuda.synchronize()
 
-for width in (7, 1000, 4224, 20001):
+for width in (7, 1000, 1024, 4224, 20001):
     x, residual, weight = normals(5, width), normals(5, width), normals(width)
     differentiate(cake_jit.rms_norm(x, weight))
     differentiate(sum(cake_jit.add_rms_norm(x, residual, weight)))
@@ -41,7 +41,7 @@ for width, inplace in itertools.product((7, 9001, 50257, 131072), (False, True))
     target = torch.tensor([0, width - 1, -100], device=DEVICE)
     differentiate(cake_jit.cross_entropy(normals(3, width).clone(), target, inplace=inplace))
 
-for tokens, depth in itertools.product((1, 3, 9, 40, 70), (37, 4200)):
+for tokens, depth in itertools.product((1, 3, 9, 20, 40, 70), (37, 4200)):
     cake_jit.reproducible_linear(normals(tokens, depth).detach(), normals(45, depth).detach())
 
 torch.cuda.synchronize()

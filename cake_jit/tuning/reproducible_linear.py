@@ -46,9 +46,13 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if device.type == "cpu":
         return [{}]
     if form.endswith("narrow"):
-        tokens = [min(1 << (size - 1).bit_length(), 8)]
+        tokens = [min(1 << (size - 1).bit_length(), 16)]
         return every_combination(
-            thread_tokens=tokens, thread_features=[1, 2, 4], slices=[2, 4], loads=[1, 2, 4]
+            thread_tokens=tokens,
+            thread_features=[2, 4],
+            slices=[4, 8],
+            loads=[1, 2],
+            resident_ctas=[1, 2, 4],
         )
     tiles = [
         (16, 32, 4, 4, 16),

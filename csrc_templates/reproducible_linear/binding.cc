@@ -24,8 +24,13 @@ class CudaKernels {
  private:
   static Tile tile_of(const Program& program) {
     const auto param = [&](const char* name) { return program.constant<int>(name); };
-    return {program.constant<bool>("narrow"), param("tile_tokens"),     param("tile_features"),
-            param("thread_tokens"),           param("thread_features"), param("slices")};
+    return {program.constant<bool>("narrow"),
+            param("tile_tokens"),
+            param("tile_features"),
+            param("thread_tokens"),
+            param("thread_features"),
+            param("slices"),
+            param("loads")};
   }
 
   Tile tile_;

@@ -10,7 +10,8 @@ namespace cake::reproducible_linear {
 constexpr Dtype kDtype = dtype_named(config::dtype),
                 kWeightDtype = dtype_named(config::weight_dtype);
 constexpr Tile kTile{config::narrow,        config::tile_tokens,     config::tile_features,
-                     config::thread_tokens, config::thread_features, config::slices};
+                     config::thread_tokens, config::thread_features, config::slices,
+                     config::loads};
 constexpr BlockShape kBlock = kTile.block();
 constexpr int kThreadTokens = kTile.thread_tokens, kThreadFeatures = kTile.thread_features;
 constexpr int kCtaTokens = kTile.cta_tokens(), kCtaFeatures = kTile.cta_features();

@@ -1,10 +1,68 @@
-// A few tokens. A team of lanes has some features, and each lane runs one chain of them, so a
-// warp's loads are neighbours. The next batch of weights is loaded while this one is multiplied.
+// A few tokens. A team of lanes has some features, and each lane runs one chain of them, straight
+// from the weights in memory. The tokens pass through shared memory, widened once for all teams.
+// The next batch of columns is loaded while this one is multiplied.
 #pragma once
 
 #include "reproducible_linear/factors.cuh"
 
 namespace cake::reproducible_linear {
+
+// A lane's share of a batch is `loads` pieces, and each piece is two runs of 8 columns.
+constexpr int kBatchRuns = 2 * config::loads;
+constexpr u32 kBatchCols = config::loads * kDealCols;
+
+CAKE_DEVICE int run_offset(int run) { return run / 2 * kDealCols + run % 2 * 8; }
+
+// A batch of the CTA's tokens. Batches take turns with two buffers, so one barrier each is enough.
+template <Fit kFit>
+class StagedTokens {
+ public:
+  CAKE_DEVICE void load(const Args& args, u32 first) {
+    for_each_own([&](int i, u32 token, u32 run, u32 chain) {
+      const auto row =
+          FactorRow<kFit, kDtype>::at(args.x, args.x_stride, first_token() + token, args.tokens);
+      loaded_[i] = row.load(first + chain * kPieceCols + run_offset(run), 0, args.depth);
+    });
+  }
+
+  CAKE_DEVICE void put(u32 first) const {
+    for_each_own([&](int i, u32 token, u32 run, u32 chain) {
+      Four halves[2];
+#pragma unroll
+      for (int p = 0; p < 4; ++p) halves[p / 2].set_pair(p % 2, loaded_[i].pair(p));
+      at(first, token, 2 * run, chain) = halves[0];
+      at(first, token, 2 * run + 1, chain) = halves[1];
+    });
+  }
+
+  static CAKE_DEVICE Run<Dtype::kFp32, 8> take(u32 first, u32 token, u32 run, u32 chain) {
+    const Four low = at(first, token, 2 * run, chain), high = at(first, token, 2 * run + 1, chain);
+    return join(low, high);
+  }
+
+ private:
+  using Four = Run<Dtype::kFp32, 4>;
+  static constexpr int kRuns = kThreadTokens * kBatchRuns * kChains;
+  static constexpr int kOwn = ceil_div(kRuns, kBlock.threads);
+
+  template <class Body>
+  static CAKE_DEVICE void for_each_own(Body body) {
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      const u32 n = i * kBlock.threads + threadIdx.x;
+      if (kRuns >= kBlock.threads || n < kRuns)
+        body(i, n / kChains / kBatchRuns, n / kChains % kBatchRuns, n % kChains);
+    }
+  }
+
+  static CAKE_DEVICE Four& at(u32 first, u32 token, u32 four, u32 chain) {
+    extern __shared__ Words<4> staged[];
+    using Buffer = Four[kThreadTokens][2 * kBatchRuns][kChains];
+    return reinterpret_cast<Buffer*>(staged)[first / kBatchCols % 2][token][four][chain];
+  }
+
+  Run<kDtype, 8> loaded_[kOwn];
+};
 
 template <Fit kFit>
 class Narrow {
@@ -12,49 +70,49 @@ class Narrow {
   CAKE_DEVICE explicit Narrow(const Args& args) : args_(args) {}
 
   CAKE_DEVICE void run() const {
-    float total = 0;  // of result `chain_` of this team
+    float totals[kRounds]{};
+    StagedTokens<kFit> tokens;
     Weights next = load(0);
-    prefetch_tokens(0);
+    tokens.load(args_, 0);
 #pragma unroll 1
     for (u32 panel = 0; panel < args_.depth; panel += kPanelCols) {
-      prefetch_tokens(panel + kPanelCols);
       Sums sums{};
 #pragma unroll 1
       for (u32 first = panel; first < lesser(panel + kPanelCols, args_.depth);
            first += kBatchCols) {
         const Weights weights = next;
+        tokens.put(first);
+        tokens.load(args_, first + kBatchCols);
         next = load(first + kBatchCols);
-        __syncwarp();  // which ptxas does not delay those loads past
+        __syncthreads();
         multiply(first, weights, sums);
       }
-      total = add_chains(total, sums);
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round)
+        add_chains(sums + round * kAtOnce, totals[round]);
     }
-    const u32 row = first_token() + chain_ / kThreadFeatures,
-              feature = feature_ + chain_ % kThreadFeatures;
-    if (chain_ < kResults && row < args_.tokens && feature < args_.features) {
-      args_.out[u64(row) * args_.features + feature] = result(args_, feature, total);
-    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) store(round * kAtOnce + chain_, totals[round]);
   }
 
  private:
-  static constexpr int kRuns = 2 * config::loads, kResults = kThreadTokens * kThreadFeatures;
-  static constexpr u32 kBatchCols = config::loads * kDealCols;
-  using Sums = float[kThreadTokens][kThreadFeatures];
+  // In each round, a lane makes the total of one result.
+  static constexpr int kResults = kThreadTokens * kThreadFeatures;
+  static constexpr int kAtOnce = lesser<int>(kResults, kChains), kRounds = kResults / kAtOnce;
+  using Sums = float[kResults];
 
-  // A lane's share of a batch of columns. Each piece is two runs of 8.
   struct Weights {
-    Run<kWeightDtype, 8> of[kRuns][kThreadFeatures];
+    Run<kWeightDtype, 8> of[kBatchRuns][kThreadFeatures];
   };
-  static CAKE_DEVICE int offset(int run) { return run / 2 * kDealCols + run % 2 * 8; }
 
   CAKE_DEVICE Weights load(u32 first) const {
     Weights weights;
 #pragma unroll
-    for (int i = 0; i < kRuns * kThreadFeatures; ++i) {
+    for (int i = 0; i < kBatchRuns * kThreadFeatures; ++i) {
       const int run = i / kThreadFeatures, f = i % kThreadFeatures;
       const auto row = FactorRow<kFit, kWeightDtype>::at(args_.weight, args_.weight_stride,
                                                          feature_ + f, args_.features);
-      weights.of[run][f] = row.load(first + chain_ * kPieceCols, offset(run), args_.depth,
+      weights.of[run][f] = row.load(first + chain_ * kPieceCols, run_offset(run), args_.depth,
                                     ptx::evict_first_if(true));
     }
     return weights;
@@ -62,46 +120,42 @@ class Narrow {
 
   CAKE_DEVICE void multiply(u32 first, const Weights& weights, Sums& sums) const {
 #pragma unroll
-    for (int i = 0; i < kRuns * kThreadTokens; ++i) {
+    for (int i = 0; i < kBatchRuns * kThreadTokens; ++i) {
       const int run = i / kThreadTokens, t = i % kThreadTokens;
-      const auto x = token(t).load(first + chain_ * kPieceCols, offset(run), args_.depth);
+      const auto x = StagedTokens<kFit>::take(first, t, run, chain_);
 #pragma unroll
       for (int j = 0; j < 8 * kThreadFeatures; ++j) {
         const int k = j / kThreadFeatures, f = j % kThreadFeatures;
-        sums[t][f] = fused_multiply_add(element(x, k), element(weights.of[run][f], k), sums[t][f]);
+        float& sum = sums[t * kThreadFeatures + f];
+        sum = fused_multiply_add(element(x, k), element(weights.of[run][f], k), sum);
       }
     }
   }
 
-  CAKE_DEVICE FactorRow<kFit, kDtype> token(u32 t) const {
-    return FactorRow<kFit, kDtype>::at(args_.x, args_.x_stride, first_token() + t, args_.tokens);
-  }
-
-  CAKE_DEVICE void prefetch_tokens(u32 panel) const {
-    constexpr u32 kLineCols = 128 / bytes_of(kDtype), kLines = kPanelCols / kLineCols;
-#pragma unroll 1
-    for (u32 i = threadIdx.x; i < kThreadTokens * kLines; i += kBlock.threads) {
-      const u32 col = panel + i % kLines * kLineCols;
-      if (col < args_.depth) ptx::prefetch_to_l1(token(i / kLines).values + col);
-    }
-  }
-
   // The lanes of a team trade places: from a chain of every result to every chain of one.
-  CAKE_DEVICE float add_chains(float total, const Sums& sums) const {
-    __shared__ float of_teams[kBlock.threads / kChains][kResults][kChains + 1];
+  CAKE_DEVICE void add_chains(const float* sums, float& total) const {
+    __shared__ float of_teams[kBlock.threads / kChains][kAtOnce][kChains + 1];
     const auto chains = of_teams[team_];
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kResults; ++i)
-      chains[i][chain_] = sums[i / kThreadFeatures][i % kThreadFeatures];
+    for (int i = 0; i < kAtOnce; ++i) chains[i][chain_] = sums[i];
     __syncwarp();
 #pragma unroll
-    for (int chain = 0; chain < kChains; ++chain) total += chains[chain_ % kResults][chain];
-    return total;
+    for (int chain = 0; chain < kChains; ++chain) total += chains[chain_ % kAtOnce][chain];
+  }
+
+  CAKE_DEVICE void store(u32 which, float total) const {
+    const u32 row = first_token() + which / kThreadFeatures;
+    const u32 feature = feature_ + which % kThreadFeatures;
+    if (which < kResults && row < args_.tokens && feature < args_.features) {
+      args_.out[u64(row) * args_.features + feature] = result(args_, feature, total);
+    }
   }
 
   const Args& args_;
-  const u32 team_ = threadIdx.x / kChains, chain_ = threadIdx.x % kChains;
+  // A warp's two teams take its lanes in turn, since neighbours share a read of shared memory.
+  const u32 team_ = threadIdx.x / kWarpSize * 2 + threadIdx.x % 2;
+  const u32 chain_ = threadIdx.x % kWarpSize / 2;
   const u32 feature_ = first_feature() + team_ * kThreadFeatures;
 };
 

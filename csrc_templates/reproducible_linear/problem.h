@@ -19,7 +19,7 @@ struct Tile {
   static constexpr int kStagePadding = 16;
 
   bool narrow;
-  int tokens, features, thread_tokens, thread_features, slices;
+  int tokens, features, thread_tokens, thread_features, slices, loads;
 
   CAKE_INLINE constexpr int slice_threads() const {
     return narrow ? kWarpSize : tokens / thread_tokens * (features / thread_features);
@@ -35,7 +35,8 @@ struct Tile {
   }
 
   CAKE_INLINE constexpr BlockShape block() const {
-    const int floats = narrow ? 0 : tokens * features + slices * slice_floats();
+    const int floats = narrow ? 2 * thread_tokens * loads * kDealCols
+                              : tokens * features + slices * slice_floats();
     return {slices * slice_threads(), floats * int(sizeof(float))};
   }
 
