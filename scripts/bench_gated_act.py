@@ -102,36 +102,49 @@ def fp8(device, rounds):
                 row(f"{name}, {'backward' if backward else 'forward'}, {rows}", *shares)
 
 
-def in_pytorch(x, grad, format, colwise=False):
-    """The reference's steps for SwiGLU, without the float64 that makes its FMA exact."""
-    gate, up = x.float().chunk(2, -1)
-    s = gate.sigmoid()
-    values = gate * s * up
-    if grad is not None:
-        values = torch.cat([(s + gate * s * (1 - s)) * grad * up, gate * s * grad], -1)
+def in_pytorch(x, grad, format, colwise=False, activation=None, interleaved=False):
+    """The reference's steps in FP32, without the float64 that makes its FMA exact."""
+    by = activation or Activation()
+
+    def activate(wide):
+        gate, up = (wide[:, ::2], wide[:, 1::2]) if interleaved else wide.chunk(2, -1)
+        gate = gate * by.gate_scale
+        if by.limit is not None:
+            gate, up = gate.clamp(max=by.limit), up.clamp(-by.limit, by.limit)
+        if by.kind == "silu":
+            return gate * (gate * by.alpha).sigmoid() * (up + by.up_offset)
+        return F.gelu(gate, approximate="tanh" if by.kind == "gelu_tanh" else "none") * up
 
     def side(matrix):
         blocks = matrix.float().unflatten(1, (-1, 128) if format == "fp8_block" else (1, -1))
         scales = blocks.abs().amax(2, keepdim=True).clamp(min=1e-10) / 448
         return (blocks * scales.reciprocal()).clamp(-448, 448).to(torch.float8_e4m3fn), scales
 
-    return side(values.bfloat16()), side(values.bfloat16().t().contiguous()) if colwise else None
+    values, backward = torch.func.vjp(activate, x.float())
+    values = (values if grad is None else backward(grad.float())[0]).bfloat16()
+    return side(values), side(values.t().contiguous()) if colwise else None
+
+
+def with_inductor(x, grad, keywords):
+    torch.compiler.reset()
+    function = torch.compile(in_pytorch, dynamic=False, fullgraph=True)
+    return partial(function, x.clone(), grad, **keywords)
 
 
 def compiled(device, rounds):
-    heading("SwiGLU at 4096 x 7168", "Format, pass", "cake_jit", "torch.compile")
+    title = "torch.compile at 4096 x 7168: microseconds, and cake_jit's lead"
+    heading(title, "Format, pass", *ACTIVATIONS)
     x = normal(device, 4096, 2 * 7168)
     for name, scaling in FORMATS.items():
         for grad in (None, normal(device, 4096, 7168)):
-            theirs = partial(torch.compile(in_pytorch, dynamic=False), x.clone(), grad, **scaling)
-            times = gpu_times(
-                {"cake_jit": fused(x, grad, scaling), "theirs": theirs}, device, rounds
-            )
-            row(
-                f"{name}, {'forward' if grad is None else 'backward'}",
-                micro(times["cake_jit"]),
-                beside(times, "theirs"),
-            )
+            cells = []
+            for by in ACTIVATIONS.values():
+                calls = {
+                    "cake_jit": fused(x, grad, scaling | by),
+                    "theirs": with_inductor(x, grad, scaling | by),
+                }
+                cells.append(beside(gpu_times(calls, device, rounds), "theirs"))
+            row(f"{name}, {'forward' if grad is None else 'backward'}", *cells)
 
 
 def padding(device, rounds):
