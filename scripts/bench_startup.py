@@ -27,7 +27,6 @@ print(time.perf_counter() - start)
 """
 PREWARM = ["-m", "cake_jit", "prewarm", "--arch", "sm_90a,sm_100a,sm_103a,sm_107a"]
 PREWARM += ["--form", "gated_act.mxfp8_[fb]wd_*"]
-PREWARM += ["--form", "gated_act.mxfp8_[fb]wd_*"]
 
 
 def python(cache, *arguments):
