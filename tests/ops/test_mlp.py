@@ -88,6 +88,12 @@ def test_16_bits_are_no_further_from_float64_than_eager(device, dtype, leading, 
     )
 
 
+@pytest.mark.gpu
+def test_one_token_is_padded_for_the_gradients_of_large_weights():
+    tensors = tensors_of("cuda", (1,), 2048, 4096)
+    assert max(errors(gated_mlp, tensors)) < 1e-5
+
+
 @pytest.mark.parametrize("precision", ["native", "fp8"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_no_tokens(device, precision, recompute):

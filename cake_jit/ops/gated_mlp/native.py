@@ -9,6 +9,8 @@ from cake_jit.ops.gated_act import call, eager
 from cake_jit.ops.gated_mlp import kernels
 from cake_jit.ops.gated_mlp.call import Needs, Settings, Weights
 
+_WORTH_PADDING = 2**23
+
 
 def new_projected(x: Tensor, weights: Weights, tokens: int) -> Tensor:
     """A buffer for gate and up, in which each weight's product is contiguous."""
@@ -68,7 +70,8 @@ def backward(
 
 
 def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
-    if len(x) == 1 and x.is_cuda:  # cuBLAS takes twice as long over one token as over two
+    # cuBLAS takes twice as long over one token as over two, which repays padding a large weight's.
+    if len(x) == 1 and x.is_cuda and grad.numel() * x.numel() >= _WORTH_PADDING:
         grad, x = (torch.cat([each, torch.zeros_like(each)]) for each in (grad, x))
     return grad.t() @ x
 
