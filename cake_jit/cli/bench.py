@@ -35,7 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     earlier = ledger.standings(ledger.read(args.against)) if args.against else []
     baseline = {each.record.contest: each for each in earlier}
-    subjects = measuring.subjects(args, current_table())
+    shapes = measuring.shapes(args, measuring.subjects(args, current_table()))
+    subjects = list(shapes)
 
     from cake_jit.tuning import bench, timer
     from cake_jit.tuning.workload import is_out_of_memory, spell_shape
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     show(*_COLUMNS)
     results, skipped = [], []
     for subject in subjects:
-        for shape in args.shape or subject.shapes():
+        for shape in shapes[subject]:
             try:
                 (result,) = bench.bench(subject, shape, args.rounds)
             except RuntimeError as error:

@@ -15,7 +15,7 @@ from cake_jit.settings import log
 from cake_jit.tuning import ledger
 
 if TYPE_CHECKING:
-    from cake_jit.tuning.workload import Subject
+    from cake_jit.tuning.workload import Shape, Subject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=common.shape,
         metavar="MxK",
-        help="may be repeated (default: each form's own list)",
+        help="for the forms with as many sizes; may be repeated (default: each form's own list)",
     )
     common.add_option(parser)
     parser.add_argument("--device", help="cpu or cuda:N (default: the GPU if there is one)")
@@ -58,6 +58,21 @@ def subjects(args: argparse.Namespace, table: Table, all_options: bool = False) 
         Subject(families[form], form, device, dict(options), all_options)
         for form, options in distinct
     ]
+
+
+def shapes(
+    args: argparse.Namespace, subjects: Sequence[Subject], for_tuning: bool = False
+) -> dict[Subject, list[Shape]]:
+    """What to measure each at. Those that no `--shape` suits are left out."""
+    own = {subject: subject.shapes(for_tuning) for subject in subjects}
+    if not args.shape:
+        return own
+    chosen: dict[Subject, list[Shape]] = {subject: [] for subject in subjects}
+    for shape in args.shape:
+        suited = [each for each in subjects if len(shape) in map(len, own[each])]
+        for subject in suited or subjects:  # whose families then take it, or say what is wrong
+            chosen[subject].append(shape)
+    return {subject: each for subject, each in chosen.items() if each}
 
 
 def label(subject: Subject) -> str:

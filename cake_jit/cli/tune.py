@@ -17,7 +17,7 @@ from cake_jit.tuning import ledger
 from cake_jit.tuning.journal import Journal, OutOfTime
 
 if TYPE_CHECKING:
-    from cake_jit.tuning.workload import Subject
+    from cake_jit.tuning.workload import Shape, Subject
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,12 +42,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     file = (args.file or editor.default_file()).absolute()
     journal = Journal(file, args.budget)
-    subjects = measuring.subjects(args, editor.Draft(file).table(), args.all_options)
+    chosen = measuring.subjects(args, editor.Draft(file).table(), args.all_options)
+    subjects = measuring.shapes(args, chosen, for_tuning=True)
     outcomes = []
     with Progress(len(subjects)) as progress:
         try:
-            for subject in subjects:
-                outcomes.append(_tune(subject, args, file, journal, progress))
+            for subject, shapes in subjects.items():
+                outcomes.append(_tune(subject, shapes, args, file, journal, progress))
                 progress.advance()
             journal.close()
         except OutOfTime:
@@ -73,7 +74,12 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _tune(
-    subject: Subject, args: argparse.Namespace, file: Path, journal: Journal, progress: Progress
+    subject: Subject,
+    shapes: list[Shape],
+    args: argparse.Namespace,
+    file: Path,
+    journal: Journal,
+    progress: Progress,
 ) -> dict[str, Any]:
     from cake_jit.tuning.bench import hardware
     from cake_jit.tuning.commit import commit
@@ -81,7 +87,7 @@ def _tune(
     from cake_jit.tuning.workload import spell_shape
 
     subject.require_kernel()
-    shapes = list(dict.fromkeys(args.shape or subject.shapes(for_tuning=True)))
+    shapes = list(dict.fromkeys(shapes))
     arch = target_of(subject.device).arch
     sources = Program(subject.family, subject.form, subject.device.type, subject.options, {}).hash
     key = [subject.form, subject.when, sources, hardware(subject.device), shapes, args.all_sizes]

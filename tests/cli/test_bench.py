@@ -34,6 +34,22 @@ def test_against_an_earlier_ledger(tmp_path):
         assert words in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize(("command", "key"), [("bench", "results"), ("tune", "forms")])
+def test_a_shape_goes_to_the_forms_with_as_many_sizes(tmp_path, command, key):
+    norm, linear = "rms_norm.fwd", "reproducible_linear.narrow"
+    arguments = [command, "--form", norm, "--form", linear, "--device=cpu", "--json"]
+    arguments += ["--file", tmp_path / "routes.toml"] if command == "tune" else ["--rounds=1"]
+
+    def measured(*shapes):
+        found = json.loads(cli(*arguments, *(f"--shape={each}" for each in shapes)).stdout)[key]
+        rows = [row for each in found for row in each.get("shapes", [each])]
+        return {(row["operation"], row["workload"]) for row in rows}
+
+    assert measured("4x64") == {(norm, "4x64")}
+    assert measured("4x64", "2x8x64") == {(norm, "4x64"), (linear, "2x8x64")}
+    assert "shape must be" in cli(*arguments, "--shape=2x2x2x2", status=1).stderr
+
+
 def test_table():
     arguments = ["--form", SIX_FORMS, "--shape", "32x64", "--rounds", 1, "--device", "cpu"]
     lines = cli("bench", *arguments).stdout.splitlines()
