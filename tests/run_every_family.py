@@ -20,8 +20,8 @@ def differentiate(result):
 
 # Through the bindings, so that no product of cuBLAS runs under the sanitizer.
 for form, family, all_tokens in [
-    ("gated_mlp.gate_up", gated_mlp, (1, 13, 31)),
-    ("gated_mlp.down", gated_mlp, (1, 13)),
+    ("gated_mlp.gate_up", gated_mlp, (1, 2, 13, 31)),
+    ("gated_mlp.down", gated_mlp, (1, 2, 7, 13)),
     ("gated_gemm.fwd", gated_gemm, (70, 300, 2051)),
     ("gated_gemm.bwd", gated_gemm, (2051,)),
 ]:

@@ -19,7 +19,7 @@ WIDTHS = [(4096, 14336), (896, 4864)]
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
-    tokens = [1, 16, 32] if device.type == "cuda" else [1]
+    tokens = [1, 2, 8, 16, 32] if device.type == "cuda" else [1]
     return [(each, *widths) for widths in WIDTHS for each in tokens]
 
 
@@ -83,10 +83,18 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 
 
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
-    token_tiles = [each for each in (1, 2, 4, 8) if size <= 8 * each <= max(2 * size - 1, 16)]
-    return every_combination(
-        row_tiles=[1, 2], token_tiles=token_tiles, warps=[4, 8, 16], loads=[2, 4]
-    )
+    """For each number of slices, the fewest token tiles that read the weights once."""
+    found = []
+    for slices in (1, 2, 4, 8):
+        for tiles in [each for each in (1, 2, 4, 8) if size * slices <= 8 * each][:1]:
+            found += every_combination(
+                row_tiles=[1, 2],
+                token_tiles=[tiles],
+                slices=[slices],
+                warps=[4, 8, 16],
+                loads=[2, 4],
+            )
+    return found
 
 
 def _exact(x: Tensor, weight: Tensor) -> Tensor:

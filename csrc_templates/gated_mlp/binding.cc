@@ -10,7 +10,8 @@ class Binding {
  public:
   explicit Binding(const Program& program)
       : share_{program.constant<bool>("gated"), program.constant<int>("row_tiles"),
-               program.constant<int>("token_tiles"), program.constant<int>("warps")},
+               program.constant<int>("token_tiles"), program.constant<int>("slices"),
+               program.constant<int>("warps")},
         dtype_(dtype_named(program.constant<tvm::ffi::String>("dtype").c_str())),
         device_(program.device()),
         kernel_(program, "gated_mlp_decode", share_.block()) {}

@@ -9,10 +9,12 @@
 namespace cake::gated_mlp {
 
 constexpr Dtype kDtype = dtype_named(config::dtype);
-constexpr Share kShare{config::gated, config::row_tiles, config::token_tiles, config::warps};
+constexpr Share kShare{config::gated, config::row_tiles, config::token_tiles, config::slices,
+                       config::warps};
 constexpr int kRowTiles = kShare.row_tiles, kTokenTiles = kShare.token_tiles, kWarps = kShare.warps;
 constexpr int kThreads = kShare.block().threads, kFeatures = kShare.features(),
               kTokens = kShare.tokens();
+constexpr int kSlices = kShare.slices, kSide = kShare.side();
 static_assert(kDtype != Dtype::kFp32, "the kernel takes 16-bit values only");
 
 using Math = GpuMath<kDtype>;
@@ -43,38 +45,39 @@ class Cta {
 #pragma unroll
       for (int i = 4; i < 4 * kWarps; ++i)
         total.of[i % 4] += of_warps[i / 4][tile][lane_].of[i % 4];
-      finish(tile / kTokenTiles, tile % kTokenTiles, total);
+      finish(tile / kTokenTiles, tile % kTokenTiles, add_slices(total));
     }
   }
 
  private:
-  static constexpr int kLoads = config::loads, kRun = 32, kStep = kLoads * kRun;
+  static constexpr int kLoads = config::loads, kRun = 32 * kSlices, kStep = kLoads * kRun;
 
-  // A lane takes 8 neighbouring columns of a run of 32. That is not the tensor core's order, but a
+  // A lane takes 8 neighbouring columns of a run. That is not the tensor core's order, but a
   // sum does not mind, so long as both factors have the same.
   CAKE_DEVICE void multiply(Sums& sums) const {
+    const u32 line = lane_ / (kRun / 8), first_col = lane_ % (kRun / 8) * 8;
     const u16 *weights[kRowTiles][2], *tokens[kTokenTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const u32 row = lesser(feature(i / 2, i % 2), args_.features - 1);
+      const u32 row = lesser(feature(i / 2, i % 2, line), args_.features - 1);
       weights[i / 2][i % 2] = args_.weight[config::gated ? i % 2 : 0].at(row);
     }
 #pragma unroll
-    for (int t = 0; t < kTokenTiles; ++t) tokens[t] = args_.x.at(first_token(t) + lane_ / 4);
+    for (int t = 0; t < kTokenTiles; ++t) tokens[t] = args_.x.at(first_token(t) + line);
 
 #pragma unroll 1
     for (u32 start = warp_ * kStep; start < args_.depth; start += kWarps * kStep) {
       Words<4> w[kLoads][kRowTiles][2], x[kLoads][kTokenTiles];
 #pragma unroll
       for (int l = 0; l < kLoads; ++l) {
-        const u32 col = start + l * kRun + lane_ % 4 * 8;
+        const u32 col = start + l * kRun + first_col;
 #pragma unroll
         for (int i = 0; i < 2 * kRowTiles; ++i) {
           w[l][i / 2][i % 2] = ptx::load_once_if(col < args_.depth, weights[i / 2][i % 2] + col);
         }
 #pragma unroll
         for (int t = 0; t < kTokenTiles; ++t) {
-          const bool live = col < args_.depth && first_token(t) + lane_ / 4 < args_.tokens;
+          const bool live = col < args_.depth && first_token(t) + line < args_.tokens;
           x[l][t] = ptx::load_if(live, reinterpret_cast<const Words<4>*>(tokens[t] + col));
         }
       }
@@ -98,20 +101,37 @@ class Cta {
     }
   }
 
+  // Adds the products of matching pieces, and leaves the sums where one slice would have them.
+  CAKE_DEVICE TileSums add_slices(TileSums pieces) const {
+    if constexpr (kSlices == 1) return pieces;
+    TileSums sums{};
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const u32 row = lane_ / 4 * kSlices + slice,
+                  col = (lane_ % 4 * 2 + i % 2) * kSlices + slice;
+        sums.of[i] += __shfl_sync(~0u, pieces.of[i / 2 * 2 + slice % 2], 4 * row + col / 2);
+      }
+    }
+    return sums;
+  }
+
   // Gate and up are rounded before the activation, as they are where PyTorch makes them.
   CAKE_DEVICE void finish(int row_tile, int token_tile, TileSums total) const {
+    if (lane_ / 4 >= kSide || lane_ % 4 * 2 >= kSide) return;
     const u32 token = first_token(token_tile) + lane_ % 4 * 2;
     FloatPair halves[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const u32 col = feature(row_tile, h);
+      const u32 col = feature(row_tile, h, lane_ / 4);
       const float bias = bias_of(args_.bias[config::gated ? h : 0], col);
       halves[h] = Math::rounded({total.of[2 * h] + bias, total.of[2 * h + 1] + bias});
       store(config::gated ? args_.projected[h] : args_.out, token, col, halves[h]);
     }
     if constexpr (config::gated) {
       const Activation activation(args_.adjustments);
-      store(args_.out, token, feature(row_tile, 0),
+      store(args_.out, token, feature(row_tile, 0, lane_ / 4),
             activation.forward(activation.curve(halves[0]), halves[1]));
     }
   }
@@ -124,21 +144,18 @@ class Cta {
     Run<kDtype, 2> run;
     run.set_pair(0, of_two_tokens);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < lesser(kSide, 2); ++i) {
       const bool live = to.data && col < args_.features && token + i < args_.tokens;
       if (live) *to.at(token + i, col) = run.word[0] >> 16 * i;
     }
   }
 
-  // The row of the weight that this lane holds in one half of a tile.
-  CAKE_DEVICE u32 feature(int row_tile, int half) const {
-    const int eights = config::gated ? row_tile : 2 * row_tile + half;
-    return blockIdx.x * kFeatures + 8 * eights + lane_ / 4;
+  // The row of the weight at a line of one half of a tile.
+  static CAKE_DEVICE u32 feature(int row_tile, int half, u32 line) {
+    return blockIdx.x * kFeatures + (config::gated ? row_tile : 2 * row_tile + half) * kSide + line;
   }
 
-  static CAKE_DEVICE u32 first_token(int tile) {
-    return blockIdx.y * kTokens + tile * Share::kTileTokens;
-  }
+  static CAKE_DEVICE u32 first_token(int tile) { return blockIdx.y * kTokens + tile * kSide; }
 
   const Args& args_;
   const u32 warp_ = threadIdx.x / kWarpSize, lane_ = threadIdx.x % kWarpSize;

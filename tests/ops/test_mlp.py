@@ -264,13 +264,14 @@ def test_bad_arguments(changes, error, words):
 def test_the_decode_kernel_is_exact_on_small_integers(form):
     """Their sums have no rounding, so every order gives the same."""
     generator, family, programs = random.Random(form), SHIPPED.family_of(form), []
-    while len(programs) < 10:
+    while len(programs) < 16:
         options, params = (
             {name: generator.choice(choice.values) for name, choice in choices.by_name.items()}
             for choices in (family.options_of(form), family.backends["cuda"].params)
         )
         if not flaw(family, form, "cuda", options | params):
             programs.append(Program(family, form, "cuda", options, params))
+    assert {program.params["slices"] for program in programs} == {1, 2, 4, 8}
     for program, binding in zip(programs, bind_all(programs, "cuda"), strict=True):
         given = program.constants
         dtype = torch.bfloat16 if given["dtype"] == "bf16" else torch.float16

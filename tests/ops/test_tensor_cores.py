@@ -153,7 +153,7 @@ def test_inference_makes_no_gate_or_up_and_replays_in_a_graph(hopper):
     assert torch.equal(out, gated_mlp(*tensors))
 
 
-@pytest.mark.parametrize("tokens", [1, 20, 300, 1024, 8192])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 9, 20, 300, 1024, 8192])
 def test_no_route_leads_to_a_kernel_that_cannot_serve(tokens):
     for form in ("gated_mlp.gate_up", "gated_mlp.down", "gated_gemm.bwd"):
         assert route(form, "sm_90a", tokens, dtype="fp32").form == "torch"
