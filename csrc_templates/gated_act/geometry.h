@@ -6,16 +6,18 @@
 
 namespace cake::gated_act {
 
-// Whether every thread's accesses are whole and naturally aligned.
+// Whether every thread's accesses are whole and naturally aligned, but for the colwise codes.
 CAKE_INLINE bool is_aligned(Form form, const Args& args) {
   u64 bits = u64(args.gate) | u64(args.up) | u64(args.grad) | u64(args.up_grad) |
              u64(args.recomputed) | u64(args.rowwise.codes) | u64(args.colwise.codes);
   bits |= (args.gate_stride | args.up_stride | args.grad_stride | args.result_stride) *
           bytes_of(form.dtype);
   if (form.format == Format::kMxfp8) bits |= u64(args.rowwise.scales) | u64(args.colwise.scales);
-  if (form.colwise) bits |= args.rows;
   return bits % 16 == 0 && args.cols % 8 == 0;
 }
+
+// Those are, if this holds too.
+CAKE_INLINE bool has_aligned_columns(const Args& args) { return args.rows % 16 == 0; }
 
 // Whether MXFP8's scales are swizzled and fill their tiles, or the other formats' are floats.
 CAKE_INLINE constexpr bool has_simple_scales(Form form, const Args& args) {

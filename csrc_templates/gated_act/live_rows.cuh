@@ -37,6 +37,14 @@ struct LiveRows {
       return any<N / 2>(first) || any<N / 2>(first + N / 2);
   }
 
+  template <int N>
+  static CAKE_DEVICE bool all(u32 first) {
+    if constexpr (N == 32)
+      return mask<N>(first) == ~0u;
+    else
+      return all<N / 2>(first) && all<N / 2>(first + N / 2);
+  }
+
  private:
   static CAKE_DEVICE u32* words() {
     __shared__ u32 words[ceil_div(kRows, 32)];

@@ -3,6 +3,7 @@
 
 #include "common/tile_writer.cuh"
 #include "common/transposer.cuh"
+#include "common/unaligned_lines.cuh"
 #include "gated_act/geometry.h"
 #include "gated_act/live_rows.cuh"
 #include "gated_act/source.cuh"
@@ -163,17 +164,43 @@ class TileCta {
   }
 
   CAKE_DEVICE void write_column_codes(const ColumnPiece& piece, Encoder encoder) const {
+    if (kFit == Fit::kAligned && !has_aligned_columns(args_)) {
+      return write_unaligned_column_codes(piece, encoder);
+    }
     const ColumnWriter writer = col_writer(piece.part);
 #pragma unroll
     for (int s = 0; s < kStripsPerUnit; ++s) {
-      const u32 row = piece.row + s * Staged::kStripRows,
-                live = Live::template mask<kColumnRun>(row);
+      const u32 row = piece.row + s * Staged::kStripRows;
+      const u32 live = Live::template mask<kColumnRun>(row);
       const auto codes = encoder.codes(piece.runs[s]);
       if (!kLeavesPadding || live == (1u << kColumnRun) - 1) {
         writer.write_codes(piece.col, row, codes);
       } else if (int(piece.col) < cols_left_) {
         Memory::store_some(writer.at(piece.col, row), codes, live);
       }
+    }
+  }
+
+  // A warp's eight columns are all inside the matrix, or all outside.
+  CAKE_DEVICE void write_unaligned_column_codes(const ColumnPiece& piece, Encoder encoder) const {
+    if (int(piece.col) >= cols_left_) return;
+    const ColumnWriter writer = col_writer(piece.part);
+    Words<kColumnRun / 4> codes[kStripsPerUnit];
+#pragma unroll
+    for (int s = 0; s < kStripsPerUnit; ++s) codes[s] = encoder.codes(piece.runs[s]);
+
+    const u32 top = piece.row / kUnitRows * kUnitRows;
+    const bool all_written = !kLeavesPadding || Live::template all<kUnitRows>(top);
+    if (int(top + kUnitRows) <= rows_left_ && all_written) {
+      u8* const first = writer.at(piece.col / 8 * 8, top);
+      return store_unaligned_lines<kThreads / kWarpSize>(first, args_.rows, codes);
+    }
+#pragma unroll
+    for (int s = 0; s < kStripsPerUnit; ++s) {
+      const int row = piece.row + s * Staged::kStripRows;
+      const u32 inside = (1u << lesser(greater(rows_left_ - row, 0), kColumnRun)) - 1;
+      const u32 written = kLeavesPadding ? Live::template mask<kColumnRun>(row) : inside;
+      store_some_bytes(writer.at(piece.col, row), codes[s], written);
     }
   }
 

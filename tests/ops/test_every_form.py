@@ -1,5 +1,6 @@
 """Every form gives the reference's bits, under seeded options, params, shapes and alignments."""
 
+import itertools
 import random
 
 import pytest
@@ -16,6 +17,22 @@ def test_seeded_calls(form, device):
             whole = on_gpu and i < 2
             guard = 256 if whole else generator.choice([256, 256, 257, 258, 260])
             random_case(generator, program, device, whole).check(binding, guard, program.params)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_block", "fp8_block_2d"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_columns_that_start_at_every_alignment(format, padded):
+    """The two widths take the tiles of different routes."""
+    for rows, k in itertools.product([*range(257, 272), 277], [128, 4224]):
+        x, grad = (torch.randn(2, rows, n, device="cuda").bfloat16() for n in (2 * k, k))
+        keywords = {"format": format, "colwise": True}
+        if padded:
+            keywords["counts"] = torch.tensor([rows, 200], dtype=torch.int32, device="cuda")
+        else:
+            x, grad = x[0], grad[0]
+        Case("gated_act_quantize", x, keywords).check()
+        Case("gated_act_quantize_backward", x, keywords | {"grad_output": grad}).check()
 
 
 @pytest.mark.parametrize("k", [14336, 24584, 70001])
