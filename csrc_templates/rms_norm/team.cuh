@@ -55,9 +55,17 @@ class Row {
     return Memory::template load_or_zero<kWeightDtype, kChunkCols>(values, room(step));
   }
 
+  // Beside a residual, whole rows at once are up to 6% slower than a request for each line.
   CAKE_DEVICE void prefetch(Rows rows) const {
-    if (kFit == Fit::kAligned && threadIdx.x == 0 && room(0) > 0)
+    if constexpr (config::adds) {
+      const bool starts_line = threadIdx.x * sizeof(Chunk) % 128 == 0;
+#pragma unroll
+      for (int step = 0; step < kHeld; ++step) {
+        if (starts_line && room(step) > 0) ptx::prefetch_to_l2(rows.at<Element>(index_, col(step)));
+      }
+    } else if (kFit == Fit::kAligned && threadIdx.x == 0 && room(0) > 0) {
       ptx::prefetch_to_l2(rows.at<Element>(index_, 0), args_.cols * sizeof(Element), policy());
+    }
   }
 
   // Values, or their codes.
