@@ -39,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     forms = args.form or "*"
-    choices = options_in_play(current_table().matching(forms), with_needs=args.record is None)
+    choices = options_in_play(current_table().matching(forms))
     variants = common.option_variants(args.option, list(choices.values()))
     uses = [use for options in variants for use in select(forms, args.record, options)]
     units = units_of(uses, archs.parse_list(args.arch))

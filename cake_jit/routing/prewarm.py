@@ -44,8 +44,8 @@ def prewarm(
 
     Args:
         arch: Architectures, as a list or as text such as `"9.0 10.0"`.
-        forms: Globs of form names. Without `record`, the forms that they need are taken too.
-        record: Usage records. Only the forms and options in them are built.
+        forms: Globs of form names. The forms that they need are taken too.
+        record: Usage records. The forms and options are then chosen from their lines.
         check: Build nothing, and raise `NotPrebuiltError` if anything is missing.
         jobs: How many compilers to run at once. By default, what the machine allows.
         options: Set for the forms that have them.

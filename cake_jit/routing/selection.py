@@ -31,8 +31,7 @@ Selection = Sequence[Use | Need]
 def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> Selection:
     """The lines of `record`, or else all forms, that match `forms`.
 
-    Without a record, the forms that their families need follow. Each of `options` is set for the
-    forms that have it.
+    The forms that their families need follow. Each of `options` is set for the forms that have it.
     """
     table = current_table()
     chosen = table.matching(forms)
@@ -47,34 +46,34 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> Selec
     if not uses:
         raise ValueError("forms must name at least one form")
 
-    names = list(dict.fromkeys(use.form for use in uses))
-    known = options_in_play(names, with_needs=record is None)
+    known = options_in_play(list(dict.fromkeys(use.form for use in uses)))
     for name in options:
         owner_of(name, list(known.values()))
     uses = [Use(form, {**given, **known[form].among(options)}) for form, given in uses]
-    return [*uses, *_needed(names, known, options)] if record is None else uses
+    return [*uses, *_needed(uses, known, options)]
 
 
-def options_in_play(forms: Sequence[str], with_needs: bool) -> dict[str, Choices]:
-    """By form, the options of these and perhaps of those that they need."""
+def options_in_play(forms: Sequence[str]) -> dict[str, Choices]:
+    """By form, the options of these and of those that they need."""
     table = current_table()
-    families = dict.fromkeys(map(table.family_of, forms)) if with_needs else {}
+    families = dict.fromkeys(map(table.family_of, forms))
     needed = [form for family in families for form in table.needs(family)]
     return {form: table.family_of(form).options_of(form) for form in [*forms, *needed]}
 
 
 def _needed(
-    forms: Sequence[str], known: Mapping[str, Choices], options: Mapping[str, Value]
+    uses: Sequence[Use], known: Mapping[str, Choices], options: Mapping[str, Value]
 ) -> list[Need]:
     """An op passes its options on, so it cannot call a form that refuses one of their values."""
-    table, uses = current_table(), []
-    needs = {family: table.needs(family) for family in dict.fromkeys(map(table.family_of, forms))}
-    for form in forms:
-        passed = known[form].defaults | known[form].among(options)
+    table, found = current_table(), []
+    families = dict.fromkeys(table.family_of(use.form) for use in uses)
+    needs = {family: table.needs(family) for family in families}
+    for form, given in uses:
+        passed = {**known[form].defaults, **given}
         for other in needs[table.family_of(form)]:
             if known[other].admitted(passed) == known[other].among(passed):
-                uses.append(Need(other, known[other].among({**options, **passed}), form))
-    return uses
+                found.append(Need(other, known[other].among({**options, **passed}), form))
+    return found
 
 
 def served(uses: Selection, arch: str) -> Selection:

@@ -139,9 +139,16 @@ def test_needs(write, tmp_path):
 
     assert taken("top.a", width=1) == [("mid.a", 1), ("one.a", 1), ("one.b", 1)]
     assert taken("wide.a", width=2) == [("wide.a", 2), ("one.a", 2), ("one.b", 2)]
-    (usage := tmp_path / "usage.txt").write_text("top.a")
-    assert taken("*", usage) == []
+    (usage := tmp_path / "usage.txt").write_text("wide.a width=2")
+    assert taken("*", usage) == taken("wide.a", width=2)
     assert "no record routes top.b on cpu" in cake_jit.is_supported("cpu", "top.b").reason
+
+
+def test_a_record_of_decoding_serves_the_mlp_at_every_size(tmp_path):
+    (usage := tmp_path / "usage.txt").write_text("gated_mlp.gate_up dtype=fp16 activation=gelu")
+    programs = programs_of(select("*", usage, {}), "sm_90a")
+    general = cake_jit.route("gated_act.fwd", "sm_90a", 48 * 14336, dtype="fp16", activation="gelu")
+    assert general.program.hash in {each.hash for each in programs}
 
 
 @pytest.mark.parametrize(
