@@ -21,25 +21,27 @@ CAKE_DEVICE void store_unaligned_lines(u8* first, u32 stride,
 
   // A line is a head up to the first boundary, whole sectors, and a tail.
   constexpr u32 kWholeBytes = kLineBytes - kSectorBytes;
-  const auto start_of = [&](u32 line) { return first + u64(line) * stride; };
-  const auto head_of = [&](u32 line) -> u32 { return -u64(start_of(line)) % kSectorBytes; };
+  const auto head_of = [](const u8* start) -> u32 { return -u64(start) % kSectorBytes; };
   if constexpr (kWholeBytes > 0) {
+    constexpr u32 kLineLanes = kLineBytes / 4, kLinesAtOnce = kWarpSize / kLineLanes;
+    const u32 offset = lane % kLineLanes * 4;
+    const bool whole = offset < kWholeBytes;
+    u8* start = first + u64(lane / kLineLanes) * stride;
 #pragma unroll
-    for (u32 pass = 0; pass < N * kStrips; ++pass) {
-      const u32 at = 4 * (pass * kWarpSize + lane), line = at / kLineBytes;
-      const bool whole = at % kLineBytes < kWholeBytes;
-      const u32 byte = whole ? head_of(line) + at % kLineBytes : 0;
-      const u32* const words = reinterpret_cast<const u32*>(lines[line]) + byte / 4;
+    for (u32 line = 0; line < kLines; line += kLinesAtOnce, start += u64(kLinesAtOnce) * stride) {
+      const u32 byte = whole ? head_of(start) + offset : 0;
+      const u32* const words = reinterpret_cast<u32*>(lines[line + lane / kLineLanes]) + byte / 4;
       const ptx::Words<1> word{__funnelshift_r(words[0], words[1], 8 * byte)};
-      ptx::store_if(whole, start_of(line) + byte, word);
+      ptx::store_if(whole, start + byte, word);
     }
   }
 
   // Head and tail together have a byte for each lane.
+  u8* start = first;
 #pragma unroll
-  for (u32 line = 0; line < kLines; ++line) {
-    const u32 byte = lane < head_of(line) ? lane : kWholeBytes + lane;
-    start_of(line)[byte] = reinterpret_cast<const u8*>(lines[line])[byte];
+  for (u32 line = 0; line < kLines; ++line, start += stride) {
+    const u32 byte = lane < head_of(start) ? lane : kWholeBytes + lane;
+    start[byte] = reinterpret_cast<const u8*>(lines[line])[byte];
   }
 }
 

@@ -28,8 +28,10 @@ class TileCta {
 #pragma unroll 1
     for (u32 batch = 0; batch < config::batches; ++batch) run_batch(batch);
     if constexpr (kStaged) __syncthreads();
-    if constexpr (kFormat == Format::kBlock2d) quantize_squares();
-    if constexpr (kFormat != Format::kBlock2d && config::colwise) quantize_columns();
+    if constexpr (kStaged) {
+      const bool realigns = config::colwise && kFit == Fit::kAligned && !has_aligned_columns(args_);
+      realigns ? quantize_staged<true>() : quantize_staged<false>();
+    }
     if constexpr (kGathers) flush_scales();
   }
 
@@ -120,6 +122,15 @@ class TileCta {
     if (is_written(row)) row_writer(part).write_codes(row, col_, encoder.codes(chunk));
   }
 
+  template <bool kRealigns>
+  CAKE_DEVICE void quantize_staged() const {
+    if constexpr (kFormat == Format::kBlock2d) {
+      quantize_squares<kRealigns>();
+    } else {
+      quantize_columns<kRealigns>();
+    }
+  }
+
   // Four lanes hold a column of a strip, and a block of 128 takes two strips.
   static constexpr int kStripsPerUnit = ceil_div(kBlock, Staged::kStripRows);
   static constexpr int kUnitRows = kStripsPerUnit * Staged::kStripRows;
@@ -129,14 +140,14 @@ class TileCta {
   };
 
   // A warp works down a chunk before it moves across, so that its stores complete whole lines.
-  template <class Body>
-  CAKE_DEVICE void for_each_column_piece(u32 first_part, Body body) const {
+  template <bool kRealigns, class EncoderOf>
+  CAKE_DEVICE void write_columns(u32 first_part, EncoderOf encoder_of) const {
     constexpr int kDown = ceil_div(kRows, kUnitRows), kWarps = kThreads / kWarpSize;
     constexpr int kUnits = (kLineBlocks ? kParts : 1) * Staged::kChunks * kDown;
     constexpr int kUnitsPerWarp = ceil_div(kUnits, kWarps);
     const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     if (kUnits < kWarps && warp >= kUnits) return;
-#pragma unroll(lesser(kUnitsPerWarp, 4 / kStripsPerUnit))
+#pragma unroll(kRealigns ? 1 : lesser(kUnitsPerWarp, 4 / kStripsPerUnit))
     for (int i = 0; i < kUnitsPerWarp; ++i) {
       const u32 unit = warp * kUnitsPerWarp + i, row = unit % kDown * kUnitRows;
       const u32 chunk = unit / kDown % Staged::kChunks;
@@ -146,12 +157,18 @@ class TileCta {
       for (int s = 0; s < kStripsPerUnit; ++s) {
         piece.runs[s] = staged(piece.part).take(row + s * Staged::kStripRows, chunk);
       }
-      body(piece);
+      const Encoder encoder = encoder_of(piece);
+      if constexpr (kRealigns) {
+        write_unaligned_column_codes(piece, encoder);
+      } else {
+        write_column_codes(piece, encoder);
+      }
     }
   }
 
+  template <bool kRealigns>
   CAKE_DEVICE void quantize_columns() const {
-    for_each_column_piece(0, [&](const ColumnPiece& piece) {
+    write_columns<kRealigns>(0, [&](const ColumnPiece& piece) {
       auto amax = Encoder::start();
 #pragma unroll
       for (const auto& run : piece.runs) amax.add(run);
@@ -159,14 +176,11 @@ class TileCta {
       const Encoder encoder(amax, args_.rule);
       const bool live = Live::template any<kBlock>(piece.row / kBlock * kBlock);
       col_writer(piece.part).write_scale(piece.col, piece.row, live ? encoder.scale() : 0);
-      write_column_codes(piece, encoder);
+      return encoder;
     });
   }
 
   CAKE_DEVICE void write_column_codes(const ColumnPiece& piece, Encoder encoder) const {
-    if (kFit == Fit::kAligned && !has_aligned_columns(args_)) {
-      return write_unaligned_column_codes(piece, encoder);
-    }
     const ColumnWriter writer = col_writer(piece.part);
 #pragma unroll
     for (int s = 0; s < kStripsPerUnit; ++s) {
@@ -205,6 +219,7 @@ class TileCta {
   }
 
   // Each part of the tile is one block, and both sides have its scale.
+  template <bool kRealigns>
   CAKE_DEVICE void quantize_squares() const {
     __shared__ u32 maxima[kParts][kWarpSize];
     const u32 first = threadIdx.x / kThreadsAcross;
@@ -223,8 +238,7 @@ class TileCta {
       }
       if constexpr (config::colwise) {
         col_writer(p).write_only_scale(any_live_ ? encoder.scale() : 0);
-        for_each_column_piece(
-            p, [&](const ColumnPiece& piece) { write_column_codes(piece, encoder); });
+        write_columns<kRealigns>(p, [&](const ColumnPiece&) { return encoder; });
       }
     }
   }

@@ -77,7 +77,9 @@ def test_show():
     assert names == ["gated_act_aligned", "gated_act_any", "gated_act_whole"]  # sum_rows is empty
     for kernel in build["kernels"]:
         assert kernel["threads"] == tile // 8 // rows_per_thread
-        assert kernel["shared_bytes"] == 2 * tile * 2 + 4 * tile // 32  # two tiles, four of scales
+        staged = 2 * tile * 2 + 4 * tile // 32  # two tiles, four of scales
+        realigned = 16 * kernel["threads"] if kernel["kernel"] == "gated_act_aligned" else 0
+        assert kernel["shared_bytes"] == staged + realigned
         assert 16 <= kernel["registers"] <= 255
     text = cli("show", route.program.hash, "--source").stdout
     assert "spill bytes" in text
