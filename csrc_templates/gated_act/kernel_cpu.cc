@@ -206,7 +206,7 @@ extern "C" __attribute__((visibility("default"))) void gated_act(const Args& arg
       TileTask(args, i / across / down, i / across % down * kRows, i % across * kCols).run();
     });
   }
-  if (kForm.sums_rows() && args.workspace) {
+  if (kForm.sums_rows() && args.row_weights_grad) {
     parallel_for(rows, use_threads, [&](i64 row) {
       const u32 count = args.sums_per_row();
       args.row_weights_grad[row] = sum_pairwise(args.workspace + row * count, count) + 0.0f;

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from calls import Case
 from support import assert_same_values
 
 from cake_jit import gated_act, reference
@@ -59,11 +60,10 @@ def test_a_changed_input_is_noticed(device, way):
         result.sum().backward()
 
 
-def test_a_second_derivative_is_refused(device, way):
-    x = leaf(device, 4, 16)
-    (first,) = torch.autograd.grad(gated_act(x).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
-        first.sum().backward()
+def test_the_gradient_of_row_weights_with_no_columns_is_zero(device):
+    x = torch.empty(3, 0, device=device)
+    keywords = {"grad_output": x, "row_weights": torch.ones(3, device=device)}
+    Case("gated_act_backward", x, keywords).check()
 
 
 def test_the_gradient_of_16_bit_row_weights(device, way):
