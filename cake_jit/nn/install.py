@@ -6,7 +6,7 @@ as they were, and `copy.deepcopy` and `pickle` carry the patch along.
 
 import inspect
 from dataclasses import dataclass
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,6 +26,15 @@ class Replacement:
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+
+    # As of a bound method. The Trainer, `generate` and `torch.export` read these.
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(_bound(self.module, self.method))
+
+    @property
+    def __code__(self) -> CodeType:
+        return _bound(self.module, self.method).__code__
 
 
 class TensorForward(Replacement):

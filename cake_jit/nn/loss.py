@@ -115,11 +115,6 @@ class FusedLoss(Replacement):
         return output if head.hidden is None else _without_logits(output)
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        """The Trainer and `generate` choose what to pass by it."""
-        return inspect.signature(partial(type(self.module).forward, self.module))
-
-    @property
     def __func__(self) -> Callable[..., Any]:
         """As of a bound method. accelerate wraps this for mixed precision, and binds it again."""
 

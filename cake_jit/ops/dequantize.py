@@ -7,8 +7,16 @@ from torch import Tensor
 
 from cake_jit import formats
 from cake_jit.formats import CODES, E8M0, FORMATS
+from cake_jit.ops import library
 from cake_jit.ops.arguments import expect_device, expect_tensor, refuse_shape
 from cake_jit.reference import fp8
+
+# Inductor cannot read E8M0, even through a view.
+_BYTES_OP = library.define(
+    "_scale_bytes(Tensor scales) -> Tensor",
+    lambda scales: scales.view(torch.uint8).clone(memory_format=torch.contiguous_format),
+    lambda scales: scales.new_empty(scales.shape, dtype=torch.uint8),
+)
 
 
 def dequantize(
@@ -47,6 +55,8 @@ def dequantize(
     shape = (experts, *shape) if stacked else shape
     if scales.shape != shape and (scales.dim() > 1 or scales.numel() != math.prod(shape)):
         raise refuse_shape("scales", scales, f"shape {list(shape)} or [{math.prod(shape)}]")
+    if scales.dtype == E8M0 and torch.compiler.is_compiling():
+        scales = _BYTES_OP(scales)
     scales = scales.reshape(shape if stacked else (1, *shape))
     result = fp8.dequantize_rows(codes.mT if colwise else codes, scales, format, layout)
     return (result.mT if colwise else result).reshape(values.shape)

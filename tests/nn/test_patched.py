@@ -155,6 +155,17 @@ def test_compile(family, hooked, op, device):
     assert [f"cake_jit.{op}" in code and "cake_jit.rms_norm" in code for code in graphs] == [True]
 
 
+def test_export():
+    model, tokens = build().eval(), torch.arange(16).view(2, 8)
+    cake_jit.patch(model, loss=True)
+    exported = torch.export.export(model, (tokens,), {"use_cache": False}).module()
+    assert torch.equal(exported(tokens, use_cache=False).logits, model(tokens).logits)
+
+    mlp, x = mlp_of(model), torch.randn(5, model.config.hidden_size)
+    exported = torch.export.export(mlp, (x,), dynamic_shapes={"x": {0: torch.export.Dim("m")}})
+    assert torch.equal(exported.module()(x[:3]), mlp(x[:3]))
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_float64_runs_the_modules_own_code(family, ops):
     eager, patched = pair(family, dtype=torch.float64, experts_implementation="eager")

@@ -259,6 +259,15 @@ def test_bad_arguments(changes, error, words):
         gated_mlp(**tensors_of("cpu") | changes)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_fp8_compiles_where_the_data_decides_the_number_of_tokens():
+    def some(x, **weights):
+        return gated_mlp(x[x[..., 0] > 0], **weights, precision="fp8")
+
+    tensors, compiled = tensors_of("cpu"), torch.compile(some, fullgraph=True, backend="aot_eager")
+    assert all(map(torch.equal, results(compiled, tensors), results(some, tensors)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", ["gated_mlp.gate_up", "gated_mlp.down"])
 def test_the_decode_kernel_is_exact_on_small_integers(form):

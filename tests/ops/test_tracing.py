@@ -104,6 +104,15 @@ def test_the_first_use_may_be_inside_torch_compile(device, tmp_path):
     )
 
 
+def test_mxfp8_is_read_back_in_the_graph_that_made_it(device):
+    def round_trip(x):
+        q = cake_jit.silu_and_mul_mxfp8_quantize(x)
+        return cake_jit.dequantize(q.row_output, q.row_scales)
+
+    x, _ = normals(130, 64, device)
+    assert torch.equal(torch.compile(round_trip, fullgraph=True)(x), round_trip(x))
+
+
 def test_export(device):
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -138,7 +138,8 @@ class Fp8Mlp:
 
 def _whole(size: int) -> int:
     """Never zero, which the scaled product does not take."""
-    return max(ceil_div(size, _BLOCK), 1) * _BLOCK
+    blocks: int = torch.sym_max(ceil_div(size, _BLOCK), 1)
+    return blocks * _BLOCK
 
 
 def _padded(matrix: Tensor) -> Tensor:
