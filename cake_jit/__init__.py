@@ -7,7 +7,8 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this as true; `typing` is too slow to import
 if TYPE_CHECKING:
-    import cake_jit.nn  # noqa: F401 (not in __all__, where it would shadow torch's)
+    import cake_jit.nn
+    import cake_jit.reference  # noqa: F401
     from cake_jit.activation import Activation
     from cake_jit.errors import (
         BuildError,
@@ -116,12 +117,13 @@ _MODULE_OF = {
     "Workload": "tuning.workload",
     "route": "routing.table",
 }
+_SUBMODULES = ("nn", "reference")
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
 
     def __getattr__(name: str) -> object:
-        if name == "nn":
-            return __import__("cake_jit.nn", fromlist=["GatedMLP"])
+        if name in _SUBMODULES:
+            return __import__(f"cake_jit.{name}", fromlist=["__all__"])
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'cake_jit' has no attribute {name!r}")
         module = __import__(f"cake_jit.{_MODULE_OF[name]}", fromlist=[name])
@@ -130,4 +132,4 @@ if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt na
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "nn"})
+    return sorted({*globals(), *__all__, *_SUBMODULES})

@@ -9,8 +9,8 @@ from cake_jit.activation import Activation, as_activation
 from cake_jit.nn.gating import Gating
 from cake_jit.nn.layers import run_layers
 from cake_jit.nn.normalizing import Normalizing, suits_norm
-from cake_jit.nn.options import Options, expect_flags, expect_sizes
-from cake_jit.ops.arguments import expect_number, refuse_shape
+from cake_jit.nn.options import Options, expect_sizes
+from cake_jit.ops.arguments import expect_flags, expect_number, refuse_shape
 
 
 class GatedMLP(nn.Module):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cake_jit.ops.arguments import expect_flags
 from cake_jit.ops.gated_mlp.call import check_precision
 
 
@@ -16,12 +17,6 @@ class Options:
             raise TypeError(f"precision must be a string, got {type(self.precision).__name__}")
         check_precision(self.precision)
         expect_flags(recompute=self.recompute, match_eager=self.match_eager)
-
-
-def expect_flags(**flags: object) -> None:
-    for name, value in flags.items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
 
 
 def expect_sizes(**sizes: object) -> None:

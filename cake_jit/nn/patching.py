@@ -13,9 +13,10 @@ from cake_jit.nn.linear import recognize as recognize_linear
 from cake_jit.nn.loss import FusedLoss
 from cake_jit.nn.mlp import recognize as recognize_mlp
 from cake_jit.nn.norm import recognize as recognize_norm
-from cake_jit.nn.options import Options, expect_flags
+from cake_jit.nn.options import Options
 from cake_jit.nn.probe import Refusal
 from cake_jit.nn.report import PatchReport
+from cake_jit.ops.arguments import expect_flags
 
 # Returns None for a module of another kind, and raises Refusal for one that only looks the part.
 Recognizer = Callable[[nn.Module, Options], Plan | None]

@@ -49,6 +49,12 @@ def expect_number(name: str, value: object, low: float, high: float) -> None:
         raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {value}")
 
 
+def expect_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if value not in (False, True):
+            raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+
+
 def refuse_shape(name: str, tensor: Tensor, must: str) -> ValueError:
     return ValueError(f"{name} must have {must}, got shape {list(tensor.shape)}")
 

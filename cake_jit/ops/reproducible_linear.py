@@ -16,6 +16,7 @@ from cake_jit.ops.arguments import (
     expect_tensor,
     refuse_shape,
 )
+from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.routing.dispatch import load
 
 
@@ -31,6 +32,7 @@ def reproducible_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
         float32 `[..., N]`. docs/reproducible.md defines every bit.
     """
     _check(x, weight, bias)
+    refuse_tangents("reproducible_linear", x, weight, bias)
     if any_requires_grad(x, weight, bias):
         raise ValueError(
             "reproducible_linear has no gradient, but a tensor requires one; "

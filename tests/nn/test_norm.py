@@ -192,7 +192,7 @@ def test_our_module_in_float64_and_with_no_weight():
     [
         ({"width": (8,)}, TypeError, "width must be an integer, got tuple"),
         ({"eps": -1.0}, ValueError, "eps"),
-        ({"round_before_weight": 1}, TypeError, "round_before_weight must be True or False"),
+        ({"round_before_weight": 2}, TypeError, "round_before_weight must be True or False"),
         ({"elementwise_affine": False, "weight_offset": 1}, ValueError, "needs a weight"),
     ],
 )

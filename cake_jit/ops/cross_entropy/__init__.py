@@ -8,6 +8,7 @@ from cake_jit.ops.arguments import (
     FLOATS,
     any_requires_grad,
     autocast,
+    expect_flags,
     expect_like,
     expect_supported_device,
     expect_tensor,
@@ -15,6 +16,7 @@ from cake_jit.ops.arguments import (
 )
 from cake_jit.ops.cross_entropy import of_hidden, of_logits
 from cake_jit.ops.cross_entropy.call import checked_settings, checked_target
+from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.ops.library import is_direct, is_traced
 
 
@@ -49,6 +51,8 @@ def cross_entropy(
         vocab_start: This rank's first class. By default, that of shards of equal width.
     """
     _expect_rows("logits", logits)
+    expect_flags(inplace=inplace)
+    refuse_tangents("cross_entropy", logits)
     shaping = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     settings = checked_settings(*shaping, group, vocab_start, logits.shape[-1])
     target, training = checked_target(target, logits), any_requires_grad(logits)
@@ -91,6 +95,7 @@ def linear_cross_entropy(
         expect_like("bias", bias, hidden, weight.shape[:1])
     shaping = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     settings = checked_settings(*shaping, group, vocab_start, weight.shape[0])
+    refuse_tangents("linear_cross_entropy", hidden, weight, bias)
     early = reduction != "none" and group is None
     needs = [early and any_requires_grad(each) for each in (hidden, weight, bias)]
     loss: Tensor = of_hidden.FORWARD_OP(

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from cake_jit.formats import ceil_div
 from cake_jit.ops import library
@@ -17,6 +16,7 @@ from cake_jit.ops.arguments import as_matrix, without_autocast
 from cake_jit.ops.cross_entropy.call import SCHEMA, Settings
 from cake_jit.ops.cross_entropy.kernels import Kernels, group_named, new_finished
 from cake_jit.ops.cross_entropy.of_logits import upstream
+from cake_jit.ops.derivatives import refuse_second_order
 
 CHUNK_BYTES = 1 << 30  # of logits
 # The logits' gradient is made this much too large, and not yet divided, to stay in FP16's range.
@@ -176,8 +176,8 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     ctx.save_for_backward(*output[1:], *(() if ctx.has_sums else inputs[:4]))
 
 
-@once_differentiable
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_second_order("linear_cross_entropy")
     (softmax, totals, *kept), needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
     if ctx.has_sums:
         sums, factor = kept, grad

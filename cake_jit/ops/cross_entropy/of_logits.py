@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _increment_version
-from torch.autograd.function import once_differentiable
 
 from cake_jit.ops import library
 from cake_jit.ops.arguments import as_matrix, as_rows
 from cake_jit.ops.cross_entropy.call import SCHEMA, Settings
 from cake_jit.ops.cross_entropy.kernels import Finished, Kernels, new_finished
+from cake_jit.ops.derivatives import refuse_second_order
 
 
 def forward(logits: Tensor, target: Tensor, settings: Settings, fuse: bool = False) -> Finished:
@@ -69,8 +69,8 @@ class CrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("cross_entropy")
         logits, target, softmax, totals = ctx.saved_tensors
         if not ctx.inplace:
             return _gradient(ctx, grad), None, None, None
@@ -121,8 +121,8 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.save_for_backward(*inputs[:2], *output[1:])
 
 
-@once_differentiable
 def _op_backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+    refuse_second_order("cross_entropy")
     return _gradient(ctx, grad), None, *[None] * len(Settings._fields)
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from cake_jit.activation import Activation
 from cake_jit.formats import AMAX_FLOOR
 from cake_jit.ops.arguments import any_requires_grad
+from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.ops.gated_act import eager, registered
 from cake_jit.ops.gated_act.autograd import GatedAct
 from cake_jit.ops.gated_act.call import Inputs, Settings
@@ -45,6 +46,7 @@ def gated_act(
         match_eager: Round to `x`'s dtype wherever eager PyTorch would, rather than once.
         out: A contiguous buffer for the result, which then has no gradient.
     """
+    refuse_tangents("gated_act", x, up, row_weights)
     if row_weights is not None:
         row_weights = _as_float32(row_weights)
     settings = Settings("gated_act", activation, interleaved, match_eager, expert_alignment)

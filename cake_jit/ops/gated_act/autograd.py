@@ -4,15 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from cake_jit.ops import library
+from cake_jit.ops.derivatives import refuse_second_order
 from cake_jit.ops.gated_act import eager, registered
 from cake_jit.ops.gated_act.call import Inputs, Settings
 
 
 def gradients(settings: Settings, inputs: Inputs, grad: Tensor) -> list[Tensor | None]:
     """Those of x, up and row_weights, for a forward call's settings and inputs."""
+    refuse_second_order("gated_act")
     x, up, _, row_weights, counts, expert_ends, _ = inputs
     backward = Settings("gated_act_backward", *settings[1:])
     inputs = (x, up, grad, row_weights, counts, expert_ends, None)
@@ -31,7 +32,6 @@ class GatedAct(torch.autograd.Function):
         return eager.activate(settings, inputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         of_x, of_up, of_weights = gradients(ctx.settings, ctx.saved_tensors, grad)
         return None, of_x, of_up, None, of_weights, None, None, None
@@ -42,7 +42,6 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*tensors)
 
 
-@once_differentiable
 def _op_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     others = [None] * (len(registered.FORWARD.names) - 3)
     return *gradients(ctx.settings, ctx.saved_tensors, grad), *others

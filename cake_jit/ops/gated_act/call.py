@@ -12,6 +12,7 @@ from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import (
     FLOATS,
     expect_device,
+    expect_flags,
     expect_like,
     expect_supported_device,
     expect_tensor,
@@ -25,6 +26,7 @@ INPUT_NAMES = ("x", "up", "grad_output", "row_weights", "counts", "expert_ends",
 Optional = Tensor | None
 Inputs = tuple[Tensor, Optional, Optional, Optional, Optional, Optional, Optional]
 
+_FLAGS = ("interleaved", "match_eager", "rowwise", "colwise", "pow2_scales")
 _STAGES = {
     "gated_act": "fwd",
     "gated_act_backward": "bwd",
@@ -77,6 +79,7 @@ class Call:
         self.quantizes = "quantize" in settings.function
         self.activation = as_activation(settings.activation)
         self.layout = formats.layout_of(settings.format, settings.scale_layout)
+        expect_flags(**{name: getattr(settings, name) for name in _FLAGS})
         self.gates = self._check_values()
         self._check_experts()
         if self.quantizes:

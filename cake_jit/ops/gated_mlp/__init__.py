@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from cake_jit.activation import Activation, as_activation
-from cake_jit.ops.arguments import any_requires_grad, autocast
+from cake_jit.ops.arguments import any_requires_grad, autocast, expect_flags
+from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.ops.gated_mlp import autograd, passes
 from cake_jit.ops.gated_mlp.call import Settings, Weights, check, check_precision
 from cake_jit.ops.library import is_direct
@@ -41,11 +42,13 @@ def gated_mlp(
         recompute: Keep only the inputs for backward, which then projects again, in chunks.
     """
     check_precision(precision)
+    expect_flags(match_eager=match_eager, recompute=recompute)
     settings = Settings(as_activation(activation), bool(match_eager), precision, bool(recompute))
     tensors: Any = (x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias)
     tensors = autocast(tensors)
     x, weights = tensors[0], Weights(*tensors[1:])
     check(x, weights)
+    refuse_tangents("gated_mlp", *tensors)
     training = any_requires_grad(*tensors)
     result: Tensor
     if not is_direct(tensors):

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from cake_jit.activation import Activation
 from cake_jit.ops import library
+from cake_jit.ops.derivatives import refuse_second_order
 from cake_jit.ops.gated_mlp import passes
 from cake_jit.ops.gated_mlp.call import Needs, Settings, Weights
 
@@ -67,6 +67,7 @@ _BACKWARD_OP = library.define(
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    refuse_second_order("gated_mlp")
     projected, x, *tensors = ctx.saved_tensors
     weights, needs = Weights(*tensors), Needs(*ctx.needs_input_grad[:_TENSORS])
     if library.is_direct((x, grad, *tensors)):
@@ -87,7 +88,6 @@ class GatedMlp(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *_gradients(ctx, grad), None
 
@@ -99,7 +99,6 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(output[1] if inputs[-1] else None, x, *weights)
 
 
-@once_differentiable
 def _op_backward(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     return *_gradients(ctx, grad), *[None] * (_ARGUMENTS + 1 - _TENSORS)
 

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from cake_jit.formats import AMAX_FLOOR
-from cake_jit.ops.arguments import any_requires_grad
+from cake_jit.ops.arguments import any_requires_grad, expect_flags
+from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.outputs import Buffers
 from cake_jit.ops.rms_norm import eager, registered
@@ -54,6 +55,7 @@ def add_rms_norm(
     `round_sum=False` normalizes the FP32 sum, as vLLM does, and not the rounded one that is
     returned. `inplace=True` leaves the result in `x` and the sum in `residual`, with no gradient.
     """
+    expect_flags(inplace=inplace)
     settings = Settings(eps, weight_offset, round_before_weight, round_sum)
     inputs = (x, _given("residual", residual), weight, None)
     return _normalize(settings, inputs, *((x, residual) if inplace else (None, None)))
@@ -101,6 +103,7 @@ def add_rms_norm_quantize(
 
     Neither has a gradient.
     """
+    expect_flags(inplace=inplace)
     scaling = (_given("format", format), scale_layout, amax_floor, pow2_scales)
     settings = Settings(eps, weight_offset, round_before_weight, round_sum, *scaling)
     inputs = (x, _given("residual", residual), weight, scale)
@@ -110,6 +113,7 @@ def add_rms_norm_quantize(
 def _normalize(
     settings: Settings, inputs: Inputs, out: Tensor | None, sum_out: Tensor | None
 ) -> tuple[Any, Any]:
+    refuse_tangents("rms_norm", *inputs)
     direct = is_direct((*inputs, out))
     if any_requires_grad(*inputs, out):
         if out is not None:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from cake_jit.ops import library
+from cake_jit.ops.derivatives import refuse_second_order
 from cake_jit.ops.rms_norm import eager, registered
 from cake_jit.ops.rms_norm.call import Inputs, Settings
 
@@ -18,11 +18,11 @@ def _keep(ctx: Any, settings: Settings, inputs: Inputs, total: Tensor | None) ->
     ctx.save_for_backward(inputs[0] if total is None else total, inputs[2])
 
 
-@once_differentiable
 def _gradients(
     ctx: Any, grad: Tensor | None, of_sum: Tensor | None = None
 ) -> tuple[Tensor | None, ...]:
     """Those of x, the residual and the weight."""
+    refuse_second_order("rms_norm")
     of_x, of_weight = of_sum, None
     if grad is not None:
         x, weight = ctx.saved_tensors

@@ -11,6 +11,7 @@ from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import (
     FLOATS,
     expect_device,
+    expect_flags,
     expect_like,
     expect_number,
     expect_supported_device,
@@ -21,6 +22,7 @@ from cake_jit.ops.outputs import Outputs
 from cake_jit.ops.scaling import check_given_scale, check_rule
 
 MAX_WIDTH = 2**21  # kMaxCols of problem.h
+_FLAGS = ("round_before_weight", "round_sum", "pow2_scales")
 
 # x, residual, weight and scale, in the binding's order.
 Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
@@ -57,6 +59,7 @@ def check(settings: Settings, inputs: Inputs, out: object = None) -> None:
             raise refuse_shape("weight", weight, f"shape [{x.shape[-1]}]")
     elif settings.weight_offset:
         raise ValueError("weight_offset needs a weight, got None")
+    expect_flags(**{name: getattr(settings, name) for name in _FLAGS})
     expect_number("eps", settings.eps, 0, 1e30)
     expect_number("weight_offset", settings.weight_offset, -1e30, 1e30)
 
