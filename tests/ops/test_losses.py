@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from losses import EVERYTHING, OPTIONS, problem, results
 from support import SHIPPED, bind_all, relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 from cake_jit import cross_entropy, linear_cross_entropy, reference
 from cake_jit.jit.program import Program
@@ -141,6 +142,16 @@ def test_in_place_is_noticed_by_whoever_else_kept_the_logits(device):
     logits, target = problem(device, (8, 100))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         cross_entropy(logits.requires_grad_().tanh(), target, inplace=True).backward()
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_checkpointing_with_an_op_that_keeps_the_logits(device, inplace):
+    def loss(x, target, inplace=False):
+        return cross_entropy(x.tanh(), target, inplace=inplace)
+
+    logits, target = problem(device, (8, 100))
+    again = functools.partial(checkpoint, loss, inplace=inplace, use_reentrant=False)
+    assert all(map(torch.equal, results(again, [logits], target), results(loss, [logits], target)))
 
 
 @pytest.mark.parametrize("inplace", [False, True])

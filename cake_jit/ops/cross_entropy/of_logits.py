@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _increment_version
+from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from cake_jit.ops import library
 from cake_jit.ops.arguments import as_matrix, as_rows
@@ -71,9 +72,9 @@ class CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("cross_entropy")
-        logits, target, softmax, totals = ctx.saved_tensors
         if not ctx.inplace:
             return _gradient(ctx, grad), None, None, None
+        logits, target, softmax, totals = ctx.saved_tensors
         out = logits.detach()
         if ctx.fused:
             _kernels(ctx.settings, target).rescale(as_matrix(out), upstream(grad))
@@ -84,7 +85,8 @@ class CrossEntropy(torch.autograd.Function):
 
 
 def _is_writable(logits: Tensor) -> bool:
-    if as_rows(logits) is not logits:
+    # Under such hooks, as in checkpointing, autograd would not notice that they were overwritten.
+    if _top_saved_tensors_default_hooks(True) or as_rows(logits) is not logits:
         return False
     matrix = as_matrix(logits)
     return len(matrix) < 2 or matrix.stride(0) >= matrix.shape[1]
