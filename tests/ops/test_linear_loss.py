@@ -35,6 +35,47 @@ def test_linear_against_float64(device, monkeypatch, keywords, dtype):
     assert max(ours) < 1e-5 if dtype == torch.float32 else max(ours) < 1.25 * max(theirs)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_ignored_tokens_stop_an_infinite_upstream_gradient(device, reduction):
+    tensors = [torch.randn(n, 16, device=device) for n in (20, 50)]
+    target = problem(device, (20, 50))[1]
+    if reduction == "sum":
+        target.fill_(-100)
+    upstream = 1 / (target != -100 if reduction == "none" else torch.zeros((), device=device))
+
+    def eager(hidden, weight, target, reduction):
+        return F.cross_entropy(F.linear(hidden, weight), target, reduction=reduction)
+
+    ours, theirs = (
+        results(f, tensors, target, upstream, reduction=reduction)
+        for f in (linear_cross_entropy, eager)
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_a_large_logit_scale_stays_in_the_range_of_fp16(device):
+    tensors = [F.normalize(torch.randn(n, 16, device=device)).half() for n in (20, 50)]
+    target = problem(device, (20, 50))[1]
+    gradients = results(linear_cross_entropy, tensors, target, 1, logit_scale=512.0)[1:]
+    assert all(each.isfinite().all() and each.any() for each in gradients)
+
+
+@pytest.mark.parametrize("traced", [(True, True), (True, False), (False, False)])
+def test_an_export_serves_other_frozen_tensors(traced):
+    class Loss(torch.nn.Module):
+        def forward(self, hidden, weight, target):
+            return linear_cross_entropy(hidden, weight, target)
+
+    target, tensors = problem("cpu", (8, 8))[1], [torch.randn(8, 4) for _ in range(2)]
+    examples = [each.clone().requires_grad_(n) for each, n in zip(tensors, traced, strict=True)]
+    exported = torch.export.export(Loss(), (*examples, target)).module()
+    ours, eager = (
+        results(lambda w, t, f=f: f(tensors[0], w, t), tensors[1:], target, 1)
+        for f in (exported, linear_cross_entropy)
+    )
+    torch.testing.assert_close(ours, eager)
+
+
 def test_linear_with_tied_frozen_and_no_tokens(device):
     target = problem(device, (20, 50))[1]
     table = torch.randn(50, 16, device=device)

@@ -19,8 +19,11 @@ from cake_jit.ops.cross_entropy.of_logits import upstream
 from cake_jit.ops.derivatives import refuse_second_order
 
 CHUNK_BYTES = 1 << 30  # of logits
-# The logits' gradient is made this much too large, and not yet divided, to stay in FP16's range.
-_LIFT = 256.0
+
+
+def _lift(settings: Settings) -> float:
+    """The logits' gradient is made this much too large, and not yet divided, to suit FP16."""
+    return 256 / max(settings.logit_scale, 1) / max(100 * settings.z_loss, 1)
 
 
 class _Chunks:
@@ -100,7 +103,7 @@ def _forward(
         for rows, logits in chunks:
             kernels = Kernels(settings, targets[rows])
             if any(needs):
-                kernels.fused(logits, None, stats.new_full((), _LIFT), stats[rows])
+                kernels.fused(logits, None, stats.new_full((), _lift(settings)), stats[rows])
                 chunks.add(rows, logits)
             else:
                 kernels.stats(
@@ -170,23 +173,34 @@ _SUMS_OP = library.define(
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-    ctx.settings, ctx.dtype, ctx.has_sums = inputs[5:], inputs[0].dtype, any(inputs[4])
+    ctx.settings, ctx.dtype, ctx.summed = Settings(*inputs[5:]), inputs[0].dtype, inputs[4]
+    # An exported program may meet other frozen tensors than it was traced with.
+    pairs = zip(inputs[:3], ctx.summed, strict=True)
+    ctx.has_sums = all(summed or each is None or not each.requires_grad for each, summed in pairs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output[1:], *(() if ctx.has_sums else inputs[:4]))
+    ctx.save_for_backward(inputs[3], *output[1:3], *(output[3:] if ctx.has_sums else inputs[:3]))
 
 
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     refuse_second_order("linear_cross_entropy")
-    (softmax, totals, *kept), needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+    (target, softmax, totals, *kept), needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+    # What is ignored has no gradient, even where a division by zero tokens came after.
+    counted, lift = target != ctx.settings.ignore_index, _lift(ctx.settings)
+    grad = grad.where(counted if ctx.settings.reduction == "none" else counted.any(), 0)
     if ctx.has_sums:
-        sums, factor = kept, grad
+        sums, summed, factor = kept, ctx.summed, grad
     else:
         factor = grad.abs().amax().clamp(min=1e-30) if grad.numel() else grad.new_ones(())
-        sums = _SUMS_OP(*kept, needs, softmax, totals, grad / factor * _LIFT, *ctx.settings)
+        summed, factors = needs, grad / factor * lift
+        sums = _SUMS_OP(*kept, target, needs, softmax, totals, factors, *ctx.settings)
     # With every target ignored the sums are zero, and so is the divisor.
-    factor, found = factor / (totals[0].clamp(min=1) * _LIFT), iter(sums)
-    return tuple(_scaled(next(found), factor, ctx.dtype) if needed else None for needed in needs)
+    factor, found = factor / (totals[0].clamp(min=1) * lift), iter(sums)
+    in_order: list[Any] = [next(found) if each else None for each in summed]
+    return [
+        _scaled(total, factor, ctx.dtype) if needed else None
+        for total, needed in zip(in_order, needs, strict=True)
+    ]
 
 
 def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
