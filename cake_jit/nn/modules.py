@@ -111,6 +111,8 @@ class RMSNorm(nn.Module):
             nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise TypeError(f"x must have a floating-point dtype, got {x.dtype}")
         if x.shape[-1:] != (self.width,):
             raise refuse_shape("x", x, f"shape [..., {self.width}]")
         normalizing, weight = self._normalizing(), self.weight

@@ -199,3 +199,8 @@ def test_our_module_in_float64_and_with_no_weight():
 def test_bad_arguments(keywords, error, message):
     with pytest.raises(error, match=message):
         RMSNorm(**{"width": 8} | keywords)
+
+
+def test_the_module_refuses_integers():
+    with pytest.raises(TypeError, match=r"floating-point dtype, got torch\.int64"):
+        cake_jit.nn.RMSNorm(8)(torch.full((2, 8), 3))
