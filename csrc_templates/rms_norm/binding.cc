@@ -36,8 +36,10 @@ class Call {
     }
     args_.rows = x_.rows(), args_.cols = x_.width();
     args_.x = input(x_);
-    if (form.adds) args_.residual = input({form.backward ? "sum_grad" : "residual", values[1]});
-    if (form.has_weight) args_.weight = vector({"weight", values[2]}, false);
+    const char* const added = form.backward ? "sum_grad" : "residual";
+    if (is_taken(added, values[1], form.adds)) args_.residual = input({added, values[1]});
+    if (is_taken("weight", values[2], form.has_weight))
+      args_.weight = vector({"weight", values[2]}, false);
     args_.eps = values[4].cast<double>(), args_.weight_offset = values[5].cast<double>();
     form.backward ? read_backward() : read_forward();
   }
@@ -55,6 +57,11 @@ class Call {
       fail("TypeError", "expected %d arguments, got %d arguments", count, values.size());
     }
     return values;
+  }
+
+  static bool is_taken(const char* name, tvm::ffi::AnyView value, bool taken) {
+    if (!taken && value != nullptr) fail("TypeError", "%s must be None for this program", name);
+    return taken;
   }
 
   void read_forward() {

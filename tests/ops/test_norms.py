@@ -25,6 +25,7 @@ from cake_jit.formats import FORMATS
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 from cake_jit.ops.rms_norm.eager import workspace_shape
+from cake_jit.tuning.rms_norm import workload
 
 FAMILY = SHIPPED.family_of("rms_norm.fwd")
 WIDTHS = [1, 7, 24, 128, 250, 256, 264, 431, 512, 1040, 2880, 8208, 40001, 70000]
@@ -333,3 +334,9 @@ def test_bad_arguments(call, error, words):
     rms_norm(X, WEIGHT)
     with pytest.raises(error, match=words):
         call()
+
+
+def test_a_binding_refuses_a_residual_that_it_would_not_add():
+    arguments = workload("rms_norm.add_fwd", (2, 8), torch.device("cpu")).arguments
+    with pytest.raises(TypeError, match="residual must be None"):
+        cake_jit.load("rms_norm.fwd", "cpu", 8)(*arguments)
