@@ -46,6 +46,8 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 
 def replace_text(path: Path, text: str) -> None:
     """Writes atomically. An existing file keeps its encoding, newlines, mode and any link to it."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     old = path.read_bytes() if path.exists() else b""

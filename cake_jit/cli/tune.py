@@ -41,6 +41,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     file = (args.file or editor.default_file()).absolute()
+    try:
+        ledger.read_existing([ledger.beside(file)])
+    except ValueError as error:
+        raise ValueError(f"tune keeps the measurements of {file.name} in {error}") from None
     journal = Journal(file, args.budget)
     chosen = measuring.subjects(args, editor.Draft(file).table(), args.all_options)
     subjects = measuring.shapes(args, chosen, for_tuning=True)

@@ -56,7 +56,7 @@ def commit(
             draft.save()
             _warn_of_outranked(written, own, others, subject)
         if file.exists():
-            ledger.merge(ledger.beside(file), routed)
+            (ledger.merge if is_shipped(file) else ledger.append)(ledger.beside(file), routed)
     replaced = [
         old
         for old in own

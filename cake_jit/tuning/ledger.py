@@ -149,9 +149,10 @@ def append(path: Path, measurements: Sequence[Measurement]) -> None:
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
-        start = file.read(256)
+        start = file.read(MAX_LINE)
         encoding = textfile.encoding_of(start)
-        if start.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")[:1] not in ("", "{"):
+        text = start.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
+        if text and not (text.startswith("{") and '"floor_microseconds"' in text):
             raise ValueError(f"{path} is not a ledger, so nothing was added to it")
         end, newline = file.seek(0, os.SEEK_END), "\n".encode(encoding)
         file.seek(max(0, end - len(newline)))

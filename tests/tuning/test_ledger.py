@@ -71,8 +71,9 @@ def test_a_bad_line_is_named(tmp_path, changes, words):
         ledger.read(tmp_path / "l.jsonl")
 
 
-def test_another_kind_of_file_is_not_added_to(tmp_path):
-    (tmp_path / "mine.toml").write_text("version = 1")
+@pytest.mark.parametrize("text", ["version = 1", '{"prompt": "Hello"}\n'])
+def test_another_kind_of_file_is_not_added_to(tmp_path, text):
+    (other := tmp_path / "other").write_text(text)
     with pytest.raises(ValueError, match="is not a ledger"):
-        ledger.append(tmp_path / "mine.toml", ledger.read(V1))
-    assert (tmp_path / "mine.toml").read_text() == "version = 1"
+        ledger.append(other, ledger.read(V1))
+    assert other.read_text() == text

@@ -57,6 +57,20 @@ def tiles(file, *sizes):
     return [spans.at(size).params["tile_cols"] for size in sizes]
 
 
+def test_what_lies_beside_the_route_file_is_kept(clock, tune, file):
+    clock.faster = {(32, 64): 80}
+    ledger.beside(file).write_text('{"prompt": "Hello"}\n')
+    assert "keeps the measurements of mine.toml in" in tune(status=1)["error"]
+    assert not file.exists()
+
+    ledger.beside(file).unlink()
+    tune()
+    history = ledger.beside(file).read_text()
+    tune()
+    assert ledger.beside(file).read_text().startswith(history)
+    assert len(ledger.read(ledger.beside(file))) == 2 * len(SHAPES)
+
+
 def test_records_are_few_bounded_and_stable(clock, tune, file, tmp_path):
     clock.faster = {(32, 64): 80, (64, 64): 80.2, (64, 128): 80, (64, 256): 99, (32, 512): 70}
     assert len(tune(f"--ledger={tmp_path}/log")["forms"][0]["records"]) == 2
