@@ -1,7 +1,6 @@
 """`cake-jit routes list`, `explain` and `check`"""
 
 import argparse
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,9 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     explain.add_argument("--arch", required=True)
     size = explain.add_mutually_exclusive_group(required=True)
     size.add_argument("--size", help="such as 1048576 or 2^20")
-    size.add_argument(
-        "--shape", type=common.shape, metavar="MxK", help="where size is their product"
-    )
+    size.add_argument("--shape", type=common.shape, metavar="MxK", help="as for bench")
     common.add_option(explain)
     explain.set_defaults(run=_explain)
 
@@ -96,8 +93,9 @@ def _list(args: argparse.Namespace) -> int:
 def _explain(args: argparse.Namespace) -> int:
     table = current_table()
     form, arch = common.one_form(table, args.form), archs.parse(args.arch)
-    size = math.prod(args.shape) if args.shape else parse_size(args.size, "--size")
-    choices = table.family_of(form).options_of(form)
+    family = table.family_of(form)
+    size = family.size_of(args.shape) if args.shape else parse_size(args.size, "--size")
+    choices = family.options_of(form)
     options = choices.complete(common.read_values(args.option, choices))
     route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
     rows, decided = [], False

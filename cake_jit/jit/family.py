@@ -2,8 +2,9 @@
 
 import fnmatch
 import itertools
+import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,11 @@ Value = bool | int | str
 # Names and string values end up in generated source, so they are held to this.
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 # Options are passed as keywords, to functions that have these of their own.
+_SIZES: dict[str, Callable[[Sequence[int]], int]] = {
+    "product": math.prod,
+    "first": lambda shape: shape[0],
+    "last": lambda shape: shape[-1],
+}
 _ARGUMENT_NAMES = {"arch", "check", "device", "form", "forms", "jobs", "record", "shape", "size"}
 
 
@@ -101,10 +107,14 @@ class Family:
     workloads: str | None  # the module, or the file in the folder, that serves `bench` and `tune`
     torch: bool  # whether its op can also do the work PyTorch's way
     needs: tuple[str, ...]  # names and globs of the forms that its op calls on its general way
+    size: str  # which of a shape's sizes its routes go by
 
     @property
     def name(self) -> str:
         return self.folder.name
+
+    def size_of(self, shape: Sequence[int]) -> int:
+        return _SIZES[self.size](shape)
 
     def options_of(self, form: str) -> Choices:
         return self.form_options[form]
@@ -178,7 +188,7 @@ def read_family(folder: Path) -> Family:
 
 
 def _parse(folder: Path, document: dict[str, Any]) -> Family:
-    optional = ["options", "ops", "workloads", "torch", "needs", *BACKENDS]
+    optional = ["options", "ops", "workloads", "torch", "needs", "size", *BACKENDS]
     expect_keys(document, ["version", "binding", "forms"], optional)
     forms = {
         f"{_name(folder.name)}.{_name(form)}": {
@@ -211,9 +221,13 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
         raise ValueError(f"torch must be true or false, got {torch!r}")
     listed = document.get("needs", [])
     needs = () if listed == [] else tuple(read_patterns(listed, "needs"))
+    if (size := str(document.get("size", "product"))) not in _SIZES:
+        raise ValueError(unknown("size", size, list(_SIZES), list_all=True))
     by_form = _form_options(forms, options, document.get("options") or {})
     binding = str(document["binding"])
-    return Family(folder, binding, forms, options, by_form, backends, ops, workloads, torch, needs)
+    return Family(
+        folder, binding, forms, options, by_form, backends, ops, workloads, torch, needs, size
+    )
 
 
 def _form_options(

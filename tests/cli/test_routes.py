@@ -4,10 +4,12 @@ import json
 import re
 
 import pytest
+import torch
 from processes import CLI, cli, entries, finish, start
 from support import FIXTURES, FWD_ROW, SHIPPED
 
 from cake_jit.routing.table import Table
+from cake_jit.tuning.workload import Subject, spell_shape
 
 ADD = ("routes", "add", "--form=mxfp8_fwd_row", "--arch=cpu")
 
@@ -74,6 +76,16 @@ def test_list():
     first = next(row for row in rows if row["form"] == FWD_ROW.name)
     assert first["hash"] == FWD_ROW.program("sm_107a", **first["params"]).hash
     assert first["hash"] in cli("routes", "list").stdout
+
+
+@pytest.mark.parametrize("family", sorted({form.partition(".")[0] for form in SHIPPED.forms()}))
+def test_explain_takes_a_shape_as_bench_does(family):
+    form = SHIPPED.matching(f"{family}.*")[0]
+    subject = Subject(SHIPPED.family_of(form), form, torch.device("cpu"))
+    shape = (3, 64, 128)[: len(subject.shapes()[0])]
+    given = [f"--form={form}", "--arch=9.0", f"--shape={spell_shape(shape)}", "--json"]
+    explained = json.loads(cli("routes", "explain", *given).stdout)
+    assert explained["size"] == subject.workload(shape).size
 
 
 def test_explain():
