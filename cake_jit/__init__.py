@@ -38,7 +38,7 @@ if TYPE_CHECKING:
         rms_norm_quantize,
     )
     from cake_jit.quantized import Quantized
-    from cake_jit.routing.dispatch import load
+    from cake_jit.routing.dispatch import find, load
     from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
     from cake_jit.routing.support import Support, is_supported
     from cake_jit.routing.table import Route, route
@@ -61,6 +61,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "cross_entropy",
     "dequantize",
+    "find",
     "gated_act",
     "gated_act_quantize",
     "gated_act_quantize_backward",
@@ -107,6 +108,7 @@ _MODULE_OF = {
     "cross_entropy": "ops.cross_entropy",
     "linear_cross_entropy": "ops.cross_entropy",
     "reproducible_linear": "ops.reproducible_linear",
+    "find": "routing.dispatch",
     "load": "routing.dispatch",
     "Prewarmed": "routing.prewarm",
     "prewarm": "routing.prewarm",

@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("interrupted", 128 + signal.SIGINT, argv)
     except argparse.ArgumentError as error:
         return _fail(str(error), 2, argv)
-    except (CakeJitError, ValueError, OSError, ImportError) as error:
+    except (CakeJitError, ValueError, TypeError, OSError, ImportError) as error:
         return _fail(str(error), 1, argv)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cake_jit.jit.family import Choices, Value, owner_of
-from cake_jit.routing.table import Table, is_shipped, user_paths
+from cake_jit.routing.table import Table, is_route_file, is_shipped, user_paths
 
 
 def positive(text: str) -> int:
@@ -54,9 +54,8 @@ def add_route_file(parser: argparse.ArgumentParser) -> None:
 
 
 def hint_to_use(file: Path) -> str:
-    if is_shipped(file) or any(
-        path.resolve() in (file.resolve(), file.parent.resolve()) for path in user_paths()
-    ):
+    ways = [file.resolve(), *[file.parent.resolve()] * is_route_file(file)]
+    if is_shipped(file) or any(path.resolve() in ways for path in user_paths()):
         return ""
     paths = os.pathsep.join(map(str, [file, *user_paths()]))
     return f"\nTo use it: export CAKE_JIT_ROUTES={shlex.quote(paths)}"

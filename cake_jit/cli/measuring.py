@@ -48,7 +48,11 @@ def subjects(args: argparse.Namespace, table: Table, all_options: bool = False) 
 
     arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     device = torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)
-    forms = [form for form, family in families.items() if device.type in family.backends]
+    forms = [
+        form
+        for form, family in families.items()
+        if device.type in family.backends and family.workloads
+    ]
     distinct = dict.fromkeys(
         (form, tuple(choices[form].among(variant).items()))
         for form in forms or families

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cake_jit import settings
 from cake_jit.errors import RouteError, unknown
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Family, Value, is_glob, matches, read_family
+from cake_jit.jit.family import Family, Value, assignments, flaw, is_glob, matches, read_family
 from cake_jit.jit.program import Program
 from cake_jit.routing.record import ANY_GPU, MAX_SIZE, TORCH, Record, RouteFile, read_route_file
 
@@ -165,6 +165,8 @@ class Table:
             if not isinstance(pattern, str):
                 raise TypeError(f"forms must be names or globs, got {pattern!r}")
             found = fnmatch.filter(forms, pattern) or fnmatch.filter(forms, f"*.{pattern}")
+            if pattern in self._names and not found:
+                raise ValueError(f"{pattern!r} is a family; its forms are '{pattern}.*'")
             if not found:
                 names = forms if "." in pattern else [form.partition(".")[2] for form in forms]
                 raise ValueError(unknown("form", pattern, names))
@@ -223,6 +225,8 @@ class Table:
             first, *rest = path = (*chain, record)
             if record.use in ("", TORCH):
                 family, backend = self.family_of(form), archs.backend(arch)
+                if not record.use:
+                    _check_serves(record, family, backend, options)
                 program = (
                     None if record.use else Program(family, form, backend, options, record.params)
                 )
@@ -283,6 +287,18 @@ class Table:
         self._names.append(folder.name)
 
 
+def _check_serves(
+    record: Record, family: Family, backend: str, options: Mapping[str, Value]
+) -> None:
+    """Its rules were checked with the defaults of the options that are not in its `when`."""
+    changed = family.options.changed({n: v for n, v in options.items() if n not in record.when})
+    if changed and (reason := flaw(family, record.form, backend, {**options, **record.params})):
+        raise RouteError(
+            f"{record.source} cannot serve {' '.join(assignments(changed))}: {reason}; "
+            "narrow it with `when`"
+        )
+
+
 def _spell_chain(chain: Sequence[Record]) -> str:
     return "; ".join(f"{each.source} uses {each.use}" for each in chain)
 
@@ -324,13 +340,14 @@ def _route_files(paths: Sequence[Path]) -> list[Path]:
             members = sorted(path.iterdir()) if path.is_dir() else None
         except OSError as error:
             raise RouteError(f"{path}: cannot be read: {error.strerror}") from None
-        for file in [path] if members is None else filter(_is_route_file, members):
+        for file in [path] if members is None else filter(is_route_file, members):
             files.setdefault(os.path.realpath(file), file)
     return list(files.values())
 
 
-def _is_route_file(file: Path) -> bool:
-    return file.suffix.lower() == ".toml" and not file.name.startswith(".")
+def is_route_file(file: Path) -> bool:
+    """Whether a folder of route files stands for it."""
+    return file.suffix.lower() == ".toml" and file.name[0] != "." and file.name != "family.toml"
 
 
 def current_table() -> Table:

@@ -56,7 +56,7 @@ def _parse(line: str, table: Table) -> list[Use]:
     text, _, comment = line.partition("#")
     if header := _HEADER.match(comment):
         textfile.check_version(int(header[1]), FORMAT_VERSION)
-    words = "=".join(part.strip() for part in text.split("=")).replace(",", " ").split()
+    words = _words(text)
     if not words:
         return []
     pairs = [word.partition("=") for word in words[1:]]
@@ -74,6 +74,10 @@ def _parse(line: str, table: Table) -> list[Use]:
     ]
 
 
+def _words(text: str) -> list[str]:
+    return "=".join(part.strip() for part in text.split("=")).replace(",", " ").split()
+
+
 def _append_once(file: Path, line: str) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with open(file, "a+b", buffering=0) as stream:
@@ -82,7 +86,10 @@ def _append_once(file: Path, line: str) -> None:
         stream.seek(0)
         data = stream.read(textfile.MAX_BYTES)
         text = textfile.decode(data)
-        if line.split() not in (each.partition("#")[0].split() for each in text.split("\n")):
+        lines = [words for each in text.split("\n") if (words := _words(each.partition("#")[0]))]
+        if lines and ("=" in lines[0][0] or not all("=" in word for word in lines[0][1:])):
+            raise ValueError("it is not a usage record")
+        if line.split() not in lines:
             header = "" if text else f"# cake_jit usage record, version {FORMAT_VERSION}"
             start = "" if text.endswith("\n") else "\n"
             stream.write(f"{header}{start}{line}\n".encode(textfile.encoding_of(data)))

@@ -36,6 +36,11 @@ class Workload:
     torch: Callable[[], object] | None = None  # does the same work PyTorch's way
 
     def __post_init__(self) -> None:
+        if type(self.size) is not int or self.size < 0:
+            raise ValueError(f"size must be an integer from 0, got {self.size!r}")
+        for name in ("inputs", "outputs"):
+            if not isinstance(value := getattr(self, name), Sequence):
+                raise TypeError(f"{name} must be a list, got {type(value).__name__}")
         if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
             raise ValueError(f"tolerance must be a finite number from 0, got {self.tolerance!r}")
         if self.torch is not None and not callable(self.torch):

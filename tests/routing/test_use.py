@@ -9,8 +9,7 @@ from processes import entries
 from ways import family, record, routes
 
 import cake_jit
-from cake_jit import RouteError, cli
-from cake_jit.routing.dispatch import find
+from cake_jit import RouteError, cli, find
 from cake_jit.routing.selection import programs_of, select
 from cake_jit.routing.table import Table
 
@@ -142,6 +141,20 @@ def test_needs(write, tmp_path):
     (usage := tmp_path / "usage.txt").write_text("wide.a width=2")
     assert taken("*", usage) == taken("wide.a", width=2)
     assert "no record routes top.b on cpu" in cake_jit.is_supported("cpu", "top.b").reason
+
+
+def test_a_record_that_cannot_serve_an_option_is_named(write):
+    write('[[route]]\nform = "gated_mlp.down"\narch = "sm_90a"\nparams = {}\n')
+    assert cake_jit.route("gated_mlp.down", "sm_90a", 1, dtype="fp16").form == "gated_mlp.down"
+    with pytest.raises(RouteError, match=r"record 3 cannot serve dtype=fp32: .*16-bit.*`when`"):
+        cake_jit.route("gated_mlp.down", "sm_90a", 1, dtype="fp32")
+
+
+def test_another_kind_of_file_gets_no_usage(write, monkeypatch, caplog):
+    before = (file := write(record("gpu.a", 'use = "torch"'))).read_text()
+    monkeypatch.setenv("CAKE_JIT_RECORD", str(file))
+    assert find("gpu.a", "cpu", 1) is None
+    assert file.read_text() == before and "not a usage record" in caplog.text
 
 
 def test_a_record_of_decoding_serves_the_mlp_at_every_size(tmp_path):
