@@ -12,7 +12,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 _LIBRARY = torch.library.Library("cake_jit", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -37,20 +37,19 @@ def set_gradient(op: Any, backward: Callable[..., Any], keep: Callable[..., None
     torch.library.register_autograd(op, backward, setup_context=keep, lib=_LIBRARY)
 
 
-def is_direct(tensors: tuple[Any, ...]) -> bool:
-    """Whether a call can skip the dispatcher, which costs as much as the launch."""
-    return not (is_traced(tensors) or _profiler_enabled())
+def is_direct(tensors: tuple[Any, ...], hide_from_profiler: bool = False) -> bool:
+    """Whether a call can skip the dispatcher, which costs as much as the launch.
 
-
-def is_traced(tensors: tuple[Any, ...]) -> bool:
-    """Whether a tracer, a mode or a subclass must see the op, or the first tensor has no data."""
-    return (
-        is_compiling()
-        or _len_torch_dispatch_stack() > 0
+    It cannot if a tracer, a mode or a subclass must see the op, or the first tensor has no data.
+    """
+    return not (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()
         or not _PLAIN.issuperset(map(type, tensors))
         or tensors[0] is None
         or tensors[0].is_meta
+        or (_profiler_enabled() and not hide_from_profiler)
     )

@@ -17,7 +17,7 @@ from cake_jit.ops.arguments import (
 from cake_jit.ops.cross_entropy import of_hidden, of_logits
 from cake_jit.ops.cross_entropy.call import checked_settings, checked_target
 from cake_jit.ops.derivatives import refuse_tangents
-from cake_jit.ops.library import is_direct, is_traced
+from cake_jit.ops.library import is_direct
 
 
 def cross_entropy(
@@ -58,7 +58,7 @@ def cross_entropy(
     target, training = checked_target(target, logits), any_requires_grad(logits)
     loss: Tensor
     # The profiler must not change what is measured, so it does not turn `inplace` off.
-    if is_traced((logits, target)) if inplace and training else not is_direct((logits, target)):
+    if not is_direct((logits, target), hide_from_profiler=inplace and training):
         loss = of_logits.FORWARD_OP(logits, target, *settings)[0]
     elif training:
         loss = of_logits.CrossEntropy.apply(logits, target, settings, bool(inplace))  # type: ignore[no-untyped-call]

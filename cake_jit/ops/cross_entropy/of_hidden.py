@@ -205,7 +205,7 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     """With no FP32 temporary, which for the weight would be as large as its sum."""
-    if library.is_traced((total, factor)):
+    if not library.is_direct((total, factor), hide_from_profiler=True):
         return (total * factor).to(dtype)
     return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
 

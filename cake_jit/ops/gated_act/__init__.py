@@ -9,7 +9,7 @@ from cake_jit.ops.arguments import any_requires_grad
 from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.ops.gated_act import eager, registered
 from cake_jit.ops.gated_act.autograd import GatedAct
-from cake_jit.ops.gated_act.call import Inputs, Settings
+from cake_jit.ops.gated_act.call import Inputs, Settings, plain_inputs
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.outputs import Buffers
 from cake_jit.quantized import Quantized
@@ -200,7 +200,7 @@ _MXFP8_FORWARD, _MXFP8_BACKWARD = (
 def _mxfp8(settings: Settings, x: Tensor, grad: Tensor | None, out: Buffers | None) -> Quantized:
     if is_direct((x, grad, *out) if isinstance(out, _SEQUENCES) else (x, grad)):
         return eager.quantize_plain(settings, x, grad, out)
-    return registered.quantize(settings, (x, None, grad, None, None, None, None), out)
+    return registered.quantize(settings, plain_inputs(x, grad), out)
 
 
 def _quantize(

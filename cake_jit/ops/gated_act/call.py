@@ -55,6 +55,10 @@ class Settings(NamedTuple):
     pow2_scales: bool = False
 
 
+def plain_inputs(x: Tensor, grad: Tensor | None) -> Inputs:
+    return x, None, grad, None, None, None, None
+
+
 def input_name(settings: Settings) -> str:
     return "gated_input" if settings.function.startswith("silu_and_mul") else "x"
 

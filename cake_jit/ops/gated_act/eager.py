@@ -9,7 +9,7 @@ from torch._C import _increment_version
 
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import as_rows
-from cake_jit.ops.gated_act.call import Call, Inputs, Settings, input_name
+from cake_jit.ops.gated_act.call import Call, Inputs, Settings, input_name, plain_inputs
 from cake_jit.ops.outputs import NO_BUFFERS, Buffers, shared_empties
 from cake_jit.quantized import Quantized
 from cake_jit.routing.dispatch import load
@@ -154,18 +154,20 @@ def quantize_plain(
     settings: Settings, x: Tensor, grad: Tensor | None, out: Buffers | None
 ) -> Quantized:
     """`quantize` in less host time, for constant settings that allow no other tensor or dtype."""
-    inputs = (x, None, grad, None, None, None, None)
     try:
-        key = (id(settings), x.shape, x.device)
+        key = (id(settings), x.shape, x.get_device())
         if (plan := _plans.get(key)) is None:
-            plan = _plans[key] = _plan(settings, inputs, out, None)
+            plan = _plans[key] = _plan(settings, plain_inputs(x, grad), out, None)
         if plan.on_cpu:
             torch.get_num_threads()
         result = plan.complete(NO_BUFFERS if out is None else out, plan.codes, plan.scales)
-        dense = None if grad is None else as_rows(grad)
-        plan.binding(as_rows(x), None, dense, *plan.no_others, *result, None)
+        if not x.is_contiguous() or x.is_neg():
+            x = as_rows(x)
+        if grad is not None and (not grad.is_contiguous() or grad.is_neg()):
+            grad = as_rows(grad)
+        plan.binding(x, None, grad, *plan.no_others, *result, None)
     except Exception as error:
-        _explain(error, settings, inputs, out, None)
+        _explain(error, settings, plain_inputs(x, grad), out, None)
     if out is not None:
         _increment_version(result if plan.written is None else result[plan.written])
     return result
