@@ -119,7 +119,7 @@ _MODULE_OF = {
     "Workload": "tuning.workload",
     "route": "routing.table",
 }
-_SUBMODULES = ("nn", "reference")
+_SUBMODULES = ("nn", "reference")  # not in __all__, where `nn` would shadow torch's
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
 

@@ -54,7 +54,7 @@ def add_route_file(parser: argparse.ArgumentParser) -> None:
 
 
 def hint_to_use(file: Path) -> str:
-    ways = [file.resolve(), *[file.parent.resolve()] * is_route_file(file)]
+    ways = [file.resolve(), file.parent.resolve()] if is_route_file(file) else [file.resolve()]
     if is_shipped(file) or any(path.resolve() in ways for path in user_paths()):
         return ""
     paths = os.pathsep.join(map(str, [file, *user_paths()]))
