@@ -9,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cake_jit.nn.install import Plan, is_replaced
-from cake_jit.nn.loss import Anatomy, FusedLoss, causal_loss
-from cake_jit.nn.options import Options
-from cake_jit.nn.plain import is_plain_linear
-from cake_jit.nn.probe import Refusal, isolated, parameters
+from cake_jit.nn.base import Dropped, Patch, Plan
+from cake_jit.nn.context import Context
+from cake_jit.nn.install import is_replaced
+from cake_jit.nn.isolation import isolated
+from cake_jit.nn.loss import WITH_LOGITS, Anatomy, BodyPatch, LossPatch, causal_loss
+from cake_jit.nn.plain import why_called
+from cake_jit.nn.probe import expect_own, parameters
+from cake_jit.nn.refusal import Refusal
 
 # Powers of two, from where a soft cap is still linear to where any cap or clamp has shown.
 _MAGNITUDES = tuple(2.0**each for each in (-40, -6, -2, 0, 1, 2, 3, 4, 5, 6, 8, 12, 20, 100))
@@ -25,26 +28,45 @@ def is_candidate(module: nn.Module) -> bool:
     return hasattr(type(module), "loss_function") and "labels" in parameters(module)
 
 
-def recognize(module: nn.Module, options: Options) -> Plan | None:
-    model: Any = module
+def recognize(model: Any, context: Context) -> Plan | None:
     if not is_candidate(model):
         return None
-    if is_replaced(model, "forward"):
-        raise Refusal("its forward was already replaced")
-    layer = getattr(model, "get_output_embeddings", lambda: None)()
-    head = next((name for name, each in model.named_children() if each is layer), None)
+    expect_own(model, "forward")
+    head = _name_of(getattr(model, "get_output_embeddings", lambda: None)(), model)
     if head is None:
         raise Refusal("none of its children is a head that get_output_embeddings returns")
-
-    with isolated(nn.Module()), torch.inference_mode(False), torch.enable_grad():
+    if any(_takes_the_logits(each, model) for each in context.model.modules()):
+        raise Refusal("the model around it keeps the labels, and computes the loss from its logits")
+    generator = torch.Generator().manual_seed(0)
+    logits = 4 * torch.randn(2, 6, 5, generator=generator, dtype=torch.float32)
+    labels = torch.randint(5, (2, 6), generator=generator)
+    with isolated(nn.Module()):
         scale, softcap = _fit(*_follow_logits(model, head))
-        _confirm_loss_function(model.loss_function)
-    if is_plain_linear(getattr(model, head)):
-        how = "linear_cross_entropy" + f", logit_scale={scale:g}" * (scale != 1)
-        how += "" if softcap is None else f", softcap={softcap:g}"
-    else:
+        _confirm_loss_function(model.loss_function, logits.requires_grad_(), labels)
+
+    body = _name_of(getattr(model, "base_model", None), model)
+    if body is not None and is_replaced(getattr(model, body), "forward"):
+        body = None
+    patch = LossPatch(model, Anatomy(head, scale, softcap, model.loss_function, body))
+    patches: tuple[tuple[nn.Module, Patch], ...] = ((model, patch),)
+    if body is not None:
+        patches += ((getattr(model, body), BodyPatch()),)
+    if cause := why_called(getattr(model, head), head, ahead=True):
         how = f"cross_entropy; its {head} is still called"
-    return Plan(how, (FusedLoss(model, Anatomy(head, scale, softcap, model.loss_function)),))
+        return Plan(how, patches, Dropped(cause, WITH_LOGITS))
+    how = "linear_cross_entropy" if scale == 1 else f"linear_cross_entropy, logit_scale={scale:g}"
+    return Plan(how if softcap is None else f"{how}, softcap={softcap:g}", patches)
+
+
+def _name_of(child: object, model: nn.Module) -> str | None:
+    return next((name for name, each in model.named_children() if each is child), None)
+
+
+def _takes_the_logits(outer: nn.Module, model: nn.Module) -> bool:
+    """As a multimodal model may, which gives its language model no labels."""
+    if outer is model or not is_candidate(outer) or model not in outer.modules():
+        return False
+    return "loss_function" in inspect.unwrap(type(outer).forward).__code__.co_names
 
 
 class _Outputs:
@@ -127,14 +149,11 @@ def _fit(given: Tensor, found: Tensor) -> tuple[float, float | None]:
     raise Refusal("it does more than scale and cap its logits")
 
 
-def _confirm_loss_function(theirs: Callable[..., Tensor]) -> None:
+def _confirm_loss_function(theirs: Callable[..., Tensor], logits: Tensor, labels: Tensor) -> None:
     known = inspect.signature(causal_loss).parameters
     for name, each in inspect.signature(theirs).parameters.items():
         if name not in known and each.kind is not each.VAR_KEYWORD:
             raise Refusal(f"its loss_function takes {name}")
-    generator = torch.Generator().manual_seed(0)
-    logits = (4 * torch.randn(2, 6, 5, generator=generator, dtype=torch.float32)).requires_grad_()
-    labels = torch.randint(5, (2, 6), generator=generator)
     padded = labels.index_fill(1, torch.tensor(2), -100)
     cases: list[dict[str, Any]] = [
         {"labels": padded},

@@ -14,34 +14,50 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.nn.base import Dropped, Patch, Plan, TensorPatch
+from cake_jit.nn.context import Context
 from cake_jit.nn.fit import fit_merged
 from cake_jit.nn.gating import Gating
-from cake_jit.nn.install import Plan, Replacement, is_replaced
-from cake_jit.nn.options import Options
-from cake_jit.nn.plain import Bypassed, is_plain_tensor
-from cake_jit.nn.probe import Refusal, isolated, stand_in, trace
+from cake_jit.nn.isolation import isolated
+from cake_jit.nn.plain import Bypassed, why_not_plain
+from cake_jit.nn.probe import expect_own, stand_in, trace
+from cake_jit.nn.recomputation import as_in_forward
+from cake_jit.nn.refusal import Refusal
+from cake_jit.nn.released import released
+
+_EAGER = ("eager", None)
+_CALL_APPLY_GATE = ("batched_mm", "grouped_mm", "deepgemm")
 
 
-class FusedGate(Replacement):
+class GatePatch(TensorPatch):
     method = "_apply_gate"
 
     def __init__(self, module: nn.Module, gating: Gating) -> None:
         super().__init__(module)
         self.gating, self.bypassed = gating, Bypassed(module)
 
-    def __call__(self, gate_up: Tensor) -> Any:
-        if self.active and is_plain_tensor(gate_up) and self.bypassed.are_unchanged(self.module):
-            return self.gating(gate_up)
-        return self.original(gate_up)
+    def run(self, module: nn.Module, x: Tensor) -> Any:
+        cause = as_in_forward(module, why_not_plain(x) or self.bypassed.why_changed(module))
+        return self.gating(x) if cause is None else self.run_original(module, x, cause)
 
 
-class FusedLoop(Replacement):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        experts: Any = self.module
-        is_eager = experts.config._experts_implementation in ("eager", None)
-        if self.active and is_eager and len(args) == 3 and not kwargs:
-            return _loop(experts, experts._apply_gate, *args)
-        return self.original(*args, **kwargs)
+class ExpertsPatch(Patch):
+    """Sees to it that `_apply_gate` is called, or says that it is not."""
+
+    replaces_loop = True
+
+    def call(self, experts: Any, /, *args: Any, **kwargs: Any) -> Any:
+        implementation = experts.config._experts_implementation
+        if implementation in _EAGER and self.replaces_loop:
+            if len(args) == 3 and not kwargs:
+                return _loop(experts, experts._apply_gate, *args)
+            self.fall_back("it is not called with three positional tensors")
+        elif implementation not in _EAGER + _CALL_APPLY_GATE:
+            self.fall_back(f"the {implementation} implementation has its own activation")
+        return self.original(experts, *args, **kwargs)
+
+
+FusedGate, FusedLoop = released(GatePatch), released(ExpertsPatch)
 
 
 def _loop(
@@ -56,37 +72,52 @@ def _loop(
     return result
 
 
-def recognize(module: nn.Module, options: Options) -> Plan | None:
-    """None if the module holds no stack of gated experts."""
-    stack = module._parameters.get("gate_up_proj")
-    if stack is None or stack.dim() < 3:
+def recognize(module: nn.Module, context: Context) -> Plan | None:
+    """None if the module holds no stack of experts."""
+    if len(stack := context.shapes.of(module).get("gate_up_proj", ())) < 3:
+        _refuse_other_experts(module, context)
         return None
     if not hasattr(type(module), "_apply_gate"):
         raise Refusal("its experts have no _apply_gate to replace")
-    for method in ("forward", "_apply_gate"):
-        if is_replaced(module, method):
-            raise Refusal(f"its {method} was already replaced")
+    expect_own(module, "forward", "_apply_gate")
 
     def apply_gate(gate_up: Tensor) -> Any:
         double = stand_in(module, True)
         with isolated(double):
             return double._apply_gate(gate_up)
 
-    width = stack.shape[2 if getattr(module, "is_transposed", False) else 1] // 2
+    width = stack[2 if getattr(module, "is_transposed", False) else 1] // 2
     gating = fit_merged(trace(module, "_apply_gate"), max(width, 1), apply_gate)
-    gate = FusedGate(module, replace(gating, match_eager=options.match_eager))
-    how = f"gated_act in the experts, {gating}"
-    if options.precision != "native" or options.recompute:
+    gate = GatePatch(module, replace(gating, match_eager=context.options.match_eager))
+    how, dropped = f"gated_act in the experts, {gating}", None
+    if settings := " or ".join(context.options.of_fused_mlp()):
         how += "; precision and recompute do not apply"
+        dropped = Dropped("the experts' GEMMs are not cake_jit's", f"it runs without {settings}")
 
-    if "_apply_gate" in inspect.unwrap(type(module).forward).__code__.co_names:
-        return Plan(how, (gate,))
+    forward, names = ExpertsPatch(), inspect.unwrap(type(module).forward).__code__.co_names
+    forward.replaces_loop = "_apply_gate" not in names
     try:
-        for training in (True, False):
-            _confirm_loop(module, gating, training)
+        if forward.replaces_loop:
+            _confirm_loop(module, gating, training=True)
+            _confirm_loop(module, gating, training=False)
     except Refusal as refusal:
-        return Plan(f"{how}; not in the eager implementation, as {refusal}", (gate,))
-    return Plan(how, (gate, FusedLoop(module)))
+        how += f"; not in the eager implementation, as {refusal}"
+        forward.replaces_loop = False
+    if not hasattr(getattr(module, "config", None), "_experts_implementation"):
+        return Plan(how, ((module, gate),), dropped)
+    return Plan(how, ((module, gate), (module, forward)), dropped)
+
+
+def _refuse_other_experts(module: nn.Module, context: Context) -> None:
+    if not ("Experts" in type(module).__name__ or "num_experts" in vars(module)):
+        return
+    context.shapes.expect_known(module)
+    shapes = context.shapes.of(module)
+    stacks = [name for name, shape in shapes.items() if len(shape) == 3 and "bias" not in name]
+    if stacks == ["up_proj", "down_proj"]:
+        raise Refusal("its experts have no gate")
+    if stacks:
+        raise Refusal(f"its experts are stacked as {', '.join(stacks)}, not as gate_up_proj")
 
 
 def _confirm_loop(module: Any, gating: Gating, training: bool) -> None:
@@ -97,7 +128,7 @@ def _confirm_loop(module: Any, gating: Gating, training: bool) -> None:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
+        return torch.randn(shape, generator=generator, dtype=torch.float64)
 
     double = stand_in(
         module,
@@ -106,9 +137,9 @@ def _confirm_loop(module: Any, gating: Gating, training: bool) -> None:
         gate_up_proj=normal(count, 2 * width, hidden),
         down_proj=normal(count, hidden, width),
     )
+    x = normal(tokens, hidden) * torch.logspace(-2, 20, tokens, dtype=torch.float64)[:, None]
+    weights, chosen = normal(tokens, min(count, 3)).sigmoid().sort(descending=True)
+    expected = _loop(double, gating.in_pytorch, x, chosen, weights)
     with isolated(double):
-        x = normal(tokens, hidden) * torch.logspace(-2, 20, tokens, dtype=torch.float64)[:, None]
-        weights, chosen = normal(tokens, min(count, 3)).sigmoid().sort(descending=True)
-        expected = _loop(double, gating.in_pytorch, x, chosen, weights)
         if not torch.allclose(double.forward(x, chosen, weights), expected, rtol=1e-9, atol=1e-12):
             raise Refusal("its loop computes something else")

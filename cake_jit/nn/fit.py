@@ -8,7 +8,8 @@ from torch import Tensor, fx
 
 from cake_jit.activation import Activation
 from cake_jit.nn.gating import Gating
-from cake_jit.nn.probe import Refusal, step_name
+from cake_jit.nn.probe import step_name
+from cake_jit.nn.refusal import Refusal
 
 # Steps that mix no tokens and have ordinary gradients, so that equal values prove equal training.
 _PRODUCTS = {"mul", "imul"}
@@ -83,7 +84,7 @@ def _fit(
 
 def _grid(width: int) -> tuple[Tensor, Tensor]:
     """Every pair of values, repeated to fill whole rows."""
-    values = torch.tensor(_VALUES, dtype=torch.float64, device="cpu")
+    values = torch.tensor(_VALUES, dtype=torch.float64)
     rows = -(-_POINTS // width)
     pairs = torch.cartesian_prod(values, values).repeat(-(-rows * width // _POINTS), 1)
     first, second = pairs[: rows * width].T.reshape(2, rows, width)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cake_jit.activation import Activation, is_adjusted
-from cake_jit.nn.plain import is_plain_tensor
+from cake_jit.nn.plain import why_not_plain
 from cake_jit.ops.gated_act import gated_act
 
 
@@ -19,8 +19,6 @@ class Gating:
     match_eager: bool = False
 
     def __call__(self, x: Tensor, up: Tensor | None = None) -> Tensor:
-        if not (is_plain_tensor(x) and (up is None or _are_alike(x, up))):
-            return self.in_pytorch(x, up)
         return gated_act(
             x,
             up,
@@ -52,5 +50,10 @@ class Gating:
         return f"{text}, interleaved" if self.interleaved else text
 
 
-def _are_alike(gate: Tensor, up: Tensor) -> bool:
-    return is_plain_tensor(up) and gate.dtype == up.dtype and gate.shape == up.shape
+def why_no_gated_act(gate: Tensor, up: Tensor | None) -> str | None:
+    cause = why_not_plain(gate, "gate")
+    if cause is not None or up is None:
+        return cause
+    if gate.dtype != up.dtype or gate.shape != up.shape:
+        return "its gate and up differ in dtype or shape"
+    return why_not_plain(up, "up")

@@ -1,96 +1,177 @@
 """Replaces the methods of one module, and puts them back.
 
-A replacement is an attribute of the instance. So the class, the children and the state dict stay
-as they were, and `copy.deepcopy` and `pickle` carry the patch along.
+A patch is an attribute of the instance, so the class, the children and the state dict stay as they
+were. What stands in a method's place is one function for the whole class, bound to the instance.
+It finds the patch on the module that it is given. So layers share a compiled graph, and a copy, a
+pickle or a replica runs with its own weights.
 """
 
+import contextlib
+import functools
 import inspect
-from dataclasses import dataclass
-from types import CodeType, MethodType
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-_INSTALLED = "_cake_jit_replacements"
+from cake_jit.nn.base import Patch
+
+_PATCHES = "_cake_jit_patches"
+_REPLICATE = "_replicate_for_data_parallel"
 
 
-class Replacement:
-    """Stands for `method` of `module`. A subclass defines `__call__`."""
+class Method(functools.partial[Any]):
+    """A bound method but for pickling, which would exchange a real one for the class's own.
 
-    method = "forward"
+    Dynamo sees through a `partial`. Of any other callable object it would guard the identity, and
+    so compile each layer anew.
+    """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self.active = False
-        self.shadowed: object = None  # what the instance had in our place
+    def __new__(cls, module: nn.Module, name: str) -> "Method":
+        self = super().__new__(cls, _function(type(module), name), module)
+        vars(self)["__name__"] = name
+        return self
 
-    def original(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Method, (self.__self__, self.__name__)
 
-    # As of a bound method. The Trainer, `generate` and `torch.export` read these.
+    __name__: str
+
+    # The Trainer, `generate`, `torch.export` and accelerate read these.
+    @property
+    def __self__(self) -> nn.Module:
+        module: nn.Module = self.args[0]
+        return module
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return self.func
+
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(_bound(self.module, self.method))
+        return inspect.signature(_bound(self.__self__, self.__name__))
 
     @property
     def __code__(self) -> CodeType:
-        return _bound(self.module, self.method).__code__
+        return _bound(self.__self__, self.__name__).__code__
 
 
-class TensorForward(Replacement):
-    """Stands for a `forward` of one tensor."""
+@functools.cache
+def _function(cls: type, name: str) -> Callable[..., Any]:
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        patch = patches_of(module).get(name)
+        if patch is None:  # a wrapper has kept this function beyond `unpatch`
+            return getattr(type(module), name)(module, *args, **kwargs)
+        return patch.call(module, *args, **kwargs)
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        _, self.keyword = inspect.signature(type(module).forward).parameters
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        x = args[0] if args else kwargs.get(self.keyword)
-        is_ours = self.active and len(args) + len(kwargs) == 1
-        result = self.run(x) if is_ours and isinstance(x, Tensor) else None
-        return self.original(*args, **kwargs) if result is None else result
-
-    def run(self, x: Tensor) -> Tensor | None:
-        """None leaves the call to the module's own method."""
-        raise NotImplementedError
+    # Dynamo limits the graphs of each code object, so each class has its own, as it has unpatched.
+    code = method.__code__.replace(co_name=name, co_qualname=f"{cls.__qualname__}.{name}")
+    function = FunctionType(code, globals(), closure=method.__closure__)
+    vars(function)["__signature__"] = inspect.signature(getattr(cls, name))
+    return function
 
 
-@dataclass(frozen=True)
-class Plan:
-    """What a recognizer returns for a module that it has confirmed."""
+class _Replicate(Patch):
+    """A replica of `nn.DataParallel` starts with the original's attributes, and so its methods."""
 
-    how: str
-    replacements: tuple[Replacement, ...]
+    method = _REPLICATE
+
+    def call(self, module: nn.Module) -> nn.Module:
+        replica: nn.Module = self.original(module)
+        for slot, value in vars(module).items():
+            if isinstance(value, Method):
+                vars(replica)[slot] = Method(replica, value.__name__)
+        return replica
+
+
+def patches_of(module: nn.Module) -> dict[str, Patch]:
+    """By the method that each replaces."""
+    patches: dict[str, Patch] = module.__dict__.get(_PATCHES, {})
+    return patches
+
+
+def patches_through_wrappers(module: nn.Module) -> dict[str, Patch]:
+    """Those of FSDP, checkpointing and `torch.compile` pass attributes on, as they do arguments."""
+    return getattr(module, _PATCHES, {})
 
 
 def is_replaced(module: nn.Module, method: str) -> bool:
-    """Whether someone else has given this instance a method other than its class's."""
+    """Whether someone else has given this instance a method that may compute something else."""
     own = vars(module).get(_slot(module, method))
-    return not (own is None or isinstance(own, Replacement) or own == _bound(module, method))
+    if own is None or isinstance(own, Method) or own == _bound(module, method):
+        return False
+    is_rebound = getattr(own, "__func__", None) is _function(type(module), method)
+    return not (is_rebound or (method == "forward" and has_hub_kernel(module)))
 
 
-def installed(module: nn.Module) -> tuple[Any, ...]:
-    replacements: tuple[Any, ...] = module.__dict__.get(_INSTALLED, ())
-    return replacements
+def has_hub_kernel(module: nn.Module) -> bool:
+    """The `kernels` package replaces a `forward` only by one that computes the same."""
+    return "_kernel_repo" in module.__dict__
 
 
-def install(module: nn.Module, plan: Plan) -> None:
-    uninstall(module)
-    for replacement in plan.replacements:
-        slot = _slot(module, replacement.method)
-        replacement.shadowed, replacement.active = vars(module).get(slot), True
-        vars(module)[slot] = replacement
-    vars(module)[_INSTALLED] = plan.replacements
+def install(module: nn.Module, patch: Patch) -> None:
+    uninstall(module, patch.method)
+    slot, method = _slot(module, patch.method), Method(module, patch.method)
+    patch.shadowed = vars(module).get(slot)
+    patch.watch = weakref.ref(method, functools.partial(_note_replaced, module, patch))
+    vars(module)[slot] = method
+    register(module, patch)
 
 
-def uninstall(module: nn.Module) -> None:
-    for replacement in vars(module).pop(_INSTALLED, ()):
-        replacement.active = False  # for a wrapper that has since taken it out of our reach
-        for slot in [name for name, value in vars(module).items() if value is replacement]:
-            if replacement.shadowed is None and slot == replacement.method:
+def register(module: nn.Module, patch: Patch) -> None:
+    """Has the module's `Method` of that name call `patch`."""
+    vars(module)[_PATCHES] = patches_of(module) | {patch.method: patch}
+    patch.attach(module)
+    if _REPLICATE not in patches_of(module):
+        install(module, _Replicate())
+
+
+def uninstall(module: nn.Module, method: str) -> Patch | None:
+    """Returns the patch that the method had."""
+    others = dict(patches_of(module))
+    patch = others.pop(method, None)
+    if patch is None:
+        return None
+    patch.watch = None
+    patch.detach(module)
+    for slot, value in list(vars(module).items()):
+        if _stands_for(value, module, method):
+            if patch.shadowed is None and slot == method:
                 del vars(module)[slot]
             else:
-                vars(module)[slot] = replacement.shadowed or _bound(module, replacement.method)
+                vars(module)[slot] = patch.shadowed or _bound(module, method)
+    vars(module)[_PATCHES] = others
+    if others.keys() == {_REPLICATE}:
+        uninstall(module, _REPLICATE)
+    elif not others:
+        del vars(module)[_PATCHES]
+    return patch
+
+
+@contextlib.contextmanager
+def lifted(modules: list[nn.Module]) -> Iterator[None]:
+    """Takes the patch off each `forward` for a while, then puts it on top of what is there."""
+    taken = [(module, uninstall(module, "forward")) for module in modules]
+    try:
+        yield
+    finally:
+        for module, patch in taken:
+            if patch is not None:
+                install(module, patch)
+
+
+def _note_replaced(module: nn.Module, patch: Patch, _: object) -> None:
+    """Runs when the method is freed. Whoever only wraps a method holds on to it."""
+    if not _stands_for(vars(module).get(_slot(module, patch.method)), module, patch.method):
+        patch.note(f"its {patch.method} was replaced after patch", "cake_jit no longer runs there")
+
+
+def _stands_for(value: object, module: nn.Module, method: str) -> bool:
+    if isinstance(value, Method):
+        return value.__name__ == method
+    return isinstance(value, MethodType) and value.__func__ is _function(type(module), method)
 
 
 def _slot(module: nn.Module, method: str) -> str:

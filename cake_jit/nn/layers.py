@@ -1,54 +1,86 @@
 """Runs a gated MLP's linear layers: as one op if they are plain, or else each in turn."""
 
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from cake_jit.nn.gating import Gating
-from cake_jit.nn.plain import has_global_hooks, is_plain_linear, is_plain_tensor
+from cake_jit.nn import sharding
+from cake_jit.nn.fallbacks import Reporter
+from cake_jit.nn.gating import Gating, why_no_gated_act
+from cake_jit.nn.options import Options
+from cake_jit.nn.plain import why_called, why_not_plain, why_watched
 from cake_jit.ops.gated_mlp import gated_mlp
 
 
-def run_layers(
-    x: Tensor,
-    gate: Any,
-    up: Any,
-    down: Any,
-    gating: Gating,
-    *,
-    precision: str,
-    recompute: bool,
-    up_first: bool = False,
-) -> Tensor:
-    """`up` is None if `gate` makes both. Their order matters to adapters that have dropout."""
-    result: Tensor
-    if is_plain_tensor(x) and can_fuse(gate, up, down, gating):
-        result = gated_mlp(
-            x,
-            gate.weight,
-            None if up is None else up.weight,
-            down.weight,
-            gate_bias=gate.bias,
-            up_bias=None if up is None else up.bias,
-            down_bias=down.bias,
-            activation=gating.activation,
-            match_eager=gating.match_eager,
-            precision=precision,
-            recompute=recompute,
-        )
-    elif up is None:
-        result = down(gating(gate(x)))
-    elif up_first:
-        result = down(gating(up=up(x), x=gate(x)))
-    else:
-        result = down(gating(gate(x), up(x)))
-    return result
+@dataclass(frozen=True)
+class Anatomy:
+    """down(gating(gate(x), up(x))) * `scale`, by the layers' names. `gate` may make both.
+
+    The order of gate and up matters to adapters that have dropout.
+    """
+
+    gate: str
+    up: str | None
+    down: str
+    gating: Gating
+    scale: float = 1.0
+    up_first: bool = False
+
+    def layers(self, module: nn.Module) -> tuple[Any, Any, Any]:
+        children = module._modules
+        up = None if self.up is None else children[self.up]
+        return children[self.gate], up, children[self.down]
 
 
-def can_fuse(gate: Any, up: Any, down: Any, gating: Gating) -> bool:
-    return (
-        is_plain_linear(gate)
-        and (up is None or is_plain_linear(up))
-        and is_plain_linear(down)
-        and not (gating.interleaved or has_global_hooks())
+def why_unfused(module: nn.Module, anatomy: Anatomy, x: Tensor | None) -> str | None:
+    """Why the layers have to be called. With no `x`, as far as can be seen before a call."""
+    if anatomy.gating.interleaved:
+        return "its gate and up are interleaved"
+    for name in (anatomy.gate, anatomy.up, anatomy.down):
+        layer = None if name is None else module._modules[name]
+        if layer is not None and (cause := why_called(layer, str(name), ahead=x is None)):
+            return cause
+    if x is None:
+        return None
+    if sharding.is_under_zero3(module) and not sharding.is_leaf(module):
+        return "it is no longer a leaf module of ZeRO-3"
+    return why_watched() or why_not_plain(x)
+
+
+def unfused_without(options: Options) -> str:
+    dropped = " or ".join(options.of_fused_mlp())
+    return f"its layers are called, without {dropped}" if dropped else "its layers are called"
+
+
+def run_fused(module: nn.Module, anatomy: Anatomy, options: Options, x: Tensor) -> Tensor:
+    gate, up, down = anatomy.layers(module)
+    return gated_mlp(
+        x,
+        gate.weight,
+        None if up is None else up.weight,
+        down.weight,
+        gate_bias=gate.bias,
+        up_bias=None if up is None else up.bias,
+        down_bias=down.bias,
+        activation=anatomy.gating.activation,
+        match_eager=anatomy.gating.match_eager,
+        precision=options.precision,
+        recompute=options.recompute,
     )
+
+
+def run_each(module: nn.Module, anatomy: Anatomy, x: Tensor, reporter: Reporter) -> Tensor:
+    gate_layer, up_layer, down_layer = anatomy.layers(module)
+    if up_layer is None:
+        gate, up = gate_layer(x), None
+    elif anatomy.up_first:
+        up, gate = up_layer(x), gate_layer(x)
+    else:
+        gate, up = gate_layer(x), up_layer(x)
+    cause = why_no_gated_act(gate, up)
+    if cause is not None and not gate.is_meta:
+        reporter.fall_back(cause, "its activation runs in PyTorch")
+    gating = anatomy.gating if cause is None else anatomy.gating.in_pytorch
+    result: Tensor = down_layer(gating(gate, up))
+    return result

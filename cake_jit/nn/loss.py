@@ -8,15 +8,22 @@ stays the model's code.
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cake_jit.nn.install import Replacement, installed
-from cake_jit.nn.plain import has_global_hooks, is_plain_linear, is_plain_tensor
+from cake_jit.nn import sharding
+from cake_jit.nn.base import Patch
+from cake_jit.nn.install import patches_through_wrappers
+from cake_jit.nn.plain import why_called, why_not_plain, why_watched
+from cake_jit.nn.recomputation import as_in_forward
+from cake_jit.nn.released import released
 from cake_jit.ops.cross_entropy import cross_entropy, linear_cross_entropy
+
+WITH_LOGITS = "it makes all its logits"
+_BY_THE_MODEL = "_cake_jit_by_the_model"  # a keyword that the body's patch takes off again
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class Anatomy:
     logit_scale: float
     softcap: float | None
     loss_function: Callable[..., Tensor]  # the one that was confirmed
+    body: str | None = None
 
 
 def causal_loss(
@@ -60,24 +68,31 @@ class Overlay:
 
 
 class DeferredHead(Overlay):
-    def __init__(self, head: nn.Module, anatomy: Anatomy) -> None:
+    def __init__(self, head: nn.Module, patch: "LossPatch") -> None:
         super().__init__(head)
-        self.anatomy = anatomy
+        self.patch = patch
         self.hidden: Tensor | None = None
 
     def __call__(self, hidden: Tensor) -> Any:
         head: Any = self._module
-        if not (is_plain_tensor(hidden) and is_plain_linear(head)) or has_global_hooks():
-            return head(hidden)
-        self.hidden = hidden
-        return hidden.new_empty((*hidden.shape[:-1], 0))
+        cause = why_not_plain(hidden) or why_called(head, self.patch.anatomy.head) or why_watched()
+        cause = as_in_forward(head, cause)
+        if cause is None:
+            self.hidden = hidden
+            return hidden.new_empty((*hidden.shape[:-1], 0))
+        if not hidden.is_meta:
+            self.patch.fall_back(cause, WITH_LOGITS)
+        return head(hidden)
 
     def loss_function(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def fused(hidden: Tensor) -> Tensor:
+            return causal_loss(self._of_hidden, hidden, *args, **kwargs)
+
         if self.hidden is not None:
-            return causal_loss(self._of_hidden, self.hidden, *args, **kwargs)
-        if is_plain_tensor(logits):  # which the model has scaled and capped
+            return sharding.call_gathered(self._module, fused, self.hidden)
+        if why_not_plain(logits) is None:  # the model has scaled and capped them
             return causal_loss(cross_entropy, logits, *args, **kwargs)
-        return self.anatomy.loss_function(logits, *args, **kwargs)
+        return self.patch.anatomy.loss_function(logits, *args, **kwargs)
 
     def _of_hidden(self, hidden: Tensor, target: Tensor, **settings: Any) -> Tensor:
         return linear_cross_entropy(
@@ -85,45 +100,69 @@ class DeferredHead(Overlay):
             self.weight,
             target,
             bias=self.bias,
-            logit_scale=self.anatomy.logit_scale,
-            softcap=self.anatomy.softcap,
+            logit_scale=self.patch.anatomy.logit_scale,
+            softcap=self.patch.anatomy.softcap,
             **settings,
         )
 
 
-class FusedLoss(Replacement):
-    def __init__(self, module: nn.Module, anatomy: Anatomy) -> None:
-        super().__init__(module)
-        self.anatomy = anatomy
-        self.labels_at = list(self.__signature__.parameters).index("labels")
+class LossPatch(Patch):
+    is_transient = True
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        model, anatomy = self.module, self.anatomy
+    def __init__(self, model: nn.Module, anatomy: Anatomy) -> None:
+        super().__init__()
+        self.anatomy = anatomy
+        self.labels_at = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
+
+    def call(
+        self, model: Any, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any
+    ) -> Any:
+        anatomy = self.anatomy
         labels = args[self.labels_at] if len(args) > self.labels_at else kwargs.get("labels")
-        if not (
-            self.active
-            and model.training
-            and labels is not None
-            and model.loss_function is anatomy.loss_function
-        ):
-            return self.original(*args, **kwargs)
-        head = DeferredHead(getattr(model, anatomy.head), anatomy)
+        is_wanted = model.training if skip_logits is None else skip_logits
+        if not (is_wanted or model.training):
+            return self.original(model, *args, **kwargs)
+
         overlay: Any = Overlay(model)
-        setattr(overlay, anatomy.head, head)
-        overlay.loss_function = head.loss_function
+        if anatomy.body is not None:
+            setattr(overlay, anatomy.body, _as_by_the_model(getattr(model, anatomy.body)))
+        head = DeferredHead(getattr(model, anatomy.head), self)
+        if is_wanted and labels is None:
+            if model.training and torch.is_grad_enabled():
+                self.fall_back("it is trained without being given labels", WITH_LOGITS)
+        elif is_wanted and model.loss_function is not anatomy.loss_function:
+            self.fall_back("its loss_function was exchanged", WITH_LOGITS)
+        elif is_wanted:
+            setattr(overlay, anatomy.head, head)
+            overlay.loss_function = head.loss_function
         output = type(model).forward(overlay, *args, **kwargs)
         return output if head.hidden is None else _without_logits(output)
 
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """As of a bound method. accelerate wraps this for mixed precision, and binds it again."""
 
-        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            (method,) = installed(model) or (partial(type(model).forward, model),)
-            return method(*args, **kwargs)
+FusedLoss = released(LossPatch)
 
-        vars(forward)["__signature__"] = inspect.signature(type(self.module).forward)
-        return forward
+
+class BodyPatch(Patch):
+    """Notices a trainer that runs the body itself, and then its own head and loss."""
+
+    is_transient = True
+
+    def call(self, body: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.pop(_BY_THE_MODEL, False) and body.training and torch.is_grad_enabled():
+            cause = "its body is trained without its forward, as in TRL's trainers"
+            self.fall_back(cause, "the loss is not cake_jit's")
+        return self.original(body, *args, **kwargs)
+
+
+class _ByTheModel(Overlay):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        body: Any = self._module
+        return body(*args, **kwargs, **{_BY_THE_MODEL: True})
+
+
+def _as_by_the_model(body: nn.Module) -> object:
+    is_watched = isinstance(patches_through_wrappers(body).get("forward"), BodyPatch)
+    return _ByTheModel(body) if is_watched else body
 
 
 def _without_logits(output: Any) -> Any:

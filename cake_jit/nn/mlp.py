@@ -1,73 +1,101 @@
 """Recognizes a gated MLP of linear layers, whatever it and they are called."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from cake_jit.nn import sharding
+from cake_jit.nn.base import Dropped, Plan, TensorPatch
+from cake_jit.nn.context import Context
 from cake_jit.nn.fit import fit_merged, fit_pair, scalar_factor
-from cake_jit.nn.gating import Gating
-from cake_jit.nn.install import Plan, TensorForward, is_replaced
-from cake_jit.nn.layers import can_fuse, run_layers
+from cake_jit.nn.isolation import isolated
+from cake_jit.nn.layers import Anatomy, run_each, run_fused, unfused_without, why_unfused
 from cake_jit.nn.modules import GatedMLP
 from cake_jit.nn.options import Options
-from cake_jit.nn.plain import Bypassed, is_linear, suits_kernels
-from cake_jit.nn.probe import Refusal, expect_one_argument, isolated, parameters, stand_in, trace
+from cake_jit.nn.plain import Bypassed, is_linear, why_no_kernels, why_unsupported
+from cake_jit.nn.probe import expect_one_argument, expect_own, parameters, stand_in, trace
+from cake_jit.nn.recomputation import as_in_forward
+from cake_jit.nn.refusal import Refusal
+from cake_jit.nn.released import released
+from cake_jit.ops.gated_mlp.recipes import recipe_for
 
 
-@dataclass(frozen=True)
-class Anatomy:
-    """down(gating(gate(x), up(x))) * `scale`, by the layers' names. `gate` may make both."""
+class MlpPatch(TensorPatch):
+    expects_fusion = True  # `gated_mlp` was reported, or one of its settings was asked for
+    has_marked_leaf = False
 
-    gate: str
-    up: str | None
-    down: str
-    gating: Gating
-    scale: float
-    up_first: bool = False
-
-    def layers(self, module: nn.Module) -> tuple[Any, Any, Any]:
-        children = module._modules
-        up = None if self.up is None else children[self.up]
-        return children[self.gate], up, children[self.down]
-
-
-class FusedForward(TensorForward):
     def __init__(self, module: nn.Module, anatomy: Anatomy, options: Options) -> None:
         super().__init__(module)
         self.anatomy, self.options = anatomy, options
         self.bypassed = Bypassed(module, called=(anatomy.gate, anatomy.up, anatomy.down))
 
-    def run(self, x: Tensor) -> Tensor | None:
-        if not (suits_kernels(x) and self.bypassed.are_unchanged(self.module)):
-            return None
+    def attach(self, module: nn.Module) -> None:
+        self.has_marked_leaf = not sharding.is_leaf(module)
+        sharding.mark_leaf(module)
+
+    def detach(self, module: nn.Module) -> None:
+        if self.has_marked_leaf:
+            sharding.unmark_leaf(module)
+
+    def run(self, module: nn.Module, x: Tensor) -> Any:
         anatomy = self.anatomy
-        result = run_layers(
-            x,
-            *anatomy.layers(self.module),
-            anatomy.gating,
-            precision=self.options.precision,
-            recompute=self.options.recompute,
-            up_first=anatomy.up_first,
-        )
+        unpatched = why_no_kernels(x) or self.bypassed.why_changed(module)
+        unpatched, unfused = as_in_forward(module, (unpatched, why_unfused(module, anatomy, x)))
+        if unpatched is not None:
+            return self.run_original(module, x, unpatched)
+        if unfused is None:
+            result = run_fused(module, anatomy, self.options, x)
+        else:
+            if self.expects_fusion:
+                self.fall_back(unfused, unfused_without(self.options))
+            result = run_each(module, anatomy, x, self)
         return result if anatomy.scale == 1 else result * anatomy.scale
 
 
-def recognize(module: nn.Module, options: Options) -> Plan | None:
+FusedForward = released(MlpPatch)
+
+
+def recognize(module: nn.Module, context: Context) -> Plan | None:
     """None if the module does not even look like a gated MLP."""
     layers = {name: each for name, each in module._modules.items() if is_linear(each)}
     if not _has_the_shape(module, layers):
-        if "down_proj" in module._modules and module._modules.keys() & {
-            "gate_proj",
-            "gate_up_proj",
-        }:
-            raise Refusal("its layers' in_features and out_features are not a gated MLP's")
+        _refuse_by_names(module, layers)
         return None
-    _check_parts(module, layers)
-    anatomy = _dissect(module, layers)
+    if isinstance(module, GatedMLP):
+        raise Refusal("it is a cake_jit.nn.GatedMLP, which keeps its own settings")
+    expect_own(module, "forward")
+    expect_one_argument(module)
+    options, anatomy = context.options, _dissect(module, layers)
     anatomy = replace(anatomy, gating=replace(anatomy.gating, match_eager=options.match_eager))
-    return Plan(_describe(module, anatomy, options), (FusedForward(module, anatomy, options),))
+    patch = MlpPatch(module, anatomy, options)
+
+    details = str(anatomy.gating) + ("" if anatomy.scale == 1 else f", times {anatomy.scale:g}")
+    settings, unfused = options.of_fused_mlp(), why_unfused(module, anatomy, None)
+    if unfused is None and context.planned.isdisjoint(layers.values()):
+        if options.precision == "fp8":
+            _expect_fp8(layers[anatomy.down].weight)
+        return Plan(", ".join(["gated_mlp", details, *settings]), ((module, patch),))
+    how, patch.expects_fusion = f"gated_act, {details}; its layers are still called", bool(settings)
+    if unfused is None or not settings:
+        return Plan(how, ((module, patch),))
+    dropped = Dropped(unfused, unfused_without(options))
+    return Plan(f"{how}, so without {' or '.join(settings)}", ((module, patch),), dropped)
+
+
+def _expect_fp8(weight: Tensor) -> None:
+    """Raises now what the first call would."""
+    if weight.is_cuda and why_unsupported(weight.device) is None:
+        recipe_for(weight.device)
+
+
+def _refuse_by_names(module: nn.Module, layers: dict[str, Any]) -> None:
+    names = module._modules.keys()
+    if "down_proj" in names and names & {"gate_proj", "gate_up_proj"}:
+        raise Refusal("its layers' in_features and out_features are not a gated MLP's")
+    if layers.keys() == {"up_proj", "down_proj"}:
+        raise Refusal("it has no gate")
 
 
 def _has_the_shape(module: nn.Module, layers: dict[str, Any]) -> bool:
@@ -80,17 +108,6 @@ def _has_the_shape(module: nn.Module, layers: dict[str, Any]) -> bool:
             # Attention can have this shape. It keeps the width, and takes more arguments.
             return width != hidden or len(parameters(module)) == 1
     return False
-
-
-def _check_parts(module: nn.Module, layers: dict[str, Any]) -> None:
-    if isinstance(module, GatedMLP):
-        raise Refusal("it is a cake_jit.nn.GatedMLP, which keeps its own settings")
-    if is_replaced(module, "forward"):
-        raise Refusal("its forward was already replaced")
-    expect_one_argument(module)
-    for name, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if name.partition(".")[0] not in layers:
-            raise Refusal(f"it has {name} besides its linear layers")
 
 
 def _dissect(module: nn.Module, layers: dict[str, Any]) -> Anatomy:
@@ -135,15 +152,3 @@ def _wiring(graph: fx.Graph, layers: list[str]) -> tuple[list[str], str, float]:
     if (after and scale is None) or output.args != (steps[-1],):
         raise Refusal("it does more than scale the result of its last layer")
     return [str(node.target) for node in inner], str(down.target), 1.0 if scale is None else scale
-
-
-def _describe(module: nn.Module, anatomy: Anatomy, options: Options) -> str:
-    details = [str(anatomy.gating)]
-    details += [f"times {anatomy.scale:g}"] * (anatomy.scale != 1)
-    chosen = [options.precision] * (options.precision != "native") + [
-        "recompute"
-    ] * options.recompute
-    if can_fuse(*anatomy.layers(module), anatomy.gating):
-        return ", ".join(["gated_mlp", *details, *chosen])
-    without = f", so without {' or '.join(chosen)}" if chosen else ""
-    return f"gated_act, {', '.join(details)}; its layers are still called{without}"

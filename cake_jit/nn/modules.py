@@ -6,11 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from cake_jit.activation import Activation, as_activation
+from cake_jit.nn.fallbacks import Reporter
 from cake_jit.nn.gating import Gating
-from cake_jit.nn.layers import run_layers
-from cake_jit.nn.normalizing import Normalizing, suits_norm
+from cake_jit.nn.layers import Anatomy, run_each, run_fused, unfused_without, why_unfused
+from cake_jit.nn.normalizing import Normalizing, why_no_norm
 from cake_jit.nn.options import Options, expect_sizes
+from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.ops.arguments import expect_flags, expect_number, refuse_shape
+
+# These modules have no report, so each cause of a fallback is logged once for the class.
+_MLPS, _NORMS = Reporter("a cake_jit.nn.GatedMLP"), Reporter("a cake_jit.nn.RMSNorm")
 
 
 class GatedMLP(nn.Module):
@@ -26,6 +31,8 @@ class GatedMLP(nn.Module):
         precision: Likewise. It holds while the layers are plain `nn.Linear` without hooks.
         recompute: Likewise.
     """
+
+    _z3_leaf = True  # DeepSpeed's ZeRO-3 then gathers all the weights around the call
 
     def __init__(
         self,
@@ -58,11 +65,14 @@ class GatedMLP(nn.Module):
         self.down_proj = linear(intermediate_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = (self.gate_up_proj, None) if self.merged else (self.gate_proj, self.up_proj)
-        precision, recompute = self._options.precision, self._options.recompute
-        return run_layers(
-            x, gate, up, self.down_proj, self._gating, precision=precision, recompute=recompute
-        )
+        gate, up = ("gate_up_proj", None) if self.merged else ("gate_proj", "up_proj")
+        anatomy = Anatomy(gate, up, "down_proj", self._gating)
+        cause = as_in_forward(self, why_unfused(self, anatomy, x))
+        if cause is None:
+            return run_fused(self, anatomy, self._options, x)
+        if not x.is_meta:
+            _MLPS.fall_back(cause, unfused_without(self._options))
+        return run_each(self, anatomy, x, _MLPS)
 
     def extra_repr(self) -> str:
         settings = (f"{name}={value!r}" for name, value in vars(self._options).items())
@@ -116,9 +126,12 @@ class RMSNorm(nn.Module):
         if x.shape[-1:] != (self.width,):
             raise refuse_shape("x", x, f"shape [..., {self.width}]")
         normalizing, weight = self._normalizing(), self.weight
-        return (
-            normalizing(x, weight) if suits_norm(x, weight) else normalizing.in_pytorch(x, weight)
-        )
+        cause = why_no_norm(x, weight)
+        if cause is None:
+            return normalizing(x, weight)
+        if not x.is_meta:
+            _NORMS.fall_back(cause, "it runs in PyTorch")
+        return normalizing.in_pytorch(x, weight)
 
     def extra_repr(self) -> str:
         return f"{self.width}, {self._normalizing()}" + ", no weight" * (self.weight is None)

@@ -5,19 +5,30 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cake_jit.nn.plain import is_plain_tensor
+from cake_jit.nn.plain import why_not_plain
 from cake_jit.ops.rms_norm import rms_norm
 
 
 @dataclass(frozen=True)
 class Normalizing:
-    """The settings of `rms_norm`."""
+    """The settings of `rms_norm`.
+
+    `widens` makes the result FP32, as an FP32 weight or autocast does to a 16-bit input.
+    """
 
     eps: float
     weight_offset: float = 0.0
     round_before_weight: bool = False
+    widens: bool = False
 
     def __call__(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        if self.widens and self.round_before_weight and weight is not None:
+            factor = weight.float() + self.weight_offset if self.weight_offset else weight.float()
+            return factor * rms_norm(x, None, self.eps)
+        if self.widens:
+            x = x.float()
+        if weight is not None and weight.dtype != x.dtype:
+            weight = weight.float()
         return rms_norm(
             x,
             weight,
@@ -34,15 +45,18 @@ class Normalizing:
             y = y.to(x.dtype).to(wide.dtype)
         if weight is not None:
             y = y * (weight.to(wide.dtype) + self.weight_offset)
-        return y.to(x.dtype)
+        return y if self.widens else y.to(x.dtype)
 
     def __str__(self) -> str:
-        offset = [f"weight_offset={self.weight_offset:g}"] * (self.weight_offset != 0)
-        rounding = ["round_before_weight"] * self.round_before_weight
-        return ", ".join([f"eps={self.eps:g}", *offset, *rounding])
+        words = [f"eps={self.eps:g}"]
+        if self.weight_offset:
+            words.append(f"weight_offset={self.weight_offset:g}")
+        if self.round_before_weight:
+            words.append("round_before_weight")
+        return ", ".join(words)
 
 
-def suits_norm(x: Tensor, weight: Tensor | None) -> bool:
-    if not is_plain_tensor(x) or x.dim() == 0:
-        return False
-    return weight is None or (is_plain_tensor(weight) and weight.dtype in (x.dtype, torch.float32))
+def why_no_norm(x: Tensor, weight: Tensor | None) -> str | None:
+    if x.dim() == 0:
+        return "its input is a scalar"
+    return why_not_plain(x) or (None if weight is None else why_not_plain(weight, "weight"))

@@ -4,22 +4,22 @@ from collections.abc import Callable
 
 from torch import nn
 
-from cake_jit.nn.causal_lm import is_candidate
-from cake_jit.nn.causal_lm import recognize as recognize_causal_lm
-from cake_jit.nn.experts import recognize as recognize_experts
-from cake_jit.nn.install import Plan, install, installed, uninstall
-from cake_jit.nn.linear import ReproducibleForward
-from cake_jit.nn.linear import recognize as recognize_linear
-from cake_jit.nn.loss import FusedLoss
-from cake_jit.nn.mlp import recognize as recognize_mlp
-from cake_jit.nn.norm import recognize as recognize_norm
+from cake_jit.nn import causal_lm, experts, linear, released
+from cake_jit.nn import mlp as gated_mlp
+from cake_jit.nn import norm as rms_norm
+from cake_jit.nn.base import Plan
+from cake_jit.nn.context import Context
+from cake_jit.nn.fallbacks import Fallbacks, Reporter
+from cake_jit.nn.hub import keep_beside_hub_kernels
+from cake_jit.nn.install import install, lifted, patches_of, uninstall
+from cake_jit.nn.isolation import in_own_thread
 from cake_jit.nn.options import Options
-from cake_jit.nn.probe import Refusal
+from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.report import PatchReport
 from cake_jit.ops.arguments import expect_flags
 
 # Returns None for a module of another kind, and raises Refusal for one that only looks the part.
-Recognizer = Callable[[nn.Module, Options], Plan | None]
+Recognizer = Callable[[nn.Module, Context], Plan | None]
 
 
 def patch(
@@ -32,6 +32,7 @@ def patch(
     precision: str = "native",
     recompute: bool = False,
     match_eager: bool = True,
+    strict: bool = False,
 ) -> PatchReport:
     """Makes `model` run on cake_jit's kernels, in place. A second call changes the settings.
 
@@ -45,56 +46,79 @@ def patch(
         precision: `"native"`, or `"fp8"` for the products of the MLPs.
         recompute: Keep only an MLP's input for backward.
         match_eager: Round inside the activation wherever eager PyTorch would, rather than once.
+        strict: Raise `CakeJitError` in place of any fallback: here if it is already certain, and
+            otherwise at the module's call.
     """
     _expect_module(model)
-    expect_flags(mlp=mlp, norm=norm, loss=loss, reproducible=reproducible)
+    expect_flags(mlp=mlp, norm=norm, loss=loss, reproducible=reproducible, strict=strict)
     options = Options(precision, recompute, match_eager)
     if reproducible:
         _expect_inference(loss, options)
     wanted: dict[Recognizer, bool] = {
-        recognize_causal_lm: loss,
-        recognize_mlp: mlp,
-        recognize_experts: mlp,
-        recognize_norm: norm,
-        recognize_linear: reproducible,
+        causal_lm.recognize: loss,
+        gated_mlp.recognize: mlp,
+        experts.recognize: mlp,
+        rms_norm.recognize: norm,
+        linear.recognize: reproducible,
     }
     recognizers = [each for each, is_wanted in wanted.items() if is_wanted]
+    modules = dict(model.named_modules())
 
-    # Children first, since how an MLP runs depends on what became of its layers.
-    modules = list(model.named_modules())
-    outcomes = [_patch_one(module, recognizers, options) for _, module in reversed(modules)]
-    report = PatchReport()
-    for (name, _), outcome in zip(modules, reversed(outcomes), strict=True):
-        if isinstance(outcome, Plan):
-            report.patched[name] = outcome.how
-        elif outcome is not None:
-            report.skipped[name] = outcome
-    if loss and not any(is_candidate(module) for _, module in modules):
-        report.skipped.setdefault("", "loss=True found no model with labels and a loss_function")
-    return report
+    # Nothing changes until all is known, so that an error leaves the model as it was.
+    with lifted([each for each in modules.values() if _has_transient_patch(each)]):
+        plans, skipped = in_own_thread(lambda: _recognize(model, recognizers, options))
+    fallbacks = Fallbacks(strict)
+    for name, plan in plans.items():
+        if plan.dropped is not None:
+            Reporter(name, fallbacks).fall_back(*plan.dropped)
+    if loss and not any(causal_lm.is_candidate(modules[name]) for name in plans):
+        name = next((name for name in skipped if causal_lm.is_candidate(modules[name])), "")
+        cause = skipped.setdefault(name, "loss=True found no model with labels and a loss_function")
+        Reporter(name, fallbacks).fall_back(cause, "it runs without loss=True")
+
+    for name, module in modules.items():
+        for method, earlier in patches_of(module).items():
+            if earlier.is_transient or name in skipped:  # which has changed since an earlier call
+                uninstall(module, method)
+    for name, plan in plans.items():
+        for module, each in plan.patches:
+            each.name, each.fallbacks = name, fallbacks
+            install(module, each)
+    for module in modules.values():
+        keep_beside_hub_kernels(module)
+    patched = {name: plan.how for name, plan in plans.items()}
+    return PatchReport(patched, skipped, fallbacks.by_module)
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, wherever in `model` it was applied."""
     _expect_module(model)
     for module in model.modules():
-        uninstall(module)
+        for method in patches_of(module):
+            uninstall(module, method)
+        vars(module).pop(released.ATTRIBUTE, None)
 
 
-def _patch_one(
-    module: nn.Module, recognizers: list[Recognizer], options: Options
-) -> Plan | str | None:
-    """What was installed, or why nothing was."""
-    if any(isinstance(each, FusedLoss | ReproducibleForward) for each in installed(module)):
-        uninstall(module)  # these change what a call returns, so they last only while asked for
-    try:
-        plan = next(filter(None, (each(module, options) for each in recognizers)), None)
-    except Refusal as refusal:
-        uninstall(module)  # it may have changed since an earlier call
-        return str(refusal)
-    if plan is not None:
-        install(module, plan)
-    return plan
+def _recognize(
+    model: nn.Module, recognizers: list[Recognizer], options: Options
+) -> tuple[dict[str, Plan], dict[str, str]]:
+    """The plans, and why other modules have none, by name."""
+    context, plans, skipped = Context(model, options), {}, {}
+    # Children first, since how an MLP runs depends on what becomes of its layers.
+    for name, module in reversed(list(model.named_modules())):
+        try:
+            plan = next(filter(None, (each(module, context) for each in recognizers)), None)
+        except Refusal as refusal:
+            skipped[name] = str(refusal)
+            continue
+        if plan is not None:
+            plans[name] = plan
+            context.planned.add(module)
+    return dict(reversed(plans.items())), dict(reversed(skipped.items()))
+
+
+def _has_transient_patch(module: nn.Module) -> bool:
+    return any(each.is_transient for each in patches_of(module).values())
 
 
 def _expect_inference(loss: bool, options: Options) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
@@ -12,12 +11,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from cake_jit.nn.install import is_replaced
+from cake_jit.nn.isolation import isolated
+from cake_jit.nn.refusal import Refusal
 
 _DEVICES = ("cpu", "cuda")
-
-
-class Refusal(Exception):
-    """Why a module is left alone, as the report words it."""
 
 
 def parameters(module: nn.Module) -> list[str]:
@@ -29,51 +26,52 @@ def expect_one_argument(module: nn.Module) -> None:
         raise Refusal(f"its forward takes ({', '.join(names)}), not one tensor")
 
 
+def expect_own(module: nn.Module, *methods: str) -> None:
+    for method in methods:
+        if is_replaced(module, method):
+            raise Refusal(f"its {method} was already replaced")
+
+
 def stand_in(module: nn.Module, training: bool, **attributes: object) -> Any:
     """A copy with the module's class and settings, but no tensors, hooks or replaced methods."""
+    return _stand_in(module, "", training, attributes)
+
+
+def _stand_in(module: nn.Module, path: str, training: bool, attributes: dict[str, object]) -> Any:
     double = object.__new__(type(module))
     nn.Module.__init__(double)
+    tensors = {**module._buffers, **dict(module._parameters.items())}
     for name, value in vars(module).items():
-        overrides = callable(getattr(type(module), name, None))
-        if name in vars(double) or overrides or isinstance(value, Tensor):
-            continue
-        if isinstance(value, MethodType) and value.__self__ is module:
-            value = MethodType(value.__func__, double)
-        vars(double)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
-    double._parameters.update(
-        {name: None for name, each in module._parameters.items() if each is None}
-    )
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        elif name not in vars(double) and not callable(getattr(type(module), name, None)):
+            if isinstance(value, MethodType) and value.__self__ is module:
+                value = MethodType(value.__func__, double)
+            vars(double)[name] = copy.copy(value) if type(value) in (list, dict, set) else value
+    double._buffers = _Withheld(path, {name: each is not None for name, each in tensors.items()})
     for name, child in module._modules.items():
-        if name not in attributes:
-            if child is not None and is_replaced(child, "forward"):
-                raise Refusal(f"the forward of its {name} was already replaced")
-            double._modules[name] = None if child is None else stand_in(child, training)
+        if name in attributes:
+            continue
+        if child is not None and is_replaced(child, "forward"):
+            raise Refusal(f"the forward of its {name} was already replaced")
+        double._modules[name] = (
+            None if child is None else _stand_in(child, f"{path}{name}.", training, {})
+        )
     # A stand-in's calls skip global hooks too.
     vars(double).update(attributes, training=training, _call_impl=double.forward)
     return double
 
 
-@contextlib.contextmanager
-def isolated(double: nn.Module) -> Iterator[None]:
-    """Runs a stand-in on the CPU. Any failure, random draw or change of state is a refusal."""
-    draws, torch_draws, state = random.getstate(), torch.get_rng_state(), _state(double)
-    try:
-        with torch.device("cpu"):
-            yield
-        if random.getstate() != draws or not torch.get_rng_state().equal(torch_draws):
-            raise Refusal("it draws random numbers")
-        if _state(double) != state:
-            raise Refusal("it keeps state between calls")
-    except Refusal:
-        raise
-    except fx.proxy.TraceError as error:
-        raise Refusal("its steps depend on its input") from error
-    except Exception as error:  # the code is the model's, and may raise anything
-        cause = str(error).partition("\n")[0]
-        raise Refusal(f"it could not be probed ({type(error).__name__}: {cause})") from error
-    finally:
-        random.setstate(draws)
-        torch.set_rng_state(torch_draws)
+class _Withheld(dict[str, Any]):
+    """A stand-in's tensors. A module is refused if it reads one, and not for having it."""
+
+    def __init__(self, path: str, exists: dict[str, bool]) -> None:
+        super().__init__(dict.fromkeys(exists))
+        self._path, self._exists = path, exists
+
+    def __getitem__(self, name: str) -> None:
+        if self._exists[name]:
+            raise Refusal(f"it has {self._path}{name}, which the kernels do not take")
 
 
 def trace(
@@ -84,8 +82,6 @@ def trace(
     The method may read the attributes named in `tensors`.
     """
     training, inference = (_trace(module, method, opaque, tensors, mode) for mode in (True, False))
-    if any("dropout" in step_name(node) for node in training.nodes):
-        raise Refusal("it has dropout")
     if str(training) != str(inference):
         raise Refusal("its steps differ between training and inference")
     return training
@@ -154,12 +150,3 @@ def _switched(on: bool) -> Iterator[None]:
     finally:
         for device, was in before.items():
             torch.set_autocast_enabled(device, was)
-
-
-def _state(double: nn.Module) -> list[object]:
-    """Changes when an attribute is assigned, or a container grows."""
-    return [
-        (name, id(value), len(value) if isinstance(value, list | dict | set) else None)
-        for each in double.modules()
-        for name, value in vars(each).items()
-    ]

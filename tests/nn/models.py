@@ -154,6 +154,11 @@ def attributes(model):
     return [(type(each), dict(vars(each))) for each in model.modules()]
 
 
+def assert_near(found, expected, share):
+    for name in expected:
+        assert (found[name] - expected[name]).norm() <= share * expected[name].norm(), name
+
+
 def assert_same_step(patched, eager, **tolerances):
     (tokens,), outcomes = batches(next(eager.parameters()).device), []
     for model in (patched, eager):

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from nn.models import build
+from nn.models import assert_near, batches, build, outcome
 from torch import nn
 
 import cake_jit
@@ -83,15 +83,16 @@ def test_pytorchs_default_eps(autocast, device, norms):
         expected = module(x)
         assert cake_jit.patch(module).patched
         assert_rounds_alike(module(x), expected)
-    assert norms.total() == (not autocast)
+    assert norms.total() == 1
 
 
 @pytest.mark.parametrize(
     ("family", "dtype", "weight_dtype", "is_fused"),
     [
-        ("llama", BF16, FP32, False),  # which gives FP32
+        ("llama", BF16, FP32, True),  # which gives FP32
+        ("llama", BF16, torch.float16, True),  # likewise
         ("olmo2", BF16, FP32, True),
-        ("gemma", FP32, BF16, False),
+        ("gemma", FP32, BF16, True),
         ("llama", torch.float64, torch.float64, False),
     ],
 )
@@ -99,8 +100,33 @@ def test_the_result_keeps_its_dtype(family, dtype, weight_dtype, is_fused, norms
     module, x = randomized(of_family(family), dtype=weight_dtype), small_rows(dtype=dtype)
     expected = module(x)
     assert cake_jit.patch(module).patched
-    assert_rounds_alike(module(x), expected)
+    (torch.testing.assert_close if dtype == FP32 else assert_rounds_alike)(module(x), expected)
     assert norms.total() == is_fused
+
+
+@pytest.mark.parametrize("weights", ["fp32", "bf16 with fp32 norms"])
+def test_every_norm_runs_under_autocast(weights, device, norms):
+    eager = build("qwen3", device, FP32 if weights == "fp32" else BF16, num_hidden_layers=2)
+    for name, module in eager.named_modules():
+        if name.endswith("norm"):
+            randomized(module, device)
+    patched, (tokens,) = copy.deepcopy(eager), batches(device)
+    report = cake_jit.patch(patched, mlp=False, strict=True)
+    with torch.autocast(device.type, BF16):
+        found, expected = outcome(patched, tokens), outcome(eager, tokens)
+    assert norms.total() == len(report.patched) == 9
+    assert_near(found, expected, 4 * 2**-8)
+
+
+def test_a_norm_that_autocast_widens(monkeypatch, norms):
+    """Some versions of torch do so on some devices."""
+    monkeypatch.setattr("cake_jit.nn.norm._AUTOCAST_ON", ("cpu",))
+    module, x = randomized(nn.RMSNorm(32, 1e-3), dtype=BF16), small_rows(dtype=BF16)
+    assert cake_jit.patch(module).patched
+    with torch.autocast("cpu", BF16):
+        found = module(x)
+    torch.testing.assert_close(found, F.rms_norm(x.float(), [32], module.weight.float(), 1e-3))
+    assert norms == {"rms_norm": 1}
 
 
 def test_a_norm_that_computes_in_16_bits_keeps_doing_so(norms):

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 from nn.models import (
+    assert_near,
     assert_same_step,
     attributes,
     batches,
@@ -32,11 +33,6 @@ def optional(name):
 
 def mlp_of(model):
     return model.model.layers[0].mlp
-
-
-def assert_near(found, expected, share):
-    for name in expected:
-        assert (found[name] - expected[name]).norm() <= share * expected[name].norm(), name
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
