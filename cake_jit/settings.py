@@ -1,5 +1,6 @@
 """Environment variables, the logger, and where the package's data lies."""
 
+import functools
 import logging
 import os
 from pathlib import Path
@@ -46,7 +47,19 @@ def flag(name: str) -> bool:
 
 
 def _absolute(text: str) -> Path:
-    return Path(os.path.expanduser(text)).absolute()
+    return _anchored(os.path.expanduser(text))
+
+
+@functools.cache
+def _anchored(text: str) -> Path:
+    """A relative path keeps its first meaning, wherever the process goes afterwards."""
+    try:
+        return Path(text).absolute()
+    except FileNotFoundError:
+        raise CakeJitError(
+            f"a variable names the relative path {text!r}, but the working folder has been "
+            "deleted; give an absolute path"
+        ) from None
 
 
 def _configure_logger() -> None:

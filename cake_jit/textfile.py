@@ -1,7 +1,9 @@
 """Reads and rewrites the text files that people edit, however their editor saved them."""
 
 import codecs
+import fcntl
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,6 +13,18 @@ from cake_jit.errors import unknown
 
 MAX_BYTES = 4 << 20
 MAX_NESTING = 8
+
+# No closing quote is required, so that a string that lacks one is not scanned again.
+_STRING_OR_COMMENT = "|".join(
+    [
+        r'"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}',
+        r"'''(?:[^']|'(?!''))*+'{0,5}",
+        r'"(?:[^"\\\n]|\\.)*+"?',
+        r"'[^'\n]*+'?",
+        r"#.*",
+    ]
+)
+_TOO_MANY_DOTS = rf"(?:\.[\w \t-]*+){{{MAX_NESTING}}}"
 
 
 def encoding_of(data: bytes) -> str:
@@ -38,6 +52,8 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
+        if error.errno is None:  # a signal handler's, such as TimeoutError
+            raise
         raise ValueError(f"cannot be read: {error.strerror}") from None
     if len(data) > limit:
         raise ValueError(f"is larger than the limit of {limit >> 20} MiB")
@@ -67,11 +83,24 @@ def replace_text(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+def lock_if_possible(descriptor: int) -> None:
+    """Waits for an exclusive lock, where the file system has locks. Closing the file frees it."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno is None:  # a signal handler's
+            raise
+
+
 def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
     """Parses a document that states its format's `version`."""
     too_deep = f"nests deeper than the limit of {MAX_NESTING} levels"
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # pasted from a page
+    # tomllib's time and memory grow with the square of a dotted key's length, so look first.
+    if re.search(_TOO_MANY_DOTS, re.sub(_STRING_OR_COMMENT, "_", text)):
+        raise ValueError(too_deep)
     try:
-        document = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # pasted from a page
+        document = tomllib.loads(text)
     except RecursionError:
         raise ValueError(too_deep) from None
     level: list[Any] = [document]

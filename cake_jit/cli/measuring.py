@@ -90,6 +90,6 @@ def save(args: argparse.Namespace, measurements: Sequence[ledger.Measurement]) -
         try:
             ledger.append(path, measurements)
         except OSError as error:
-            if args.ledger:
+            if args.ledger or (isinstance(error, TimeoutError) and error.errno is None):
                 raise
             log.warning("cannot add to the ledger %s: %s", path, error.strerror)

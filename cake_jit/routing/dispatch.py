@@ -52,9 +52,9 @@ def find(form: str, device: Device, size: int, **options: Value) -> tuple[str, B
 def _route(form: str, target: Target, size: int, options: Mapping[str, Value]) -> Route:
     table = current_table()
     route = table.spans(form, target.arch, options).at(check_size(size))
-    if record := settings.path("CAKE_JIT_RECORD"):
+    if settings.variable("CAKE_JIT_RECORD"):
         from cake_jit.routing import usage
 
         choices = table.family_of(form).options_of(form)
-        usage.note(record, usage.Use(form, choices.complete(options)))
+        usage.note(usage.Use(form, choices.complete(options)))
     return route

@@ -1,7 +1,6 @@
 """Edits a route file as text, so that its comments and layout survive."""
 
 import contextlib
-import fcntl
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -76,8 +75,7 @@ def editing(path: Path) -> Iterator[Draft]:
     folder.mkdir(parents=True, exist_ok=True)
     handle = os.open(folder, os.O_RDONLY)  # the file itself is replaced, so it cannot hold a lock
     try:
-        with contextlib.suppress(OSError):
-            fcntl.flock(handle, fcntl.LOCK_EX)
+        textfile.lock_if_possible(handle)
         yield Draft(path)
     finally:
         os.close(handle)

@@ -6,23 +6,24 @@
 The first line is a comment, so files may be concatenated, and one without it is version 1.
 """
 
-import contextlib
-import fcntl
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from cake_jit import textfile
+from cake_jit import settings, textfile
+from cake_jit.errors import CakeJitError
 from cake_jit.jit.family import Value, assignments, owner_of
-from cake_jit.jit.program import Program
 from cake_jit.routing.table import Table
 from cake_jit.settings import log
 
 FORMAT_VERSION = 1
 
 _HEADER = re.compile(r"\s*cake_jit usage record, version (\d{1,9})")
-_noted: set[tuple[Path, str]] = set()
+# By the variable's value: the lines that were tried, and whether a failure has been reported.
+_noted: set[tuple[str | None, str]] = set()
+_warned: set[str | None] = set()
 
 
 class Use(NamedTuple):
@@ -30,15 +31,26 @@ class Use(NamedTuple):
     options: Mapping[str, Value]
 
 
-def note(file: Path, use: Use | Program) -> None:
-    """Adds a form and its options to a record. A failure is only a warning."""
-    line = " ".join([use.form, *assignments(use.options)])
-    if (file, line) not in _noted:
-        _noted.add((file, line))
-        try:
+def note(use: Use) -> None:
+    """Adds a form and its options to `CAKE_JIT_RECORD`. The first failure is a warning."""
+    name, line = (
+        settings.variable("CAKE_JIT_RECORD"),
+        " ".join([use.form, *assignments(use.options)]),
+    )
+    if (name, line) in _noted:
+        return
+    try:
+        if file := settings.path("CAKE_JIT_RECORD"):
+            _make_folder_once(file)
             _append_once(file, line)
-        except (OSError, ValueError) as error:
-            log.warning("cannot add %r to CAKE_JIT_RECORD=%s: %s", line, file, error)
+    except (OSError, ValueError, CakeJitError) as error:
+        if isinstance(error, OSError) and error.errno is None:  # a signal handler's
+            raise
+        if name not in _warned:
+            _warned.add(name)
+            message = "cannot add %r to CAKE_JIT_RECORD=%s, which may miss later forms too: %s"
+            log.warning(message, line, name, error)
+    _noted.add((name, line))
 
 
 def read_uses(file: Path, table: Table) -> list[Use]:
@@ -78,11 +90,15 @@ def _words(text: str) -> list[str]:
     return "=".join(part.strip() for part in text.split("=")).replace(",", " ").split()
 
 
-def _append_once(file: Path, line: str) -> None:
+@functools.cache
+def _make_folder_once(file: Path) -> None:
+    """To make it again after it was deleted would hide that the earlier lines are gone."""
     file.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _append_once(file: Path, line: str) -> None:
     with open(file, "a+b", buffering=0) as stream:
-        with contextlib.suppress(OSError):  # without a lock, at worst a line is there twice
-            fcntl.flock(stream, fcntl.LOCK_EX)
+        textfile.lock_if_possible(stream.fileno())  # without one, at worst a line is there twice
         stream.seek(0)
         data = stream.read(textfile.MAX_BYTES)
         text = textfile.decode(data)

@@ -10,6 +10,7 @@ from typing import Any
 from cake_jit import textfile
 
 FORMAT_VERSION = 1
+MAX_BYTES = 256 << 20
 
 
 class OutOfTime(Exception):
@@ -25,10 +26,10 @@ class Journal:
         self._steps: dict[str, Any] = {}
         self._has_advanced = False
         try:
-            saved = json.loads(self._path.read_bytes())
+            saved = json.loads(textfile.read_text(self._path, MAX_BYTES))
             if saved["version"] == FORMAT_VERSION:
                 self._steps = dict(saved["steps"])
-        except (OSError, ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             pass  # it only saves time
 
     def has(self, key: object) -> bool:

@@ -1,9 +1,7 @@
 """Measurements, one JSON object a line. Each line has its version, so files can be concatenated."""
 
-import contextlib
 import dataclasses
 import datetime
-import fcntl
 import json
 import math
 import os
@@ -55,6 +53,15 @@ class Measurement:
         return self.hardware, self.operation, self.dtype, options, self.workload
 
     @property
+    def instant(self) -> tuple[float, str]:
+        """Orders by time. A date with no offset is in UTC, and free text is before all dates."""
+        try:
+            date = datetime.datetime.fromisoformat(self.date)
+        except ValueError:
+            return -math.inf, self.date
+        return date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp(), ""
+
+    @property
     def entrant(self) -> str:
         """The hash of a program, or else the implementation."""
         return self.hash or self.implementation
@@ -95,13 +102,13 @@ class Standing:
     def routed(self) -> Measurement | None:
         """The latest that is not a peer's."""
         routable = (each for each in self.entrants if each.is_routable)
-        return max(routable, key=lambda each: each.date, default=None)
+        return max(routable, key=lambda each: each.instant, default=None)
 
 
 def standings(measurements: Iterable[Measurement]) -> list[Standing]:
     """Replays the measurements in order of date."""
     contests: dict[tuple[str, ...], Standing] = {}
-    for new in sorted(measurements, key=lambda each: each.date):
+    for new in sorted(measurements, key=lambda each: each.instant):
         old = contests.get(new.contest, Standing([], None))
         others = [each for each in old.entrants if each.implementation != new.implementation]
         entrants = sorted([*others, new], key=lambda each: each.microseconds)
@@ -146,8 +153,7 @@ def read_existing(paths: Iterable[Path | None]) -> list[Measurement]:
 def append(path: Path, measurements: Sequence[Measurement]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a+b") as file:
-        with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+        textfile.lock_if_possible(file.fileno())
         file.seek(0)
         start = file.read(MAX_LINE)
         encoding = textfile.encoding_of(start)

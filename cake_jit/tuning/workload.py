@@ -176,7 +176,9 @@ class Subject:
         try:
             return function(*arguments)
         except Exception as error:
-            if isinstance(error, ValueError | CakeJitError) or is_out_of_memory(error):
+            if isinstance(error, ValueError | TimeoutError | CakeJitError) or is_out_of_memory(
+                error
+            ):
                 raise
             raise self._error(f"{what} raised {type(error).__name__}: {error}") from error
 

@@ -1,9 +1,12 @@
 """Route files as people save and type them."""
 
+import tomllib
+
 import pytest
 from support import FIXTURES, FWD_ROW
 
-from cake_jit import RouteError
+from cake_jit import RouteError, textfile
+from cake_jit.jit.family import read_family
 from cake_jit.routing.table import Table
 
 TEXT = (FIXTURES / "routes_v1.toml").read_text()
@@ -76,3 +79,34 @@ def test_a_folder_gives_its_toml_files_once(tmp_path):
     for name in ("a.TOML", ".a.toml", "a.toml~", "a.jsonl"):
         (tmp_path / name).write_text(TEXT)
     assert Table([tmp_path, tmp_path / "a.TOML"]).user_files == [tmp_path / "a.TOML"]
+
+
+@pytest.mark.parametrize("line", ["KEY = 1", "[KEY]", "[[KEY]]", "x = { KEY = 1 }", "KEY"])
+@pytest.mark.parametrize("part", ["a.", '"#" . ', "'\"'.\t", "1-_."])
+def test_a_long_dotted_key_is_refused_before_it_is_parsed(tmp_path, monkeypatch, line, part):
+    monkeypatch.setattr(tomllib, "loads", lambda text: pytest.fail("it was parsed"))
+    before = 'version = 1  # it\'s """\nx = [\'\\\', "\\\\", """\n""""]\n'
+    (file := tmp_path / "family.toml").write_text(before + line.replace("KEY", part * 10**5 + "a"))
+    for read in (lambda: Table([file]), lambda: read_family(tmp_path)):
+        with pytest.raises(RouteError, match=r"family\.toml: nests deeper than the limit of 8"):
+            read()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "# DOTS",
+        "x = 1 # it's DOTS",
+        'x = "DOTS"',
+        'x = "\\"DOTS"',
+        "x = ['\\', 'DOTS']",
+        'x = """\n"" DOTS\\"""\nDOTS""""',
+        "x = '''\n'' DOTS\nDOTS''''",
+        '"DOTS" = 1',
+        "x = [8.0, 8.6, 8.9, 9.0, 10.0, 10.3, 10.7, 12.0, 12.1, 07:32:00.5]",
+        "a.b.c.d.e.f.g.h = 1.5",
+    ],
+)
+def test_other_dots_are_no_nesting(line):
+    text = f"version = 1\n{line}\n".replace("DOTS", "a." * 20)
+    assert textfile.parse_toml(text, 1) == tomllib.loads(text)

@@ -72,12 +72,12 @@ def test_a_recorded_run_is_served_at_every_size_with_no_compiler(device, quick_c
 
 def test_many_processes_append_a_line_once(tmp_path):
     code = """
-import pathlib, sys, cake_jit
 from cake_jit.routing import table, usage
 for form in table.current_table().matching("gated_act.*"):
-    usage.note(pathlib.Path(sys.argv[1]), cake_jit.route(form, "cpu", 1).program)
+    usage.note(usage.Use(form, {}))
 """
-    for process in [start(sys.executable, "-c", code, tmp_path / "usage.txt") for _ in range(8)]:
+    env = {"CAKE_JIT_RECORD": tmp_path / "usage.txt"}
+    for process in [start(sys.executable, "-c", code, env=env) for _ in range(8)]:
         finish(process)
     assert len((tmp_path / "usage.txt").read_text().splitlines()) == 1 + len(
         SHIPPED.matching("gated_act.*")

@@ -77,3 +77,23 @@ def test_another_kind_of_file_is_not_added_to(tmp_path, text):
     with pytest.raises(ValueError, match="is not a ledger"):
         ledger.append(other, ledger.read(V1))
     assert other.read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        ("2026-01-01T12:00:00+09:00", "2026-01-01T04:00:00+00:00"),
+        ("2026-01-02T01:00:00Z", "2026-01-01T20:00:00-08:00"),
+        ("2026-01-01T12:00:00+09:00", "2026-01-01T04:00:00"),
+        ("2026-01-01T04:00:00Z", "2026-01-01T04:00:00.5Z"),
+        ("last week", "0001-01-01T00:00:00+09:00"),
+        ("run 1", "run 2"),
+    ],
+)
+def test_dates_are_compared_as_instants(tmp_path, earlier, later):
+    base = ledger.read(V1)[1]
+    old, new = (dataclasses.replace(base, date=date) for date in (earlier, later))
+    ledger.merge(tmp_path / "l.jsonl", [new, old])
+    assert ledger.read(tmp_path / "l.jsonl") == [new]
+    (standing,) = ledger.standings([new, dataclasses.replace(old, implementation="torch")])
+    assert standing.routed == new
