@@ -90,6 +90,7 @@ class Table:
         self._families: dict[str, Family] = {}
         self._shipped: dict[str, Layer] = {}
         self._spans: dict[tuple[Value, ...], Spans] = {}
+        self._winners: dict[tuple[Value, ...], list[tuple[int, Record | None]]] = {}
         self._names = list(_shipped_families())
         self.user_files = [file for file in _route_files(user_paths) if not is_shipped(file)]
         files = [self._read(file) for file in self.user_files]
@@ -210,15 +211,7 @@ class Table:
         chain: tuple[Record, ...],
     ) -> Iterator[tuple[int, Route]]:
         """Each route from `low` to `high`, with its start. The records of `chain` led here."""
-        layers = [
-            [each for each in layer if each.admits(options)] for layer in self.layers(form, arch)
-        ]
-        changes = list(winners(layers))
-        ends = [start - 1 for start, _ in changes[1:]] + [MAX_SIZE]
-        for (start, record), end in zip(changes, ends, strict=True):
-            start, end = max(start, low), min(end, high)
-            if start > end:
-                continue
+        for start, end, record in self._winners_between(form, arch, options, low, high):
             if record is None:
                 because = f": {_spell_chain(chain)}" if chain else ""
                 raise RouteError(f"no record routes {form} on {arch} at size {start}{because}")
@@ -235,6 +228,22 @@ class Table:
             else:
                 passed = self._hand_over(path, options, f"{first.form} on {arch} at size {start}")
                 yield from self._resolve(record.use, arch, passed, start, end, path)
+
+    def _winners_between(
+        self, form: str, arch: str, options: Mapping[str, Value], low: int, high: int
+    ) -> Iterator[tuple[int, int, Record | None]]:
+        """Each record that wins from `low` to `high`, after its first and last size there."""
+        key = (form, arch, *options.values())
+        if key not in self._winners:  # every record that uses this form asks again
+            layers = self.layers(form, arch)
+            admitted = [[each for each in layer if each.admits(options)] for layer in layers]
+            self._winners[key] = list(winners(admitted))
+        changes, size_of = self._winners[key], operator.itemgetter(0)
+        first = bisect.bisect_right(changes, low, key=size_of) - 1
+        inside = changes[first : bisect.bisect_right(changes, high, key=size_of)]
+        ends = [start - 1 for start, _ in inside[1:]] + [high]
+        for (start, record), end in zip(inside, ends, strict=True):
+            yield max(start, low), end, record
 
     def _hand_over(
         self, chain: Sequence[Record], options: Mapping[str, Value], call: str
@@ -339,6 +348,8 @@ def _route_files(paths: Sequence[Path]) -> list[Path]:
         try:
             members = sorted(path.iterdir()) if path.is_dir() else None
         except OSError as error:
+            if error.errno is None:  # a signal handler's
+                raise
             raise RouteError(f"{path}: cannot be read: {error.strerror}") from None
         for file in [path] if members is None else filter(is_route_file, members):
             files.setdefault(os.path.realpath(file), file)

@@ -1,6 +1,8 @@
 """Writes what tuning found into a route file."""
 
+import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -89,12 +91,13 @@ def _rewrite(
     records = cover.paint(
         own,
         new,
-        [each for each in others if each not in narrower],
+        [each for each in others if not free & each.when.keys()],
         rivals=[each for each in narrower if each.admits(subject.options)],
         bystanders=[each for each in narrower if not each.admits(subject.options)],
     )
-    for record, other in itertools.product(records, others):
-        if (record.min_size, bool(record.when)) == (other.min_size, bool(other.when)):
+    by_rank = {(each.min_size, bool(each.when)): each for each in reversed(others)}
+    for record in records:
+        if other := by_rank.get((record.min_size, bool(record.when))):
             raise _outranked(other, other.min_size)
     draft.change({each.number for each in own}, records)
     return records
@@ -122,13 +125,16 @@ def _warn_of_outranked(
     written: list[Record], own: list[Record], others: list[Record], subject: Subject
 ) -> None:
     """A higher `min_size` also outranks the records of options that were not measured."""
-    lost = set()
+    fresh = {each.min_size for each in written} - {each.min_size for each in own}
+    by_when = defaultdict(list)
     for other in others:
-        starts = {
-            each.min_size for each in [*own, *others] if each in own or each.when == other.when
-        }
-        for start in {each.min_size for each in written} - starts:
-            if other.min_size < start <= other.max_size and not other.admits(subject.options):
+        if not other.admits(subject.options):
+            by_when[frozenset(other.when.items())].append(other)
+    lost = set()
+    for records in by_when.values():
+        starts = sorted(fresh - {each.min_size for each in records})
+        for other in records:
+            if bisect.bisect(starts, other.min_size) < bisect.bisect(starts, other.max_size):
                 lost.add(" ".join(assignments(other.when)))
     for when in sorted(lost):
         log.warning(

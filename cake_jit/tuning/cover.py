@@ -1,5 +1,6 @@
 """From timings to the fewest records that are within noise of the best."""
 
+import bisect
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -91,11 +92,12 @@ def paint(
     are outranked where `new` applies. Bystanders are only kept from a tie.
     """
     changes = list(winners([list(new), [*old, *others]]))
+    staying = set(map(id, others))
     pieces: list[Record] = []
     for (start, record), (stop, _) in zip(
         changes, [*changes[1:], (MAX_SIZE + 1, None)], strict=True
     ):
-        if record is None or record in others:
+        if record is None or id(record) in staying:
             continue
         if pieces and pieces[-1].max_size == start - 1 and pieces[-1].way == record.way:
             start = pieces.pop().min_size
@@ -107,14 +109,16 @@ def paint(
     rank = bool(new[0].when)
     taken = {each.min_size for each in outranking if bool(each.when) >= rank}
     taken |= {each.min_size for each in [*rivals, *bystanders] if bool(each.when) == rank}
+    thresholds = sorted(each.min_size for each in outranking)
     records = []
     for piece in pieces:
-        starts = set()
-        for start in {piece.min_size, *(each.min_size for each in outranking)}:
-            if piece.min_size <= start <= piece.max_size:
-                while start in taken and start < piece.max_size:
-                    start += 1
-                starts.add(start)
+        first, last = (bisect.bisect(thresholds, size) for size in (piece.min_size, piece.max_size))
+        starts, start = set(), piece.min_size
+        for threshold in [piece.min_size, *thresholds[first:last]]:
+            start = max(start, threshold)
+            while start in taken and start < piece.max_size:
+                start += 1
+            starts.add(start)
         records += [piece._replace(min_size=start) for start in sorted(starts)]
     # A record needs no max_size if later ones take over from there to the end.
     covered_from = MAX_SIZE + 1
