@@ -1,15 +1,16 @@
 """The `cake-jit` command. Each subcommand is a module with `configure(parser)`."""
 
 import argparse
+import contextlib
 import importlib
 import json
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 import cake_jit
+from cake_jit.cli import streams
 from cake_jit.errors import CakeJitError
 
 _COMMANDS = {
@@ -40,9 +41,17 @@ class _Parser(argparse.ArgumentParser):
         )  # a subcommand's
         raise argparse.ArgumentError(None, message + hint)
 
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        sys.stdout.flush()  # of `--help` or `--version`, while a failure can still be reported
+        super().exit(status, message)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    with streams.guarded():
+        return _run(sys.argv[1:] if argv is None else argv)
+
+
+def _run(argv: Sequence[str]) -> int:
     parser = _Parser(prog="cake-jit", description="Build, inspect and measure cake_jit's kernels.")
     parser.add_argument("--version", action="version", version=cake_jit.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -57,9 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = args.run(args)
         sys.stdout.flush()
         return status
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+    except streams.OutputFailed as error:
+        return 128 + signal.SIGPIPE if error.is_broken_pipe else _fail(str(error), 1, argv)
     except KeyboardInterrupt:
         return _fail("interrupted", 128 + signal.SIGINT, argv)
     except argparse.ArgumentError as error:
@@ -69,7 +77,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int, argv: Sequence[str]) -> int:
-    if "--json" in argv:
-        print(json.dumps({"error": message}))
+    with contextlib.suppress(streams.OutputFailed):  # the first failure is the one to report
+        if "--json" in argv:
+            print(json.dumps({"error": message}))
+        sys.stdout.flush()
     print(f"cake-jit: {message}", file=sys.stderr)
     return status
