@@ -5,7 +5,9 @@ from pathlib import Path
 
 from cake_jit import textfile
 from cake_jit.cli import common
+from cake_jit.errors import RouteError
 from cake_jit.routing.table import current_table
+from cake_jit.settings import log
 from cake_jit.tuning import evidence, ledger, report
 
 
@@ -35,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     standings = ledger.standings(measurements)
     if not standings:
         raise ValueError("there is no measurement to report; run `cake-jit bench` first")
-    textfile.replace_text(args.output, report.page(standings))
+    textfile.replace_text(args.output, report.page(standings, _defaults()))
     if args.json:
         records = [
             {
@@ -49,3 +51,13 @@ def run(args: argparse.Namespace) -> int:
     else:
         print(f"wrote {len(standings)} workloads to {args.output}")
     return 0
+
+
+def _defaults() -> report.Defaults:
+    """Ledgers that are named need no route file, so a bad one only makes the labels longer."""
+    try:
+        table = current_table()
+        return {form: table.family_of(form).options.defaults for form in table.forms()}
+    except RouteError as error:
+        log.warning("showing every option, since the defaults are unknown: %s", error)
+        return {}

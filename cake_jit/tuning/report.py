@@ -1,21 +1,27 @@
 """One self-contained HTML page of a ledger's records and plots."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import groupby
 
+from cake_jit.jit import arch as archs
+from cake_jit.jit.family import Value, assignments
 from cake_jit.tuning.ledger import Measurement, Standing
 from cake_jit.tuning.plot import plot
 
+Defaults = Mapping[str, Mapping[str, Value]]  # of the options, by form
+
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff; max-width: 76rem;
+body { font: 15px/1.5 system-ui, sans-serif; color: #111827; background: #fff; max-width: 80rem;
        margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)) }
 svg { width: 100%; height: auto }
 .table { overflow-x: auto }
 table { border-collapse: collapse; white-space: nowrap; font-size: 13px; width: 100% }
-th, td { padding: .25rem .5rem; border-bottom: 1px solid #e5e7eb; text-align: left }
-td:nth-child(8), td:nth-child(9) { white-space: normal; min-width: 9rem }
+th, td { padding: .25rem .4rem; border-bottom: 1px solid #e5e7eb; text-align: left }
+td:is(:nth-child(1), :nth-child(3), :nth-child(8), :nth-child(9)) {
+  white-space: pre-line; overflow-wrap: anywhere; min-width: 8.5rem }
+td:nth-child(1) { min-width: 17rem }
 :is(th, td):nth-child(n+4):nth-child(-n+7) { text-align: right; font-variant-numeric: tabular-nums }
 """
 _COLUMNS = [
@@ -30,8 +36,10 @@ _COLUMNS = [
 _COLUMNS += ["Others", "Displaced", "Date"]
 
 
-def page(standings: Sequence[Standing]) -> str:
-    machines = groupby(standings, key=lambda each: each.record.hardware)
+def page(standings: Sequence[Standing], defaults: Defaults) -> str:
+    """A form that is not in `defaults` is shown with all its options."""
+    gpus_first = sorted(standings, key=lambda each: each.record.arch == archs.CPU)
+    machines = groupby(gpus_first, key=lambda each: each.record.hardware)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -41,46 +49,53 @@ def page(standings: Sequence[Standing]) -> str:
 <style>{_STYLE}</style>
 <h1>cake_jit measurements</h1>
 <p>The floor is a copy that moves the same number of bytes, timed in the same run. A workload's
-record is the fastest of each implementation's latest measurements.</p>
-{"".join(_section(hardware, list(group)) for hardware, group in machines)}</html>
+record is the fastest of each implementation's latest measurements. Options that are not named have
+their defaults.</p>
+{"".join(_section(hardware, list(group), defaults) for hardware, group in machines)}</html>
 """
 
 
-def _section(hardware: str, standings: list[Standing]) -> str:
+def _section(hardware: str, standings: list[Standing], defaults: Defaults) -> str:
     methods = "; ".join(dict.fromkeys(each.record.method for each in standings))
     operations = groupby(standings, key=lambda each: each.record.contest[:-1])
-    plots = [plot(_operation(group[0].record), group) for group in (list(g) for _, g in operations)]
-    rows = "".join(_row("td", _cells(each)) for each in standings)
+    groups = [list(group) for _, group in operations]
+    plots = [plot(_operation(group[0].record, defaults), group) for group in groups]
+    rows = "".join(_row("td", _cells(each, defaults)) for each in standings)
     return f"""<h2>{escape(hardware)}</h2>
 <p>Method: {escape(methods)}.</p>
-<div class="plots">{"".join(plots)}</div>
 <div class="table"><table>
 <thead>{_row("th", _COLUMNS)}</thead>
 <tbody>{rows}</tbody>
 </table></div>
+<div class="plots">{"".join(plots)}</div>
 """
 
 
-def _operation(measurement: Measurement) -> str:
-    options = [f"{name}={value}" for name, value in measurement.options.items() if name != "dtype"]
-    return ", ".join([measurement.operation, measurement.dtype, *options])
+def _operation(measurement: Measurement, defaults: Defaults) -> str:
+    usual = defaults.get(measurement.operation, {})
+    changed = {
+        name: value for name, value in measurement.options.items() if usual.get(name) != value
+    }
+    if "dtype" not in measurement.options:
+        changed = {"dtype": measurement.dtype, **changed}
+    return ", ".join([measurement.operation, *assignments(changed)])
 
 
-def _cells(standing: Standing) -> list[str]:
+def _cells(standing: Standing, defaults: Defaults) -> list[str]:
     record, displaced = standing.record, standing.displaced
 
     def rival(each: Measurement) -> str:
         return f"{_name(each)} {each.microseconds:.2f}"
 
     return [
-        _operation(record),
+        _operation(record, defaults),
         record.workload,
         _name(record),
         f"{record.microseconds:.2f}",
         f"{record.spread:.1%}",
         f"{record.gigabytes_per_second:.1f}",
         f"{record.share_of_floor:.1%}",
-        "; ".join(map(rival, standing.entrants[1:])),
+        "\n".join(map(rival, standing.entrants[1:])),
         rival(displaced) if displaced else "",
         record.date[:10],
     ]

@@ -13,6 +13,7 @@ from support import FIXTURES, ROOT, needs
 
 from cake_jit.tuning import ledger
 
+GPU = "NVIDIA H100 80GB HBM3"
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"></svg>&amp;"
 # The frame has a phone's width or a desktop's, whatever the window's is.
 PROBE = """<!doctype html><iframe src="report.html" width="WIDTH" height="900" onload="
@@ -29,6 +30,8 @@ document.body.textContent = JSON.stringify({
   points: all('circle').length,
   clipped: all('svg text, circle').filter(outside).map((each) => each.textContent),
   overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+  hidden: all('td').filter((each) => each.getBoundingClientRect().right
+    > each.closest('.table').getBoundingClientRect().right + 1).length,
   foreign: all('script, img, [src], link:not([href^=data])').length
     + contentWindow.performance.getEntriesByType('resource').length,
 });"></iframe>"""
@@ -62,7 +65,8 @@ def test_the_page(tmp_path, width):
     measurements = [*ledger.read(shipped), odd]
     contests = {each.contest for each in measurements}
     seen = inspect(tmp_path, width)
-    assert seen.pop("headings") == sorted({each.hardware for each in measurements})
+    assert seen.pop("headings") == [GPU, HOSTILE, "AMD EPYC (x86-64-v3), 2 threads"]
+    assert bool(seen.pop("hidden")) == (width == 390)  # on a phone, the table scrolls
     assert seen == {
         "title": "cake_jit measurements",
         "rows": len(contests),
@@ -72,6 +76,32 @@ def test_the_page(tmp_path, width):
         "overflow": False,
         "foreign": 0,
     }
+
+
+def test_every_cell_of_the_shipped_ledgers_is_in_view_on_a_laptop(tmp_path):
+    cli("report", *ROOT.glob("routes/*.jsonl"), "-o", tmp_path / "report.html")
+    seen = inspect(tmp_path, 1300)
+    assert (seen["headings"][0], seen["hidden"], seen["clipped"]) == (GPU, 0, [])
+
+
+def test_only_options_that_differ_from_the_defaults_are_named(tmp_path):
+    usual = ledger.read(ROOT / "routes/gated_act.jsonl")[0]
+    changed = {**usual.options, "dtype": "fp16", "weighted": True}
+    measurements = [
+        usual,
+        dataclasses.replace(usual, dtype="float16", options=changed),
+        dataclasses.replace(usual, operation="unknown.form", options={"wide": False}),
+    ]
+    ledger.append(tmp_path / "l.jsonl", measurements)
+    cli("report", "l.jsonl", "-o", "page.html", cwd=tmp_path)
+    page = (tmp_path / "page.html").read_text()
+    labels = [usual.operation, f"{usual.operation}, dtype=fp16, weighted=true"]
+    labels.append("unknown.form, dtype=bfloat16, wide=false")
+    assert re.findall("<tr><td>(.*?)</td>", page) == labels
+    assert re.findall('aria-label="(.*?)"', page) == labels
+
+    result = cli("report", "l.jsonl", cwd=tmp_path, env={"CAKE_JIT_ROUTES": "missing.toml"})
+    assert "showing every option" in result.stderr
 
 
 def test_json_and_errors(tmp_path):
