@@ -1,8 +1,10 @@
 """The package as it is installed."""
 
 import ast
+import importlib.util
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from processes import python, run
@@ -50,14 +52,76 @@ def test_type_checkers_and_the_lazy_loader_see_the_same_names():
         _ = cake_jit.nothing
 
 
-LAYERS = ["jit", "routing", "reference", "ops", "tuning", "cli"]
+# Each may import itself and those on earlier lines.
+LAYERS = [
+    ["errors"],
+    ["settings", "textfile", "activation", "formats", "quantized"],
+    ["jit", "reference"],
+    ["routing"],
+    ["ops"],
+    ["tuning", "nn"],
+    ["cli"],
+    ["__init__", "__main__"],
+]
+RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 
 
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_imports_run_one_way(layer):
+def imported(source, package):
+    """The full names, wherever in the file they are imported, and however."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Import():
+                yield from (alias.name for alias in node.names)
+            case ast.ImportFrom():
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+                yield from (f"{base}.{alias.name}" for alias in node.names)
+            case ast.Attribute(value=ast.Name(id="cake_jit")):  # the package loads these lazily
+                yield f"cake_jit.{node.attr}"
+            case ast.Call(args=[ast.Constant(name) | ast.JoinedStr([ast.Constant(name), *_]), *_]):
+                if ast.unparse(node.func).endswith(("import_module", "__import__")):
+                    yield name
+
+
+def forbidden_imports(source, path):
+    """`path` is within the package. The result names layers."""
+    own, found = path.parts[0].removesuffix(".py"), set()
+    for name in imported(source, ".".join(["cake_jit", *path.parent.parts])):
+        top, layer, *_ = *name.split("."), ""
+        if top == "cake_jit" and layer in cake_jit.__all__:
+            found.add(getattr(cake_jit, layer).__module__.split(".")[1])
+        elif top == "cake_jit" and layer in RANKS:
+            found.add(layer)
+    return {layer for layer in found - {own} if RANKS[layer] >= RANKS[own]}
+
+
+def test_imports_run_one_way():
+    package = ROOT / "cake_jit"
+    sources = {file.relative_to(package): file.read_text() for file in package.rglob("*.py")}
+    assert {path.parts[0].removesuffix(".py") for path in sources} == RANKS.keys()
+    found = {str(path): forbidden_imports(source, path) for path, source in sources.items()}
+    assert {path: layers for path, layers in found.items() if layers} == {}
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "layers"),
+    [
+        ("routing/table.py", "import cake_jit.nn", {"nn"}),
+        ("routing/table.py", "def f():\n from cake_jit import settings, ops", {"ops"}),
+        ("routing/table.py", "from cake_jit import patch", {"nn"}),
+        ("routing/table.py", "import cake_jit\ncake_jit.rms_norm", {"ops"}),
+        ("ops/rms_norm/call.py", "from ...tuning.ledger import read", {"tuning"}),
+        ("jit/load.py", "importlib.import_module(f'cake_jit.cli.{name}')", {"cli"}),
+        ("nn/mlp.py", "from cake_jit.tuning import timer", {"tuning"}),
+        ("settings.py", "from . import jit", {"jit"}),
+        ("ops/library.py", "from . import outputs  # as in cake_jit.nn", set()),
+    ],
+)
+def test_an_import_against_the_order_is_found(path, source, layers):
+    assert forbidden_imports(source, Path(path)) == layers
+
+
+@pytest.mark.parametrize("layer", ["jit", "routing"])
+def test_the_lower_layers_know_no_family(layer):
+    families = [file.parent.name for file in ROOT.glob("csrc_templates/*/family.toml")]
     for file in (ROOT / "cake_jit" / layer).rglob("*.py"):
-        text = file.read_text()
-        assert not [
-            above for above in LAYERS[LAYERS.index(layer) + 1 :] if f"cake_jit.{above}" in text
-        ]
-        assert layer not in ("jit", "routing") or "gated_act" not in text
+        assert [name for name in families if name in file.read_text()] == [], file
