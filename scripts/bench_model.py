@@ -1,7 +1,5 @@
 """A Llama's training and decode steps, patched and not, and FP8's loss curve. Prints Markdown."""
 
-import argparse
-import gc
 import inspect
 import statistics
 import sysconfig
@@ -11,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from tables import heading, micro, row
+from tables import heading, micro, new_parser, row, run
 
 import cake_jit
 from cake_jit.tuning import bench
@@ -204,21 +202,17 @@ def fp8_loss(device, rounds, sizes):
 
 
 def main(*parts):
-    by_name = {part.__name__: part for part in parts}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", action="append", choices=by_name, help="default: all")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser = new_parser(__doc__, parts, rounds=5)
     parser.add_argument("--tiny", action="store_true", help="a trial of the script, on the CPU")
     args = parser.parse_args()
+    if args.tiny and args.save:
+        parser.error("the figures of --tiny are not for the docs")
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("this needs a GPU, or --tiny")
     device = torch.empty(1, device="cpu" if args.tiny else "cuda").device
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{bench.hardware(device)}, {versions}: wall time")
-    for name, part in by_name.items():
-        if name in (args.part or by_name):
-            part(device, args.rounds, TINY if args.tiny else FULL)
-            gc.collect()
+    source = f"{bench.hardware(device)}, {versions}: wall time"
+    run(parts, args, source, device, args.rounds, TINY if args.tiny else FULL)
 
 
 if __name__ == "__main__":

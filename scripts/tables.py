@@ -1,22 +1,32 @@
 """What the benchmark scripts share: their command line, Markdown tables and host timing."""
 
 import argparse
+import gc
+import json
 import statistics
 import time
+from pathlib import Path
 
 import torch
 
 from cake_jit.tuning import bench, timer
 
+STORE = Path(__file__).parents[1] / "docs/layers.json"
+
+_printed = []  # the tables of the part that is running
+
 
 def row(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    line = " | ".join(map(str, cells))
+    _printed[-1].append(line)
+    print(f"| {line} |", flush=True)
 
 
 def heading(title, *columns):
     print(f"\n{title}\n")
+    _printed.append([])
     row(*columns)
-    row("---", *["---:"] * (len(columns) - 1))
+    print("| --- |" + " ---: |" * (len(columns) - 1))
 
 
 def micro(microseconds):
@@ -48,17 +58,36 @@ def host_times(calls, device, rounds, repeats=200):
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def main(description, *parts):
-    """Runs the chosen parts in order. Host time goes first: CUPTI slows launches for good."""
-    by_name = {part.__name__: part for part in parts}
+def new_parser(description, parts, rounds):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--part", action="append", choices=by_name, help="default: all")
-    parser.add_argument("--rounds", type=int, default=15)
+    names = [part.__name__ for part in parts]
+    parser.add_argument("--part", action="append", choices=names, help="default: all")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--save", action="store_true", help="store the tables for update_docs.py")
+    return parser
+
+
+def run(parts, args, source, *arguments):
+    """Runs the chosen parts in order. `source` names the hardware and the method."""
+    print(source)
+    for part in parts:
+        if not args.part or part.__name__ in args.part:
+            _printed.clear()
+            part(*arguments)
+            gc.collect()
+            if args.save:
+                stored = json.loads(STORE.read_text())
+                script = Path(part.__code__.co_filename).stem
+                stored[f"{script}.{part.__name__}"] = {"source": source, "tables": _printed}
+                STORE.write_text(json.dumps(stored, indent=1) + "\n")
+
+
+def main(description, *parts):
+    """Host time goes first among the parts: CUPTI slows launches for good."""
+    parser = new_parser(description, parts, rounds=15)
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     device = torch.empty(1, device="cuda").device
-    print(f"{bench.hardware(device)}, torch {torch.__version__}: {timer.method(device)}")
-    for name, part in by_name.items():
-        if name in (args.part or by_name):
-            part(device, args.rounds)
+    source = f"{bench.hardware(device)}, torch {torch.__version__}: {timer.method(device)}"
+    run(parts, args, source, device, args.rounds)

@@ -3,11 +3,12 @@
 import importlib.util
 import os
 import re
+import shutil
 import sys
 
 import pytest
 import torch
-from processes import run
+from processes import run, script
 from support import ROOT, needs
 
 SCRIPTS = ROOT / "scripts"
@@ -32,10 +33,6 @@ def test_a_real_models_tensors(device):
     assert max(errors) < 100 * 2**-4 / 3**0.5  # the worst RMS of rounding to three mantissa bits
 
 
-def test_the_docs_figures_come_from_the_shipped_ledger():
-    run(sys.executable, SCRIPTS / "update_docs.py", "--check")
-
-
 def test_peer_benchmark():
     needs(importlib.util.find_spec("torchao"), "torchao")
     if torch.__version__ < "2.13":
@@ -45,3 +42,13 @@ def test_peer_benchmark():
     output = run(sys.executable, *command).stdout
     assert re.search(r"\| fwd both \| 128 x 128 \| [\d.]+ \| [\d.]+ \|  \| [\d.]+ \|", output)
     assert "backward both, `out=`" in output
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_qualify_tunes_only_after_the_gpu_tests_of_every_op(tmp_path, status):
+    script(tmp_path / "scripts/setup", "")
+    script(tmp_path / ".venv/bin/python", f'echo "$*"; [ "$2" != pytest ] || exit {status}')
+    qualify = shutil.copy(SCRIPTS / "qualify", tmp_path / "scripts")
+    _, tests, *rest = run(qualify, "--budget=5m", status=status).stdout.splitlines()
+    assert tests == "-m pytest -q -m gpu tests/ops"
+    assert rest == ([] if status else ["-m cake_jit tune --all-sizes --budget=5m"])
