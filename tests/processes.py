@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 
 CLI = (sys.executable, "-m", "cake_jit")
 TIMEOUT = 300
+OLD_NVRTC = Path(sys.prefix, "cuda12")  # 12.8, from scripts/setup
 SIX_FORMS = "gated_act.mxfp8_[fb]wd_*"
 PREWARM_ONE = ("prewarm", "--arch=cpu", "--form=gated_act.mxfp8_fwd_row")
 PREWARM_SIX = ("prewarm", "--arch=cpu", f"--form={SIX_FORMS}")
@@ -32,6 +34,11 @@ def environment(changes):
 def start(*command, env=None, **keywords):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(list(map(str, command)), env=environment(env), **(pipes | keywords))
+
+
+def heed_sigint():
+    """A `preexec_fn`. A shell's background job ignores SIGINT, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def finish(process, status=0, timeout=TIMEOUT):

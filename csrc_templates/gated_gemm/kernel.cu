@@ -6,7 +6,8 @@
 namespace cake::gated_gemm {
 
 // The CTAs of a cluster share out the weights' boxes, and each sends its own to all.
-CAKE_DEVICE void produce(const Args& args, const Schedule& schedule) {
+CAKE_DEVICE void produce(const Args& args) {
+  const Schedule schedule(args.of);
   Ring ring;
   for (u32 turn = 0; schedule.has(turn); ++turn) {
     const Tile tile = schedule.tile(turn);
@@ -27,8 +28,8 @@ CAKE_DEVICE void produce(const Args& args, const Schedule& schedule) {
 
 class Consumer {
  public:
-  CAKE_DEVICE Consumer(const Args& args, const Schedule& schedule, u32 index)
-      : args_(args), schedule_(schedule), index_(index) {}
+  CAKE_DEVICE Consumer(const Args& args, u32 index)
+      : args_(args), schedule_(args.of), index_(index) {}
 
   CAKE_DEVICE void run() {
     if (kTakesTurns && index_ == 1) ring_.advance(schedule_.steps());
@@ -95,10 +96,12 @@ class Consumer {
   }
 
   const Args& args_;
-  const Schedule& schedule_;
+  const Schedule schedule_;
   const u32 index_;
   Ring ring_;
-  Sums sums_[kBlocks];
+  // A tile's first wgmma overwrites these. Left undefined, they make CUDA 12's ptxas serialize
+  // every wgmma (C7515).
+  Sums sums_[kBlocks]{};
 };
 
 constexpr BlockShape kBlock = kTiling.block();
@@ -107,16 +110,15 @@ extern "C" __global__ void __cluster_dims__(kCluster) __launch_bounds__(kBlock.t
     gated_gemm_kernel(const __grid_constant__ Args args) {
   if (threadIdx.x == 0) Ring::start();
   ptx::sync_cluster();
-  const Schedule schedule(args.of);
   // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform
   // registers.
   const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
     ptx::give_up_registers_beyond<24>();
-    if (threadIdx.x == 0) produce(args, schedule);
+    if (threadIdx.x == 0) produce(args);
   } else {
     ptx::take_registers_up_to<240>();
-    Consumer(args, schedule, warpgroup - 1).run();
+    Consumer(args, warpgroup - 1).run();
   }
   ptx::sync_cluster();  // the others may still arrive at this CTA's barriers
 }

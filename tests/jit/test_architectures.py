@@ -1,15 +1,17 @@
-"""The shipped routes compile for every architecture, with both compilers."""
+"""The shipped routes compile for every architecture, and for Hopper with every compiler."""
 
 import collections
 import itertools
+import re
 import runpy
 
 import pytest
-from processes import run
+from processes import OLD_NVRTC, run
 from support import BWD_BOTH, FWD_ROW, ROOT, SHIPPED, Guarded, needs, normals
 
 import cake_jit
 from cake_jit.jit import cache, compilers
+from cake_jit.jit.build import build
 from cake_jit.jit.entry import LOG
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
@@ -37,6 +39,8 @@ def check_cubin(entry):
     used = {(each.stack_bytes, each.spill_bytes) for each in read_resources(log)}
     assert used == {(0, 0)}, what
     assert "warning" not in log, what
+    # ptxas files these under "info", as in "(C7515) Potential Performance Loss: ... serialized".
+    assert not re.findall(r"(?im)^.*(?:\(C\d{4}\)|performance loss).*", log), what
 
 
 def kernels_of(entry):
@@ -73,6 +77,31 @@ def test_the_routes_compile_without_spills(family, arch):
     assert units or arch != "sm_90a" or "cuda" not in family.backends
     for entry in cache.obtain(units):
         assert f"for '{arch}'" in entry.read(LOG).decode()
+        check_cubin(entry)
+
+
+@pytest.fixture(params=["nvrtc 12.8", "nvcc"])
+def compile_for_hopper(request, shared_cache, monkeypatch):
+    """Builds with a compiler other than the default, in a cache that has only that one's builds."""
+    name = request.param
+    monkeypatch.setenv("CAKE_JIT_CACHE_DIR", str(shared_cache / name))
+    monkeypatch.setenv("CAKE_JIT_COMPILER", name.split()[0])
+    monkeypatch.setenv("CAKE_JIT_NVRTC", str(OLD_NVRTC))
+    need_compiler("sm_90a")
+
+    def compile_all(programs):
+        units = [program.units("sm_90a")[1] for program in programs]
+        build(units)
+        entries = [cache.look_up(unit).entry for unit in units]
+        assert all(entry.manifest["compiler"].startswith(name) for entry in entries)
+        return entries
+
+    return compile_all
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_other_compilers_lose_no_performance_on_hopper(family, compile_for_hopper):
+    for entry in compile_for_hopper(map(program_of, records_to_compile(family, "sm_90a"))):
         check_cubin(entry)
 
 
