@@ -7,8 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 
-import torch
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # nothing here needs it
+    import torch
 
 import cake_jit
 from cake_jit import reference
