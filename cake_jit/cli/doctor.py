@@ -10,6 +10,7 @@ import cake_jit
 from cake_jit import settings
 from cake_jit.cli import common
 from cake_jit.errors import CakeJitError, RouteError, ToolchainError, unknown
+from cake_jit.jit import arch as archs
 from cake_jit.jit import compilers, folders, host, inventory
 from cake_jit.jit.jobs import job_limit
 from cake_jit.routing.devices import target_of
@@ -36,7 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = _Report()
-    for section in (_versions, _variables, _compilers, _caches, _routes, _devices):
+    for section in (_versions, _variables, _compilers, _caches, _routes, _devices, _torch):
         report.section = report.facts[section.__name__.lstrip("_")] = {}
         with report.failures_as(report.problems):
             section(report)
@@ -74,9 +75,14 @@ class _Report:
         except (CakeJitError, OSError, ImportError) as error:
             messages.append(str(error))
 
-    def needed_to_compile(self) -> contextlib.AbstractContextManager[None]:
-        """Whether its lack is a problem shows at the devices, whose programs may all be cached."""
-        return self.failures_as([] if settings.flag("CAKE_JIT_NO_COMPILE") else self.warnings)
+    def needed_to_compile(self, named: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Whether its lack is a problem shows at the devices, whose programs may all be cached.
+
+        The lack of a tool that the user `named` always is one.
+        """
+        if settings.flag("CAKE_JIT_NO_COMPILE"):
+            return self.failures_as([])
+        return self.failures_as(self.problems if named else self.warnings)
 
 
 def _versions(report: _Report) -> None:
@@ -98,6 +104,8 @@ def _variables(report: _Report) -> None:
             report.section[name] = value
             if ours and name not in _VARIABLES:
                 report.warnings.append(unknown("variable", name, _VARIABLES))
+    if (home := settings.path("CUDA_HOME")) and not home.is_dir():
+        report.warnings.append(f"CUDA_HOME names {home}, which is not a folder")
 
 
 def _compilers(report: _Report) -> None:
@@ -107,13 +115,18 @@ def _compilers(report: _Report) -> None:
         report.section["C++"] = f"{cxx.description} at {cxx.command[0]}"
     with report.needed_to_compile():
         report.section["ninja"] = compilers.find_ninja()
-    with report.needed_to_compile():
+    named = any(map(settings.variable, ("CAKE_JIT_NVRTC", "CAKE_JIT_COMPILER")))
+    with report.needed_to_compile(named):
+        works = False
         for number, (name, path) in enumerate(compilers.cuda_candidates(), 1):
             try:
                 found = f"{compilers.probe_cuda(name, path).description} at {path}"
+                works = True
             except ToolchainError as error:
                 found = str(error)
             report.section[f"CUDA {number}"] = found
+        if named and not works:
+            raise ToolchainError(f"no CUDA compiler runs with {compilers.narrowing_settings()}")
     report.section["jobs"] = str(job_limit())
 
 
@@ -147,13 +160,17 @@ def _needs_a_program(form: str, arch: str) -> bool:
         return True
 
 
+def _gpus() -> list[str]:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [f"cuda:{index}" for index in range(count)]
+
+
 def _devices(report: _Report) -> None:
     import torch
 
-    gpus = [
-        f"cuda:{index}"
-        for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
+    gpus = _gpus()
     if host.driver_version() and not gpus:
         report.warnings.append(
             f"there is a CUDA driver, but torch {torch.__version__} sees no GPU; check "
@@ -176,3 +193,41 @@ def _devices(report: _Report) -> None:
                 partly = len(lacking) < len(forms)
                 messages = report.warnings if partly else report.problems
                 messages.append(str(is_supported(device, lacking).reason))
+
+
+def _torch(report: _Report) -> None:
+    """What the ops leave to torch, and this build of it cannot do."""
+    import torch
+
+    from cake_jit.ops.gated_mlp.recipes import recipe_for_arch
+
+    if not torch.version.cuda:
+        report.section["build"] = "ROCm, which is not supported" if torch.version.hip else "no CUDA"
+        return
+    report.section["build"] = f"CUDA {torch.version.cuda}"
+    present = []
+    for device in _gpus():
+        with report.failures_as(report.problems):
+            present.append(target_of(device).arch)
+    for arch in dict.fromkeys(present):
+        if not any(_runs_on(target, arch) for target in torch.cuda.get_arch_list()):
+            report.warnings.append(
+                f"torch {torch.__version__} has no kernels of its own for {arch}; install a build "
+                f"for CUDA {host.dotted(archs.FIRST_CUDA[archs.capability(arch)])} or later"
+            )
+    for arch in dict.fromkeys(present or ["sm_90a"]):  # an image is built away from its GPU
+        try:
+            verdict = recipe_for_arch(arch).format
+        except ValueError:
+            verdict = "no: it needs Hopper or later"
+        except ToolchainError as error:
+            verdict = "no: cuBLAS is too old"
+            report.warnings.append(str(error))
+        report.section[f"FP8 MLP on {arch}"] = verdict
+
+
+def _runs_on(target: str, arch: str) -> bool:
+    """A cubin serves later GPUs of its major version, and PTX all later ones."""
+    kind, _, digits = target.partition("_")
+    built, number = int(digits.rstrip("af")), archs.capability(arch)
+    return built <= number and (kind == "compute" or built // 10 == number // 10)

@@ -22,6 +22,7 @@ FIRST_CUDA = {
     121: (12, 9),
 }
 OLDEST = min(FIRST_CUDA)
+LAST_CUDA_MAJOR = {101: 12}  # CUDA 13 calls it sm_110
 
 _SPELLING = re.compile(r"(?:(?:sm|compute)[_-]?)?(\d{1,2})[._]?(\d)(a?)(?:\+ptx|-real)?")
 

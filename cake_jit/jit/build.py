@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cake_jit.errors import BuildError, ToolchainError
-from cake_jit.jit import cache, entry, folders, host, locks, ninja, scratch
+from cake_jit.jit import cache, entry, folders, host, interrupts, locks, ninja, scratch
 from cake_jit.jit.jobs import job_limit
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import Recipe, recipe_for
@@ -49,6 +49,7 @@ def try_build(
         for start in range(0, len(ordered), _BATCH):
             builder.run(ordered[start : start + _BATCH])
     except OSError as error:
+        interrupts.reraise(error)
         raise BuildError(
             f"cannot write to the cache {builder.root}: {error.strerror}; make room, or set "
             "CAKE_JIT_CACHE_DIR to another folder"
@@ -69,7 +70,7 @@ class _Builder:
             locked: dict[Unit, bool] = {}
             for unit in batch:
                 has_lock = stack.enter_context(locks.holding(self.root, unit.key, unit))
-                if cache.look_up(unit, self.recipes[unit].cuda_major).entry:
+                if self._is_cached(unit):
                     self._report(unit, built=False)
                 else:
                     locked[unit] = has_lock
@@ -77,6 +78,12 @@ class _Builder:
                 first = next(iter(locked))
                 work = stack.enter_context(scratch.work_folder(self.root, first.key, locked[first]))
                 self._compile(work, list(locked))
+
+    def _is_cached(self, unit: Unit) -> bool:
+        """A cubin must be as new as this compiler's, and need no newer driver."""
+        recipe = self.recipes[unit]
+        found = cache.look_up(unit, recipe.cuda_major).entry
+        return found is not None and found.cuda_release >= entry.cuda_release_of(recipe.compiler)
 
     def _compile(self, work: Path, units: list[Unit]) -> None:
         started = time.monotonic()
@@ -174,7 +181,7 @@ def _raise_if_full(folder: Path) -> None:
 def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) -> str:
     _raise_if_full(folder)
     output = ""
-    with contextlib.suppress(OSError):
+    with interrupts.suppress_os_errors():
         output = (folder / entry.LOG).read_text(errors="replace")
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     if status == 128 + signal.SIGKILL or "Killed signal" in output:
@@ -189,5 +196,6 @@ def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) 
         draft.rename(kept)
         where = f"The log is {kept}"
     except OSError as error:
+        interrupts.reraise(error)
         where = f"The log could not be kept: {error.strerror}"
     return f"building {unit} failed: {cause or f'exit status {status}'}\n{where}"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit import settings
-from cake_jit.errors import BuildError, NotPrebuiltError, ToolchainError
-from cake_jit.jit import folders, host
+from cake_jit.errors import BuildError, CakeJitError, NotPrebuiltError, ToolchainError
+from cake_jit.jit import folders, host, interrupts
 from cake_jit.jit.entry import (
     BUILD_NAME,
     CorruptEntry,
@@ -37,13 +37,14 @@ def checked(folder: Path) -> Entry:
         if reason := folders.distrust(folder):
             raise CorruptEntry(reason)
     except OSError as error:
+        interrupts.reraise(error)
         raise UnusableEntry(error.strerror) from None
     entry.verify()
     return entry
 
 
 def look_up(unit: Unit, newest_cuda: int | None = None) -> Lookup:
-    """The first build of `unit`, in any cache, that this host can run.
+    """A build of `unit` that this host can run: from the first cache with one, its newest cubin.
 
     `newest_cuda` also passes over cubins from a later major release than that.
     """
@@ -51,12 +52,16 @@ def look_up(unit: Unit, newest_cuda: int | None = None) -> Lookup:
     for root in folders.search_path():
         parent = root / unit.arch / unit.hash
         try:
-            builds = sorted(os.listdir(parent))
+            names = sorted(os.listdir(parent))
         except OSError as error:
+            interrupts.reraise(error)
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 rejected.append(f"{parent}: {error.strerror}")
             continue
-        for folder in (parent / name for name in builds if BUILD_NAME.fullmatch(name)):
+        builds = [parent / name for name in names if BUILD_NAME.fullmatch(name)]
+        if len(builds) > 1:
+            builds.sort(key=_cuda_release_in, reverse=True)
+        for folder in builds:
             identity = identity_of(folder)
             try:
                 entry = checked(folder)
@@ -73,16 +78,38 @@ def look_up(unit: Unit, newest_cuda: int | None = None) -> Lookup:
     return Lookup(None, rejected)
 
 
+def is_superseded(entry: Entry) -> bool:
+    """Whether it is a cubin in the writable cache, and a newer NVRTC is now installed."""
+    if not entry.cuda_release or entry.folder.parents[2] != folders.writable_cache():
+        return False
+    from cake_jit.jit import toolkits
+
+    return os.access(entry.folder.parent, os.W_OK) and entry.cuda_release < toolkits.newest_nvrtc()
+
+
 def obtain(units: Sequence[Unit]) -> list[Entry]:
-    """The entry of each unit. Builds those that are missing, in parallel."""
+    """The entry of each unit. Builds those that are missing or superseded, in parallel."""
+    may_renew = True
     for _ in range(_ATTEMPTS):
         lookups = {unit: look_up(unit) for unit in units}
-        missing = {unit: found.rejected for unit, found in lookups.items() if not found.entry}
-        if not missing:
-            return [entry for unit in units if (entry := lookups[unit].entry)]
-        refuse_if_forbidden(missing, units)
-        _build(missing)
-    raise BuildError(f"{next(iter(missing))} is removed from the cache as fast as it is built")
+        if missing := {unit: found.rejected for unit, found in lookups.items() if not found.entry}:
+            refuse_if_forbidden(missing, units)
+            _build(missing)
+            continue
+        entries = {unit: found.entry for unit, found in lookups.items() if found.entry}
+        if may_renew and (old := superseded(entries)):
+            may_renew = False
+            _renew(old)
+            continue
+        return [entries[unit] for unit in units]
+    raise BuildError(f"{units[-1]} is removed from the cache as fast as it is built")
+
+
+def superseded(entries: Mapping[Unit, Entry]) -> list[Unit]:
+    """Those that a call would build again."""
+    if settings.flag("CAKE_JIT_NO_COMPILE"):
+        return []
+    return [unit for unit, entry in entries.items() if is_superseded(entry)]
 
 
 def refuse_if_forbidden(missing: Mapping[Unit, list[str]], wanted: Sequence[Unit]) -> None:
@@ -113,6 +140,22 @@ def _build(missing: Mapping[Unit, list[str]]) -> None:
         build(list(missing))
     except ToolchainError as error:
         raise ToolchainError(f"{error}{_passed_over(missing)}") from None
+
+
+def _renew(units: Sequence[Unit]) -> None:
+    from cake_jit.jit.build import build
+
+    try:
+        build(units)
+    except CakeJitError as error:
+        log.warning("keeping an older build, since the newest NVRTC made none: %s", error)
+
+
+def _cuda_release_in(folder: Path) -> tuple[int, ...]:
+    try:
+        return open_entry(folder).cuda_release
+    except UnusableEntry:
+        return ()
 
 
 def _passed_over(missing: Mapping[Unit, list[str]]) -> str:

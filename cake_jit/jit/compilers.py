@@ -1,4 +1,4 @@
-"""Finds the compilers and ninja, wherever pip, conda or a toolkit put them."""
+"""Finds the compilers and ninja, and chooses among the CUDA compilers."""
 
 import functools
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 from cake_jit import settings
 from cake_jit.errors import ToolchainError
 from cake_jit.jit import arch as archs
-from cake_jit.jit import host
+from cake_jit.jit import host, interrupts, toolkits
 
 _PROBE_SECONDS = 120
 
@@ -40,7 +40,7 @@ class CudaCompiler:
     def objection(self, arch: str) -> str | None:
         """Why it cannot build `arch` for this host, or None if it can."""
         number = archs.capability(arch)
-        first = archs.FIRST_CUDA.get(number, (12, 0))
+        first = archs.FIRST_CUDA[number]
         if self.version < first:
             return f"is too old: {arch} needs CUDA {host.dotted(first)} or later"
         if number not in self.capabilities:
@@ -49,7 +49,7 @@ class CudaCompiler:
         if driver and driver[0] < self.version[0]:
             return (
                 f"needs a driver for CUDA {self.version[0]}, and this one is for "
-                f"{host.dotted(driver)}; upgrade the driver or use a CUDA {driver[0]} compiler"
+                f"{host.dotted(driver)}"
             )
         return None
 
@@ -87,7 +87,7 @@ def find_host_compiler() -> HostCompiler:
 
 
 def find_cuda_compiler(arch: str) -> CudaCompiler:
-    """The first NVRTC, or failing that nvcc, that can build `arch` for this host."""
+    """The newest NVRTC, or failing that the first nvcc, that can build `arch` for this host."""
     objections = []
     for name, path in cuda_candidates():
         try:
@@ -98,22 +98,45 @@ def find_cuda_compiler(arch: str) -> CudaCompiler:
         if (objection := compiler.objection(arch)) is None:
             return compiler
         objections.append(f"{compiler.description} at {path} {objection}")
-    first = host.dotted(archs.FIRST_CUDA.get(archs.capability(arch), (13, 0)))
     found = "".join(f"\n  {line}" for line in objections) or " none was found."
-    raise ToolchainError(
-        f"no CUDA compiler can build {arch}:{found}\nInstall NVRTC {first} or later with "
-        "`pip install --target DIR nvidia-cuda-nvrtc` and set CAKE_JIT_NVRTC=DIR, or set "
-        "CUDA_HOME to a toolkit with nvcc."
+    narrowed = narrowing_settings()
+    named = f" with {narrowed}" if narrowed else ""
+    raise ToolchainError(f"no CUDA compiler can build {arch}{named}:{found}\n{_advice(arch)}")
+
+
+def narrowing_settings() -> str:
+    """The variables that rule other CUDA compilers out, as `NAME=VALUE`."""
+    names = ("CAKE_JIT_NVRTC", "CAKE_JIT_COMPILER")
+    if toolkits.wanted_compiler() == "nvcc":
+        names = ("CAKE_JIT_COMPILER", "CUDA_HOME")
+    return " and ".join(f"{name}={value}" for name in names if (value := settings.variable(name)))
+
+
+def _advice(arch: str) -> str:
+    """How to get a compiler that knows `arch`, and whose code this driver can run."""
+    number, driver = archs.capability(arch), host.driver_version()
+    first = archs.FIRST_CUDA[number]
+    if driver and driver[0] < first[0]:
+        return f"Upgrade the driver: {arch} needs one for CUDA {first[0]} or later."
+    major = min(driver[0] if driver else 13, archs.LAST_CUDA_MAJOR.get(number, 13))
+    oldest = host.dotted(max(first, (major, 0)))
+    if toolkits.wanted_compiler() == "nvcc":
+        return (
+            f"Set CUDA_HOME to a CUDA {major} toolkit, {oldest} or later, or unset "
+            "CAKE_JIT_COMPILER to use NVRTC."
+        )
+    package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
+    return (
+        f"Run `pip install --upgrade --target DIR '{package}>={oldest},<{major + 1}'` and set "
+        "CAKE_JIT_NVRTC=DIR."
     )
 
 
 def cuda_candidates() -> Iterator[tuple[str, Path]]:
-    wanted = (settings.variable("CAKE_JIT_COMPILER") or "").strip().lower()
-    if wanted not in ("", "nvrtc", "nvcc"):
-        raise ToolchainError(f"CAKE_JIT_COMPILER must be nvrtc or nvcc, got {wanted!r}")
     seen = set()
-    for name, paths in (("nvrtc", _nvrtc_libraries), ("nvcc", _nvcc_programs)):
-        for path in paths() if wanted in ("", name) else ():
+    found = {"nvrtc": toolkits.nvrtc_libraries(), "nvcc": toolkits.nvcc_programs(_which("nvcc"))}
+    for name, paths in found.items():
+        for path in paths:
             if (real := path.resolve()) not in seen:
                 seen.add(real)
                 yield name, path
@@ -140,44 +163,6 @@ def probe_cuda(name: str, path: Path) -> CudaCompiler:
     return CudaCompiler(name, path, command, (int(release[1]), int(release[2])), numbers)
 
 
-def _nvrtc_libraries() -> Iterator[Path]:
-    if chosen := settings.path("CAKE_JIT_NVRTC"):
-        found = [chosen] if chosen.is_file() else _libraries_under(chosen)
-        if not found:
-            raise ToolchainError(f"CAKE_JIT_NVRTC={chosen} is not libnvrtc.so or a folder with it")
-        yield from found
-        return
-    for folder in _site_folders():
-        yield from _libraries_under(folder, "nvidia/*/lib")
-    for root in _toolkit_roots():
-        yield from _libraries_under(root, "lib64", "lib", f"lib/{host.machine()}-linux-gnu")
-
-
-def _libraries_under(root: Path, *folders: str) -> list[Path]:
-    found: list[Path] = []
-    for folder in folders or (".", "lib64", "lib", "nvidia/*/lib"):
-        found += sorted(root.glob(f"{folder}/libnvrtc.so.[0-9][0-9]"), reverse=True)
-    return found
-
-
-def _nvcc_programs() -> Iterator[Path]:
-    chosen = settings.path("CUDA_HOME")
-    found = [chosen / "bin/nvcc"] if chosen else []
-    found += [Path(program)] if (program := _which("nvcc")) else []
-    found += [nvcc for folder in _site_folders() for nvcc in folder.glob("nvidia/*/bin/nvcc")]
-    found += [root / "bin/nvcc" for root in _toolkit_roots()]
-    return (path for path in found if os.access(path, os.X_OK))
-
-
-def _site_folders() -> list[Path]:
-    return [Path(entry).absolute() for entry in sys.path if os.path.isdir(f"{entry}/nvidia")]
-
-
-def _toolkit_roots() -> list[Path]:
-    chosen = [settings.path("CUDA_HOME"), Path(sys.prefix), settings.path("CONDA_PREFIX")]
-    return [*filter(None, chosen), Path("/usr/local/cuda"), Path("/usr")]
-
-
 def _which(name: str, *first: str) -> str | None:
     """Searches the interpreter's folder too, since the environment may not be activated."""
     folders = [*first, *os.get_exec_path(), os.path.dirname(sys.executable or "")]
@@ -202,6 +187,7 @@ def _output(command: tuple[str, ...], what: str) -> str:
             timeout=_PROBE_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
+        interrupts.reraise(error)
         raise ToolchainError(f"{what} does not run: {error}") from None
     if result.returncode:
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cake_jit.jit import interrupts
+
 FORMAT_VERSION = 1
 BUILD_DIGITS = 12
 BUILD_NAME = re.compile(f"[0-9a-f]{{{BUILD_DIGITS}}}")
@@ -44,6 +46,10 @@ class Entry(NamedTuple):
     def binary(self) -> Path:
         return self.folder / str(self.manifest["binary"])
 
+    @property
+    def cuda_release(self) -> tuple[int, ...]:
+        return cuda_release_of(self.manifest["compiler"])
+
     def read(self, name: str, counts_as_use: bool = False) -> bytes:
         """One of the entry's files, checked against the manifest."""
         data = _read(self.folder / name, opener=None if counts_as_use else _open_unnoticed)
@@ -56,10 +62,17 @@ class Entry(NamedTuple):
             self.read(name)
 
 
+def cuda_release_of(compiler: str) -> tuple[int, ...]:
+    """Reads a manifest's `compiler`, such as `nvrtc 12.8`. Empty for a host compiler."""
+    name, _, release = compiler.partition(" ")
+    return tuple(map(int, re.findall(r"\d{1,4}", release))) if name in ("nvrtc", "nvcc") else ()
+
+
 def identity_of(folder: Path) -> tuple[int, int] | None:
     try:
         status = folder.stat()
-    except OSError:
+    except OSError as error:
+        interrupts.reraise(error)
         return None
     return status.st_ino, status.st_mtime_ns
 
@@ -123,4 +136,5 @@ def _read(path: Path, opener: Callable[[str, int], int] | None, limit: int = -1)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise CorruptEntry(f"{path.name} is missing") from None
     except OSError as error:
+        interrupts.reraise(error)
         raise UnusableEntry(f"{path.name} cannot be read: {error.strerror}") from None

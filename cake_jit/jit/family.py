@@ -108,6 +108,9 @@ class Family:
     torch: bool  # whether its op can also do the work PyTorch's way
     needs: tuple[str, ...]  # names and globs of the forms that its op calls on its general way
     size: str  # which of a shape's sizes its routes go by
+    arguments: Mapping[
+        str, str
+    ]  # of its op that are no options, with the function that checks each
 
     @property
     def name(self) -> str:
@@ -188,7 +191,7 @@ def read_family(folder: Path) -> Family:
 
 
 def _parse(folder: Path, document: dict[str, Any]) -> Family:
-    optional = ["options", "ops", "workloads", "torch", "needs", "size", *BACKENDS]
+    optional = ["options", "ops", "workloads", "torch", "needs", "size", "arguments", *BACKENDS]
     expect_keys(document, ["version", "binding", "forms"], optional)
     forms = {
         f"{_name(folder.name)}.{_name(form)}": {
@@ -225,8 +228,23 @@ def _parse(folder: Path, document: dict[str, Any]) -> Family:
         raise ValueError(unknown("size", size, list(_SIZES), list_all=True))
     by_form = _form_options(forms, options, document.get("options") or {})
     binding = str(document["binding"])
+    arguments = {
+        _name(name): str(_module(check))
+        for name, check in expect_table(document.get("arguments", {}), "arguments").items()
+    }
     return Family(
-        folder, binding, forms, options, by_form, backends, ops, workloads, torch, needs, size
+        folder,
+        binding,
+        forms,
+        options,
+        by_form,
+        backends,
+        ops,
+        workloads,
+        torch,
+        needs,
+        size,
+        arguments,
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cake_jit import settings
 from cake_jit.errors import BuildError
+from cake_jit.jit import interrupts
 
 # The writable cache holds these beside one folder for each architecture.
 LOCKS, LOGS, WORK, CORRUPT = "locks", "logs", "tmp", "corrupt"
@@ -60,6 +61,7 @@ def prepare_cache() -> Path:
         make_folder(root / LOCKS)
         make_folder(root / WORK)
     except OSError as error:
+        interrupts.reraise(error)
         raise BuildError(f"cannot write to the cache {root}: {error.strerror}; {_ADVICE}") from None
     return usable_cache()  # another user may have been quicker
 
@@ -69,10 +71,9 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def is_noexec(path: Path) -> bool:
-    try:
+    with interrupts.suppress_os_errors():
         return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
-    except OSError:
-        return False
+    return False
 
 
 def make_folder(folder: Path) -> None:
@@ -103,7 +104,6 @@ def _private_part(folder: Path) -> Path:
 
 
 def _is_open_to_all(folder: Path) -> bool:
-    try:
+    with interrupts.suppress_os_errors():
         return bool(folder.stat().st_mode & stat.S_IWOTH)
-    except OSError:
-        return False
+    return False

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cake_jit.errors import ToolchainError
+from cake_jit.jit import interrupts
 
 _V3_FEATURES = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
 _SYMBOL_VERSION = rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)"
@@ -32,13 +33,9 @@ def cpu_name() -> str:
 
 
 def _cpu_field(name: str) -> str:
-    try:
-        with open("/proc/cpuinfo") as file:
-            return next(
-                (line.partition(":")[2].strip() for line in file if line.startswith(name)), ""
-            )
-    except OSError:
-        return ""
+    with interrupts.suppress_os_errors(), open("/proc/cpuinfo", errors="replace") as file:
+        return next((line.partition(":")[2].strip() for line in file if line.startswith(name)), "")
+    return ""
 
 
 @functools.cache
@@ -47,7 +44,8 @@ def driver_version() -> tuple[int, int] | None:
     version = ctypes.c_int()
     try:
         failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
+    except OSError as error:
+        interrupts.reraise(error)
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)
 
@@ -124,7 +122,8 @@ def _libstdcxx() -> Path | None:
     """The copy that this process uses, which under conda is not the system's."""
     try:
         symbol = ctypes.CDLL("libstdc++.so.6").__getitem__("__cxa_demangle")
-    except OSError:
+    except OSError as error:
+        interrupts.reraise(error)
         return None
     info = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the file's name
     ctypes.CDLL(None).dladdr(symbol, info)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cake_jit.jit import cache, entry
+from cake_jit.jit import cache, entry, interrupts
 
 _ARCH_NAME = re.compile(r"host|cpu|sm_\d+a?")
 _HASH_NAME = re.compile(r"[0-9a-f]{20}")
@@ -92,7 +92,8 @@ def contents_of(folder: Path, manifest: Mapping[str, Any] | None = None) -> Cont
         for path in (Path(parent, name) for name in files + links):
             try:
                 status = path.lstat()
-            except OSError:
+            except OSError as error:
+                interrupts.reraise(error)
                 continue
             name = str(path.relative_to(folder))
             size += status.st_size

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cake_jit import settings
 from cake_jit.errors import ToolchainError
+from cake_jit.jit import interrupts
 
 BYTES_PER_JOB = 512 << 20  # the largest step, a binding under g++, peaks at about half of this
 
@@ -57,7 +58,6 @@ def _field(file: Path, name: str) -> int | None:
 
 
 def _words(file: Path) -> list[str]:
-    try:
-        return file.read_text().split()
-    except OSError:
-        return []
+    with interrupts.suppress_os_errors():
+        return os.fsdecode(file.read_bytes()).split()
+    return []

@@ -7,14 +7,15 @@ from typing import Any
 
 from cake_jit import errors
 from cake_jit.jit import arch as archs
-from cake_jit.jit import cache, folders
-from cake_jit.jit.entry import Entry
+from cake_jit.jit import cache, folders, interrupts
+from cake_jit.jit.entry import Entry, UnusableEntry
 from cake_jit.jit.program import Program
 from cake_jit.settings import log
 
 Binding = Callable[..., None]
 
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+_LOAD_ERRORS = (UnusableEntry, *interrupts.ORDINARY_ERRORS)
 _binders: dict[str, Callable[..., Binding]] = {}  # each family's `bind`, by the binding's hash
 
 
@@ -29,7 +30,8 @@ def load_program(program: Program, arch: str, device_index: int) -> Binding:
                 _binders[binding.hash] = _open_binding(entries[0])
             device_type, code = _DLPACK_DEVICE_TYPES[program.backend], _code(entries[-1], arch)
             bound = _binders[binding.hash](device_type, device_index, code, *constants)
-        except Exception as error:
+        except _LOAD_ERRORS as error:
+            interrupts.reraise(error)
             if any(entry.is_gone() for entry in entries):
                 continue
             if isinstance(error, errors.CakeJitError):
@@ -44,7 +46,17 @@ def _open_binding(entry: Entry) -> Any:
 
     for error in (errors.CakeJitError, errors.RouteError, errors.ToolchainError):
         tvm_ffi.register_error(error.__name__, error)
-    return tvm_ffi.load_module(_library_path(entry)).get_function("bind")
+    path = _library_path(entry)
+    if path.isascii():
+        return tvm_ffi.load_module(path).get_function("bind")
+    # tvm-ffi encodes a path as UTF-8, which the locale may not. dlopen knows a library by its path,
+    # and a descriptor's number comes again, so the hash stays in the path.
+    cache_folder = os.open(entry.folder.parents[2], os.O_PATH)
+    try:
+        path = os.path.join(f"/proc/self/fd/{cache_folder}", *entry.binary.parts[-4:])
+        return tvm_ffi.load_module(path).get_function("bind")
+    finally:
+        os.close(cache_folder)
 
 
 def _code(entry: Entry, arch: str) -> bytes:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import filelock
 
-from cake_jit.jit import folders
+from cake_jit.jit import folders, interrupts
 from cake_jit.settings import log
 
 REPORT_SECONDS = 10.0
@@ -32,6 +32,7 @@ def holding(root: Path, key: str, what: object) -> Iterator[bool]:
             if root not in _lockless:
                 _wait_for(lock, what)
         except OSError as error:
+            interrupts.reraise(error)
             _lockless.add(root)
             log.warning("cannot lock files in %s (%s), so processes may build twice", root, error)
         yield lock.is_locked
@@ -46,7 +47,8 @@ def holding_if_free(root: Path, key: str) -> Iterator[bool | None]:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             held = False
-        except OSError:
+        except OSError as error:
+            interrupts.reraise(error)
             held = None
         yield held
 
@@ -58,7 +60,7 @@ def _new_lock(root: Path, key: str) -> Iterator[filelock.BaseFileLock]:
     try:
         yield lock
     finally:
-        with contextlib.suppress(OSError):
+        with interrupts.suppress_os_errors():
             lock.release()
 
 

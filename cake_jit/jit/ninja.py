@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cake_jit.errors import BuildError, ToolchainError
-from cake_jit.jit import compilers, entry
+from cake_jit.jit import compilers, entry, interrupts
 
 
 def run(
@@ -34,6 +34,7 @@ def run(
             errors="replace",
         )
     except OSError as error:
+        interrupts.reraise(error)
         raise ToolchainError(f"ninja at {program} does not run: {error.strerror}") from None
     output = []
     with ninja:
@@ -72,5 +73,6 @@ def _manifest(commands: Sequence[Sequence[str]]) -> str:
 def _status(file: Path) -> int:
     try:
         return int(file.read_text())
-    except (OSError, ValueError):  # the disk is full, or the shell itself was killed
+    except (OSError, ValueError) as error:  # the disk is full, or the shell itself was killed
+        interrupts.reraise(error)
         return -1

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cake_jit.jit import folders, inventory, locks, scratch
+from cake_jit.jit import folders, interrupts, inventory, locks, scratch
 from cake_jit.jit.entry import CorruptEntry
 from cake_jit.jit.inventory import Contents, Item
 
@@ -81,7 +81,7 @@ class Pruner:
             if self._remove(item, contents, "over the size limit"):
                 total -= contents.size
         for parent in [] if self.dry_run else inventory.hash_folders(self.root):
-            with contextlib.suppress(OSError):
+            with interrupts.suppress_os_errors():
                 parent.rmdir()  # if it is empty
 
     def _sweep_work(self, folder: Path) -> None:

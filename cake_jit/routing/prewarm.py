@@ -59,8 +59,15 @@ def prewarm(
 def prewarm_units(
     units: Sequence[Unit], check: bool, jobs: int | None, progress: Progress | None = None
 ) -> Prewarmed:
-    lookups = {unit: cache.look_up(unit, _chosen_cuda(unit.arch)) for unit in units}
-    missing = {unit: found.rejected for unit, found in lookups.items() if not found.entry}
+    majors = {
+        arch: _chosen_cuda(arch, check) for arch in dict.fromkeys(unit.arch for unit in units)
+    }
+    lookups = {unit: cache.look_up(unit, majors[unit.arch]) for unit in units}
+    missing = {
+        unit: rejected
+        for unit, (entry, rejected) in lookups.items()
+        if entry is None or (not check and cache.is_superseded(entry))
+    }
     if missing and check:
         raise cache.not_prebuilt(missing, units)
     built = set()
@@ -101,7 +108,7 @@ def warmup(device: Device, forms: Forms = "*", record: Records = None, **options
         bind(program, target)
 
 
-def _chosen_cuda(arch: str) -> int | None:
+def _chosen_cuda(arch: str, check: bool) -> int | None:
     """The CUDA release of a compiler that the user named, to serve hosts with an older driver."""
     named = settings.variable("CAKE_JIT_NVRTC") or settings.variable("CAKE_JIT_COMPILER")
     if not named or not arch.startswith("sm_"):
@@ -111,4 +118,6 @@ def _chosen_cuda(arch: str) -> int | None:
     try:
         return find_cuda_compiler(arch).version[0]
     except ToolchainError:
-        return None  # a build will say so, if one is needed
+        if check and settings.flag("CAKE_JIT_NO_COMPILE"):
+            return None  # an image may keep the variables of its build stage, and no compiler
+        raise

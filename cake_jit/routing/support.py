@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cake_jit.jit import cache, compilers, folders
+from cake_jit.jit import cache, compilers, folders, interrupts
 from cake_jit.jit.family import Value
 from cake_jit.jit.load import check_executable
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import recipe_for
 from cake_jit.routing.devices import target_of
-from cake_jit.routing.selection import Forms, select, units_of
+from cake_jit.routing.selection import Forms, options_in_play, select, units_of
+from cake_jit.routing.table import current_table
 
 if TYPE_CHECKING:
     from cake_jit.routing.devices import Device
@@ -31,14 +33,30 @@ class Support:
 def is_supported(device: Device, form: Forms = "*", **options: Value) -> Support:
     """Whether `form` would run on `device` at every size, from a cache or after a build.
 
-    `form` is a name or a glob. Never raises.
+    `form` is a name or a glob. `options` may include arguments of the op that depend on the device
+    or on torch, such as `precision`. Raises nothing of its own.
     """
     try:
         arch = target_of(device).arch
+        form = current_table().matching(form)
+        options = _check_arguments(device, form, options)
         _check(units_of(select(form, None, options), [arch]))
-    except Exception as error:
+    except interrupts.ORDINARY_ERRORS as error:
+        interrupts.reraise(error)
         return Support(str(error) or type(error).__name__)
     return Support()
+
+
+def _check_arguments(
+    device: Device, forms: Sequence[str], given: Mapping[str, Value]
+) -> dict[str, Value]:
+    """Checks those of `given` that a family declares as its op's arguments. Returns the rest."""
+    options = dict(given)
+    for family in dict.fromkeys(map(current_table().family_of, options_in_play(forms))):
+        for name in family.arguments.keys() & given.keys():
+            pkgutil.resolve_name(family.arguments[name])(device, given[name])
+            options.pop(name, None)
+    return options
 
 
 def _check(units: Sequence[Unit]) -> None:
@@ -49,6 +67,8 @@ def _check(units: Sequence[Unit]) -> None:
             missing[unit] = rejected
         elif entry.binary.suffix == ".so":
             check_executable(entry.folder)
+        else:
+            cache.superseded({unit: entry})  # raises, as a call would, if a variable is wrong
     if not missing:
         return
     cache.refuse_if_forbidden(missing, units)

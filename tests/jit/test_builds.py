@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from processes import (
     entries,
     finish,
     forked,
+    heed_sigint,
     is_running,
     python,
     run,
@@ -103,7 +105,7 @@ def test_without_flock_each_warns_once_and_builds_privately(quick_cache, compile
 
 @pytest.mark.parametrize("how", ["Ctrl-C", "SIGINT", "SIGTERM"])
 def test_an_interrupt_leaves_no_compiler_and_no_partial_entry(empty_cache, compiler, how):
-    builder = start(*CLI, *PREWARM_SIX, "-j2", start_new_session=True)
+    builder = start(*CLI, *PREWARM_SIX, "-j2", start_new_session=True, preexec_fn=heed_sigint)
     wait_until(lambda: len(compiler.pids) >= 2)
     if how == "Ctrl-C":
         os.killpg(builder.pid, signal.SIGINT)
@@ -173,6 +175,18 @@ def test_max_jobs_bounds_the_compilers(quick_cache, compiler):
     cli("prewarm", "--arch=cpu", "--form=gated_act.mxfp8_fwd_*", env={"MAX_JOBS": 1})
     assert len(compiler.pids) == 3
     assert "failed" in cli(*PREWARM_SIX, "-j3", status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["zoë".encode(), "zoë".encode("latin-1")])
+def test_a_cache_whose_path_the_locale_cannot_spell(only_the_binding, tmp_path, name):
+    cache = tmp_path / os.fsdecode(name)
+    shutil.copytree(only_the_binding, cache)
+    env = {"CAKE_JIT_CACHE_DIR": cache, "LC_ALL": "C", "PYTHONUTF8": 0}
+    second_binding = (
+        "assert cake_jit.rms_norm(torch.full((4,), 3.0), None, 0.0).tolist() == [1] * 4"
+    )
+    python(ONE_CALL + second_binding, env=env)
+    assert len(entries(cache)) == 4
 
 
 def test_paths_with_special_characters(tmp_path):

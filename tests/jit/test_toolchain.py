@@ -3,14 +3,15 @@
 import json
 import os
 import re
+import shutil
 import sys
 
 import pytest
-from processes import PREWARM_ONE, cli, entries, python, run, script
+from processes import OLD_NVRTC, PREWARM_ONE, cli, entries, python, run, script
 from support import FIXTURES, ROOT, needs
 
 from cake_jit import ToolchainError
-from cake_jit.jit import compilers
+from cake_jit.jit import compilers, host
 from cake_jit.jit.jobs import job_limit
 
 PREWARM_GPU = ("prewarm", "--arch=8.9", "--form=mxfp8_fwd_row")
@@ -72,18 +73,112 @@ def test_ninja_is_found_in_the_environment_that_its_module_is_in(tmp_path, monke
 def test_nvcc_takes_over_from_an_nvrtc_that_does_not_run(tmp_path, monkeypatch):
     needs(any(name == "nvcc" for name, _ in compilers.cuda_candidates()), "nvcc")
     (tmp_path / "libnvrtc.so.13").write_text("not a library")
-    monkeypatch.setenv("CAKE_JIT_NVRTC", str(tmp_path))
+    monkeypatch.setattr("cake_jit.jit.toolkits.nvrtc_libraries", lambda: [*tmp_path.iterdir()])
     assert compilers.find_cuda_compiler("sm_90a").name == "nvcc"
 
 
-def test_a_compiler_that_is_too_old(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("arch", "driver", "wanted", "advice"),
+    [
+        ("sm_100a", None, "", "'nvidia-cuda-nvrtc>=13.0,<14'` and set CAKE_JIT_NVRTC=DIR"),
+        ("sm_100a", (12, 8), "", "'nvidia-cuda-nvrtc-cu12>=12.8,<13'"),
+        ("sm_101a", (13, 0), "", "'nvidia-cuda-nvrtc-cu12>=12.8,<13'"),
+        ("sm_107a", (13, 0), "", "'nvidia-cuda-nvrtc>=13.4,<14'"),
+        ("sm_107a", (12, 8), "", "Upgrade the driver: sm_107a needs one for CUDA 13"),
+        ("sm_103a", (12, 8), "nvcc", "Set CUDA_HOME to a CUDA 12 toolkit, 12.9 or later"),
+    ],
+)
+def test_a_compiler_that_is_too_old(tmp_path, monkeypatch, arch, driver, wanted, advice):
     old = script(
         tmp_path / "nvcc", "echo Cuda compilation tools, release 12.4, V12.4.131 compute_90"
     )
     monkeypatch.setattr(compilers, "cuda_candidates", lambda: [("nvcc", old)])
-    words = r"nvcc 12.4 at .* too old: sm_100a needs CUDA 12.8 or later\n.*pip install"
+    monkeypatch.setattr(host, "driver_version", lambda: driver)
+    monkeypatch.setenv("CAKE_JIT_COMPILER", wanted)
+    words = rf"nvcc 12.4 at .* too old: {arch} needs CUDA [\d.]+ or later\n.*{re.escape(advice)}"
     with pytest.raises(ToolchainError, match=words):
-        compilers.find_cuda_compiler("sm_100a")
+        compilers.find_cuda_compiler(arch)
+
+
+@pytest.fixture
+def old_nvrtc():
+    """The variables that name 12.8, on a host whose own NVRTC is 13 or later."""
+    needs(OLD_NVRTC.is_dir(), "NVRTC 12.8")
+    needs(compilers.find_cuda_compiler("sm_89").version >= (13, 0), "NVRTC 13")
+    return {"CAKE_JIT_NVRTC": OLD_NVRTC}
+
+
+@pytest.mark.parametrize(("driver", "major"), [(None, 13), ((13, 0), 13), ((12, 9), 12)])
+def test_the_newest_nvrtc_that_the_driver_can_run_is_chosen(old_nvrtc, monkeypatch, driver, major):
+    monkeypatch.syspath_prepend(OLD_NVRTC)
+    monkeypatch.setattr(host, "driver_version", lambda: driver)
+    chosen = compilers.find_cuda_compiler("sm_90a")
+    assert (chosen.name, chosen.version[0]) == ("nvrtc", major)
+
+
+# Prints the major release of the cubin that a call would load, and whether it started a process.
+OBTAIN = """
+import sys, cake_jit
+from cake_jit.jit import cache
+started = []
+sys.addaudithook(lambda event, _: event.startswith(("subprocess.", "fcntl.")) and started.append(1))
+program = cake_jit.route("gated_act.mxfp8_fwd_row", "sm_89", 0).program
+print(cache.obtain(program.units("sm_89")[1:])[0].cuda_release[0], bool(started))
+"""
+
+
+def test_a_newer_nvrtc_supersedes_the_old_ones_cubin(quick_cache, old_nvrtc, mock_driver, tmp_path):
+    def obtain(**env):
+        return python(OBTAIN, env=mock_driver | env).stdout.strip()
+
+    assert obtain(**old_nvrtc) == "12 True"
+    shutil.copytree(quick_cache, tmp_path / "prebuilt")
+    assert obtain(CAKE_JIT_PREBUILT=tmp_path / "prebuilt") == "12 False"
+    assert obtain(CAKE_JIT_NO_COMPILE=1) == "12 False"
+    assert obtain(MOCK_CUDA_VERSION=12080, **old_nvrtc) == "12 False"
+    assert obtain() == "13 True"
+    assert obtain() == "13 False"
+    assert obtain(MOCK_CUDA_VERSION=12080, CAKE_JIT_NO_COMPILE=1) == "12 False"
+
+    older, newer = sorted(entries(quick_cache), key=compiler_of)
+    for name in ("0" * 12, "f" * 12):  # whichever way the folders sort
+        older = older.rename(older.with_name(name))
+        assert obtain(CAKE_JIT_NO_COMPILE=1) == "13 False"
+
+    shutil.rmtree(newer)
+    broken = tmp_path / "broken/libnvrtc.so.13.9"
+    script(broken, "")
+    result = python(OBTAIN, env={"CAKE_JIT_NVRTC": broken})
+    assert result.stdout.startswith("12")
+    assert "keeping an older build" in result.stderr
+
+
+def compiler_of(folder):
+    return json.loads((folder / "manifest.json").read_text())["compiler"]
+
+
+@pytest.mark.parametrize("old_first", [False, True])
+def test_a_mixed_fleet_gets_code_for_both_drivers(quick_cache, old_nvrtc, mock_driver, old_first):
+    for env in (old_nvrtc, {}) if old_first else ({}, old_nvrtc):
+        cli(*PREWARM_GPU, env=mock_driver | env)
+    majors = [compiler_of(folder).partition(".")[0] for folder in entries(quick_cache)]
+    assert majors.count("nvrtc 12") == majors.count("nvrtc 13") == len(majors) / 2 > 0
+    image = {"CAKE_JIT_NO_COMPILE": 1, "CAKE_JIT_NVRTC": "/missing", "MOCK_CUDA_VERSION": 12020}
+    cli(*PREWARM_GPU, "--check", env=mock_driver | image)
+
+
+def test_a_named_tool_is_never_replaced_by_another_or_by_the_cache(quick_cache, nvrtc, tmp_path):
+    (tmp_path / "libnvrtc.so.12").write_text("not a library")
+    cli(*PREWARM_GPU)
+    for env, words in [
+        ({"CAKE_JIT_NVRTC": "/missing"}, "CAKE_JIT_NVRTC=/missing is not"),
+        ({"CAKE_JIT_NVRTC": tmp_path}, f"with CAKE_JIT_NVRTC={tmp_path}:\n.* does not run"),
+        ({"CAKE_JIT_COMPILER": "clang"}, "must be nvrtc or nvcc"),
+        ({"CAKE_JIT_COMPILER": "nvcc", "CUDA_HOME": tmp_path}, "CUDA_HOME=.* has no bin/nvcc"),
+    ]:
+        assert re.search(words, cli(*PREWARM_GPU, env=env, status=1).stderr)
+    call = python(OBTAIN, env={"CAKE_JIT_NVRTC": "/missing"}, status=1)
+    assert "ToolchainError: CAKE_JIT_NVRTC=/missing is not" in call.stderr
 
 
 @pytest.mark.parametrize(
@@ -111,7 +206,7 @@ def test_a_driver_too_old_for_the_binary(quick_cache, mock_driver, nvrtc):
     message = python(
         "import cake_jit; cake_jit.prewarm('8.9', 'mxfp8_fwd_row')", env=old, status=1
     ).stderr
-    assert re.search("ToolchainError.*\n.* this one is for 11.8; upgrade the driver", message)
+    assert re.search("(?s)ToolchainError.* this one is for 11.8\nUpgrade the driver", message)
 
 
 def test_naming_an_older_compiler_adds_builds_for_older_drivers(quick_cache, tmp_path):

@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cake_jit.errors import ToolchainError
+from cake_jit.jit import arch as archs
 from cake_jit.ops.dequantize import dequantize
+from cake_jit.ops.gated_mlp.call import check_precision
 from cake_jit.quantized import Quantized
 from cake_jit.routing.devices import target_of
 
@@ -59,11 +62,30 @@ MXFP8 = Recipe("mxfp8", "mxfp8", mx_product)
 
 
 def recipe_for(device: torch.device) -> Recipe:
+    """Raises `ValueError` or `CakeJitError` where the device, or this torch, has no FP8 GEMM."""
+    return recipe_for_arch(target_of(device).arch)
+
+
+def recipe_for_arch(arch: str) -> Recipe:
     """The CPU has no FP8 product. It takes Hopper's roundings, to try them, and gains no speed."""
-    arch = target_of(device).arch
-    if arch == "cpu":
+    if arch == archs.CPU:
         return BLOCKS._replace(product=dequantized_product)
-    capability = torch.cuda.get_device_capability(device)
-    if capability < (9, 0):
+    capability = archs.capability(arch)
+    if capability < 90:
         raise ValueError(f"precision='fp8' needs Hopper or later, got {arch}; use 'native'")
-    return BLOCKS if capability < (10, 0) else MXFP8
+    # torch compiles a scaling mode in only if the cuBLAS that it is built with has it.
+    recipe, first = (BLOCKS, (12, 9)) if capability < 100 else (MXFP8, (12, 8))
+    if tuple(map(int, (torch.version.cuda or "0").split("."))) < first:
+        raise ToolchainError(
+            f"precision='fp8' on {arch} needs cuBLAS {first[0]}.{first[1]} or later, and torch "
+            f"{torch.__version__} is built with CUDA {torch.version.cuda}; install a cu129 or "
+            "cu130 build of torch, or use 'native'"
+        )
+    return recipe
+
+
+def check_precision_on(device: torch.device, precision: str) -> None:
+    """For `is_supported`."""
+    check_precision(precision)
+    if precision == "fp8":
+        recipe_for(device)
