@@ -1,5 +1,7 @@
 """`linear_cross_entropy`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,11 +14,13 @@ from cake_jit.ops.cross_entropy import of_hidden
 
 @pytest.mark.parametrize("keywords", OPTIONS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_linear_against_float64(device, monkeypatch, keywords, dtype):
+@pytest.mark.parametrize("width", [16, 64, 200], ids=["sum kept", "logits kept", "nothing kept"])
+def test_linear_against_float64(device, monkeypatch, keywords, dtype, width):
     monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 16 * 1024)
     target = problem(device, (3, 15, 1001), ignore_index=keywords.get("ignore_index", -100))[1]
     tensors = [
-        (torch.randn(s, device=device) * 0.4).to(dtype) for s in [(3, 15, 64), (1001, 64), (1001,)]
+        (torch.randn(s, device=device) * 3.2 / width**0.5).to(dtype)
+        for s in [(3, 15, width), (1001, width), (1001,)]
     ]
 
     def through(function, dtype=None):
@@ -33,6 +37,28 @@ def test_linear_against_float64(device, monkeypatch, keywords, dtype):
         list(map(relative_error, through(f), exact)) for f in (linear_cross_entropy, eager)
     )
     assert max(ours) < 1e-5 if dtype == torch.float32 else max(ours) < 1.25 * max(theirs)
+
+
+@pytest.mark.parametrize("keywords", OPTIONS, ids=str)
+@pytest.mark.parametrize("tokens", [1, 15, 16, 127, 128])
+def test_slices_of_classes_round_the_weights_gradient_as_the_whole_sum(device, keywords, tokens):
+    """The op makes the whole sum when it is given three `needs`, as by older exported programs."""
+    target = problem(device, (tokens, 1001), ignore_index=keywords.get("ignore_index", -100))[1]
+    tensors = [(torch.randn(n, 64, device=device) * 0.4).bfloat16() for n in (tokens, 1001)]
+    sliced = results(linear_cross_entropy, tensors, target, **keywords)
+    with mock.patch.object(of_hidden, "sums_for", lambda needs, _: list(needs)):
+        whole = results(linear_cross_entropy, tensors, target, **keywords)
+    assert all(map(torch.equal, sliced[:2], whole))
+    assert relative_error(sliced[2], whole[2].double()) < 2**-11
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_a_small_batch_allows_a_second_backward(device, tokens):
+    target = problem(device, (tokens, 300))[1]
+    leaves = [torch.randn(n, 64, device=device).bfloat16().requires_grad_() for n in (tokens, 300)]
+    loss = linear_cross_entropy(*leaves, target)
+    first, second = (torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2))
+    assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])

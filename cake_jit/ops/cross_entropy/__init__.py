@@ -98,8 +98,9 @@ def linear_cross_entropy(
     refuse_tangents("linear_cross_entropy", hidden, weight, bias)
     early = reduction != "none" and group is None
     needs = [early and any_requires_grad(each) for each in (hidden, weight, bias)]
+    target = checked_target(target, hidden)
     loss: Tensor = of_hidden.FORWARD_OP(
-        hidden, weight, bias, checked_target(target, hidden), needs, *settings
+        hidden, weight, bias, target, of_hidden.sums_for(needs, hidden), *settings
     )[0]
     return loss
 

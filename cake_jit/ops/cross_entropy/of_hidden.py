@@ -2,6 +2,7 @@
 
 Where the loss is one number and the vocabulary whole, forward makes the gradients while it has each
 chunk's logits, and backward only scales them. Otherwise backward makes the logits again.
+weight_grad.py says what stands in for the weight's gradient in a small batch.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,10 @@ from torch import Tensor
 
 from cake_jit.formats import ceil_div
 from cake_jit.ops import library
-from cake_jit.ops.arguments import as_matrix, without_autocast
+from cake_jit.ops.arguments import as_matrix, refuse_shape, without_autocast
+from cake_jit.ops.cross_entropy import weight_grad
 from cake_jit.ops.cross_entropy.call import SCHEMA, Settings
+from cake_jit.ops.cross_entropy.gemm import linear_into, multiply_into, padded
 from cake_jit.ops.cross_entropy.kernels import Kernels, group_named, new_finished
 from cake_jit.ops.cross_entropy.of_logits import upstream
 from cake_jit.ops.derivatives import refuse_second_order
@@ -26,63 +29,74 @@ def _lift(settings: Settings) -> float:
     return 256 / max(settings.logit_scale, 1) / max(100 * settings.z_loss, 1)
 
 
+def sums_for(needs: Sequence[bool], hidden: Tensor) -> list[bool]:
+    """The ops' `needs`: the FP32 sums for hidden, weight and bias.
+
+    Unless the batch is known to be large, a fourth asks for `weight_grad.new_kept` in place of the
+    weight's sum.
+    """
+    is_large = weight_grad.keeps_the_sum(hidden)
+    if torch.compiler.is_dynamo_compiling() or not isinstance(is_large, bool):
+        is_large = torch.fx.experimental.symbolic_shapes.statically_known_true(is_large)
+    return [needs[0], False, needs[2], True] if needs[1] and not is_large else list(needs)
+
+
 class _Chunks:
     """Makes the logits of each chunk, and adds up in FP32 the gradients that follow from theirs."""
 
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]
     ) -> None:
+        if len(weight) > 2**30:
+            raise refuse_shape("weight", weight, "at most 2^30 rows, one for each class")
         self._hidden, self._weight, self._bias = as_matrix(hidden), weight, bias
-        self._sums = _new_sums(hidden, weight, bias, needs)
-        for each in self._sums if not len(self._hidden) else ():
-            if each is not None:
+        found = _new_sums(hidden, weight, bias, needs)
+        self.sums = [each for each in found if each is not None]
+        if not len(self._hidden):
+            for each in self.sums:
                 each.zero_()
+        self._hidden_sum, self._weight_sum, self._bias_sum, kept = found
+        self._kept_logits = None
+        if kept is not None and kept.numel():
+            if weight_grad.keeps_the_sum(hidden):
+                self._weight_sum = weight_grad.as_sum(kept, weight)
+            else:
+                self._kept_logits = weight_grad.as_logits(kept, weight)
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
         tokens, width = len(self._hidden), len(self._weight)
         most = max(CHUNK_BYTES // max(width * self._hidden.element_size(), 1), 1)
         size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
-        # Rows that start at multiples of 16 bytes let cuBLAS take its fast kernels.
-        buffer = self._hidden.new_empty(size, ceil_div(width, 8) * 8)[:, :width]
+        if (buffer := self._kept_logits) is None:
+            buffer = self._hidden.new_empty(size, padded(width))[:, :width]
         for first in range(0, tokens, size):
             rows = slice(first, min(first + size, tokens))
-            logits = buffer[: rows.stop - first]
-            if self._bias is None:
-                torch.mm(self._hidden[rows], self._weight.t(), out=logits)
-            else:
-                torch.addmm(self._bias, self._hidden[rows], self._weight.t(), out=logits)
+            logits = buffer[rows] if buffer is self._kept_logits else buffer[: rows.stop - first]
+            linear_into(logits, self._hidden[rows], self._weight, self._bias)
             yield rows, logits
 
     def add(self, rows: slice, gradient: Tensor) -> None:
-        (of_hidden, of_weight, of_bias), first = self._sums, rows.start == 0
-        if of_hidden is not None:
-            _multiply_into(as_matrix(of_hidden)[rows], gradient, self._weight, add=False)
-        if of_weight is not None:
-            _multiply_into(of_weight, gradient.t(), self._hidden[rows], add=not first)
-        if of_bias is not None:
-            (of_bias.copy_ if first else of_bias.add_)(gradient.sum(0, dtype=torch.float32))
-
-    def sums(self) -> list[Tensor]:
-        return [each for each in self._sums if each is not None]
+        first, all_logits = rows.start == 0, len(self._hidden) * len(self._weight)
+        if self._hidden_sum is not None:
+            out = as_matrix(self._hidden_sum)[rows]
+            multiply_into(out, gradient, self._weight, add=False, most_widened=all_logits)
+        if self._weight_sum is not None:
+            multiply_into(self._weight_sum, gradient.t(), self._hidden[rows], add=not first)
+        if self._bias_sum is not None:
+            part = gradient.sum(0, dtype=torch.float32)
+            (self._bias_sum.copy_ if first else self._bias_sum.add_)(part)
 
 
 def _new_sums(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    return [
+    sums = [
         tensor.new_empty(tensor.shape, dtype=torch.float32)
         if needed and tensor is not None
         else None
-        for tensor, needed in zip((hidden, weight, bias), needs, strict=True)
+        for tensor, needed in zip((hidden, weight, bias), needs[:3], strict=True)
     ]
-
-
-def _multiply_into(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
-    """`out` is FP32, whatever the factors are. Only CUDA has a product for that."""
-    if out.is_cuda and a.dtype != out.dtype:
-        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
-    else:
-        out.addmm_(a.float(), b.float(), beta=int(add))
+    return [*sums, weight_grad.new_kept(hidden, weight) if any(needs[3:]) else None]
 
 
 def _forward(
@@ -110,7 +124,7 @@ def _forward(
                     logits, stats[rows.start :] if rows.stop == len(targets) else stats[rows]
                 )
     whole.finish(stats, len(weight), finished)
-    return [*finished, *chunks.sums()]
+    return [*finished, *chunks.sums]
 
 
 def _forward_fake(
@@ -145,7 +159,7 @@ def _sums(
             of_rows = factors[rows] if factors.dim() else factors
             Kernels(settings, targets[rows]).grad(logits, softmax[rows], undivided, of_rows, logits)
             chunks.add(rows, logits)
-    sums = chunks.sums()
+    sums = chunks.sums
     if needs[0] and settings.group is not None:
         torch.distributed.all_reduce(sums[0], group=group_named(settings.group))
     return sums
@@ -174,33 +188,41 @@ _SUMS_OP = library.define(
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     ctx.settings, ctx.dtype, ctx.summed = Settings(*inputs[5:]), inputs[0].dtype, inputs[4]
+    defers = any(ctx.summed[3:])
     # An exported program may meet other frozen tensors than it was traced with.
-    pairs = zip(inputs[:3], ctx.summed, strict=True)
+    pairs = zip(inputs[:3], (ctx.summed[0], ctx.summed[1] or defers, ctx.summed[2]), strict=True)
     ctx.has_sums = all(summed or each is None or not each.requires_grad for each, summed in pairs)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(inputs[3], *output[1:3], *(output[3:] if ctx.has_sums else inputs[:3]))
+    tensors = inputs[:3] if defers or not ctx.has_sums else (None, None, None)
+    ctx.save_for_backward(*tensors, inputs[3], *(output[1:] if ctx.has_sums else output[1:3]))
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     refuse_second_order("linear_cross_entropy")
-    (target, softmax, totals, *kept), needs = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
+    hidden, weight, bias, target, softmax, totals, *sums = ctx.saved_tensors
+    inputs, needs = (hidden, weight, bias, target), ctx.needs_input_grad[:3]
     # What is ignored has no gradient, even where a division by zero tokens came after.
     counted, lift = target != ctx.settings.ignore_index, _lift(ctx.settings)
     grad = grad.where(counted if ctx.settings.reduction == "none" else counted.any(), 0)
     if ctx.has_sums:
-        sums, summed, factor = kept, ctx.summed, grad
+        summed, factor, factors = ctx.summed, grad, None
     else:
         factor = grad.abs().amax().clamp(min=1e-30) if grad.numel() else grad.new_ones(())
-        summed, factors = needs, grad / factor * lift
-        sums = _SUMS_OP(*kept, target, needs, softmax, totals, factors, *ctx.settings)
+        summed, factors = sums_for(needs, hidden), grad / factor * lift
+        sums = _SUMS_OP(*inputs, summed, softmax, totals, factors, *ctx.settings)
     # With every target ignored the sums are zero, and so is the divisor.
     factor, found = factor / (totals[0].clamp(min=1) * lift), iter(sums)
-    in_order: list[Any] = [next(found) if each else None for each in summed]
-    return [
-        _scaled(total, factor, ctx.dtype) if needed else None
+    in_order = [next(found) if each else None for each in summed[:3]]
+    gradients = [
+        _scaled(total, factor, ctx.dtype) if needed and total is not None else None
         for total, needed in zip(in_order, needs, strict=True)
     ]
+    if needs[1] and any(summed[3:]):
+        factors = grad.new_full((), lift) if factors is None else factors
+        rest = (next(found), softmax, totals, factors, factor)
+        gradients[1] = weight_grad.OP(*inputs, *rest, *ctx.settings)
+    return gradients
 
 
 def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,33 @@
+"""PyTorch's GEMMs, as `linear_cross_entropy` needs them."""
+
+import torch
+from torch import Tensor
+
+from cake_jit.formats import ceil_div
+
+
+def padded(classes: int) -> int:
+    """Rows of logits that start at multiples of 16 bytes let cuBLAS take its fast kernels."""
+    return ceil_div(classes, 8) * 8
+
+
+def linear_into(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    if bias is None:
+        torch.mm(hidden, weight.t(), out=out)
+    else:
+        torch.addmm(bias, hidden, weight.t(), out=out)
+
+
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, add: bool, most_widened: int = 0) -> None:
+    """`out` is FP32, whatever the factors are. Only CUDA has a GEMM for that.
+
+    The CPU widens them first: about `most_widened` values of `b` at a time, if that is given.
+    """
+    if a.dtype == out.dtype:
+        out.addmm_(a, b, beta=int(add))
+    elif out.is_cuda:
+        torch.addmm(out, a, b, out_dtype=out.dtype, beta=int(add), out=out)
+    else:
+        step = ceil_div(most_widened, b.shape[1]) if 0 < most_widened < b.numel() else len(b)
+        for i, (left, right) in enumerate(zip(a.split(step, 1), b.split(step), strict=True)):
+            out.addmm_(left.float(), right.float(), beta=int(add or i > 0))
