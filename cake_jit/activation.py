@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from cake_jit.errors import unknown
+from cake_jit.scalars import as_number
 
 # Each spelling, transformers' too, and the kind that it means.
 _KINDS = {
@@ -51,11 +52,10 @@ class Activation:
 
 
 def _finite(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not -_LARGEST_FLOAT32 <= value <= _LARGEST_FLOAT32:
-        raise ValueError(f"{name} must be finite in float32, got {value}")
-    return float(value)
+    number = as_number(name, value)
+    if not -_LARGEST_FLOAT32 <= number <= _LARGEST_FLOAT32:
+        raise ValueError(f"{name} must be finite in float32, got {number}")
+    return number + 0.0  # never -0, since activations that are equal must give the same bits
 
 
 def as_activation(activation: Activation | str) -> Activation:

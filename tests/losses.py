@@ -24,6 +24,15 @@ def problem(device, shape, dtype=torch.float32, ignore_index=-100):
     return (torch.randn(shape, device=device) * 3).to(dtype), target
 
 
+def far_from_zero(device, classes, dtype=torch.float32):
+    """Rows that are all masked with the lowest value, half masked, or shifted; and a usual one."""
+    logits, target = problem(device, (7, classes), dtype)
+    limits = torch.finfo(dtype)
+    logits[:2], logits[2], logits[3, : classes // 2] = limits.min, limits.max, limits.min
+    logits[4] += 30000
+    return logits, target.where(target < 0, classes - 1)
+
+
 def results(function, tensors, target, upstream=None, **keywords):
     """The loss and each tensor's gradient. The function gets copies, which it may overwrite."""
     leaves = [each.detach().clone().requires_grad_() for each in tensors]

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cake_jit.scalars import as_number
+
 # The dtypes that kernels compute on, each with its value of the option `dtype`.
 FLOATS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -42,11 +44,11 @@ def expect_like(name: str, value: object, like: Tensor, shape: Sequence[int]) ->
         raise refuse_shape(name, tensor, f"shape {list(shape)}")
 
 
-def expect_number(name: str, value: object, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {value}")
+def expect_number(name: str, value: object, low: float, high: float) -> float:
+    number = as_number(name, value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be a number from {low:g} to {high:g}, got {number}")
+    return number
 
 
 def expect_flags(**flags: object) -> None:
@@ -65,11 +67,20 @@ def as_rows(tensor: Tensor) -> Tensor:
         return tensor.resolve_neg().contiguous()
     if tensor.is_contiguous():
         return tensor
-    *leading, (_, step) = zip(tensor.shape, tensor.stride(), strict=True)
-    spaced = [(size, stride) for size, stride in leading if size > 1]
-    even = all(spaced[i - 1][1] == spaced[i][0] * spaced[i][1] for i in range(1, len(spaced)))
-    near = not spaced or spaced[-1][1] < 2**32
-    return tensor if step == 1 and even and near else tensor.contiguous()
+    levels = row_levels(tensor)
+    even = not levels or (len(levels) == 1 and levels[0][1] < 2**32)
+    return tensor if even and tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def row_levels(tensor: Tensor) -> list[tuple[int, int]]:
+    """The size and stride of each leading dimension, with those that can be flattened merged."""
+    levels: list[tuple[int, int]] = []
+    for size, stride in zip(tensor.shape[:-1], tensor.stride(), strict=False):
+        if size > 1 and levels and levels[-1][1] == size * stride:
+            levels[-1] = (levels[-1][0] * size, stride)
+        elif size > 1:
+            levels.append((size, stride))
+    return levels
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Allocates a quantizer's outputs, and fills the gaps of its `out=`."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -39,17 +38,26 @@ class Outputs:
         self.rowwise, self.colwise = rowwise, colwise
         self.scale_dtype = formats.scale_dtype(format, layout)
 
-    def complete(self, out: Buffers, codes: Tensor, scales: Tensor) -> Quantized:
+    def on(self, device: torch.device) -> "Outputs":
+        """Lets `complete` reuse one pair of zero-size tensors, until a caller changes one."""
+        self._shared = shared_empties(device, self.scale_dtype)
+        self._device = device
+        return self
+
+    def complete(self, out: Buffers, *empties: Tensor) -> Quantized:
         """Allocates what `out` lacks.
 
-        `codes` and `scales` are zero-size. They give device and dtype, and fill a disabled side.
+        `empties` are zero-size codes and scales, which give device and dtype, and fill a disabled
+        side. They may be left out after `on`.
         """
         row_output, col_output, row_scales, col_scales = out
         if type(out) is Quantized and not (
             row_output is None or col_output is None or row_scales is None or col_scales is None
         ):
             return out
-        buffers = self.buffers
+        buffers, (codes, scales) = self.buffers, empties or self._shared
+        if not empties and (codes._version or scales._version):  # resized, or an op's `out=`
+            codes, scales = self.on(self._device)._shared
         if row_output is None:
             row_output = codes.new_empty(buffers[0].shape) if self.rowwise else codes
         if col_output is None:
@@ -108,8 +116,7 @@ def new_empties(like: Tensor, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]
     return like.new_empty(0, dtype=CODES), like.new_empty(0, dtype=scale_dtype)
 
 
-@functools.cache
 def shared_empties(device: torch.device, scale_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """One pair for all eager calls: allocating even nothing takes about as long as a launch."""
+    """A pair for many eager calls: allocating even nothing takes about as long as a launch."""
     with torch.inference_mode(False):
         return new_empties(torch.empty(0, device=device), scale_dtype)

@@ -32,8 +32,10 @@ class Function {
   explicit Function(const char* name)
       : name_(name), unchecked(reinterpret_cast<Result (*)(Args...)>(find_symbol(name))) {}
 
-  void operator()(Args... args) const {
-    if (const Result result = unchecked(args...)) {
+  void operator()(Args... args) const { check(unchecked(args...)); }
+
+  void check(Result result) const {
+    if (result) {
       const char* text = "unknown error";
       Function<Result, const char**>("cuGetErrorString").unchecked(result, &text);
       fail("CakeJitError", "%s failed with CUDA error %d: %s", name_, result, text);

@@ -17,9 +17,13 @@ CAKE_DEVICE void store_some_bytes(u8* to, Words<N> v, u32 mask) {
   }
 }
 
+// Whether the kernel may overwrite what it loads, as one that works in place does. Only read-only
+// data may take the non-coherent path.
+enum class Access { kReadOnly, kReadWrite };
+
 // Every access is whole and naturally aligned. `room` is what is left of the row: values for a
 // load, and bytes for a store. A load may be given a cache policy.
-template <Fit kFit>
+template <Fit kFit, Access kAccess = Access::kReadOnly>
 struct GlobalMemory {
   // The caller keeps a load inside its row.
   template <Dtype kDtype, int N, class... Policy>
@@ -28,6 +32,8 @@ struct GlobalMemory {
     if constexpr (kWords > 4) {
       const auto first = load<kDtype, N / 2>(values, N, policy...);
       return join(first, load<kDtype, N / 2>(values + N / 2, N, policy...));
+    } else if constexpr (kAccess == Access::kReadWrite) {
+      return {ptx::load_if(true, reinterpret_cast<const Words<kWords>*>(values), policy...)};
     } else {
       return {ptx::load_read_only(reinterpret_cast<const Words<kWords>*>(values), policy...)};
     }
@@ -71,7 +77,7 @@ struct GlobalMemory {
 
 // A thread's values are kStep apart, and are reached one by one. Those past the row's end are zero.
 // With a step of a warp or more, accesses coalesce at any alignment.
-template <int kStep>
+template <int kStep, Access kAccess = Access::kReadOnly>
 struct SpreadMemory {
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int room, Policy...) {
@@ -79,7 +85,10 @@ struct SpreadMemory {
     Run<kDtype, N> run;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const u32 value = ptx::load_if(i * kStep < room, values + i * kStep);
+      const bool live = i * kStep < room;
+      const u32 value = kAccess == Access::kReadOnly
+                            ? ptx::load_read_only_if(live, values + i * kStep)
+                            : ptx::load_if(live, values + i * kStep);
       run.word[i / kPerWord] = i % kPerWord ? __byte_perm(run.word[i / 2], value, 0x5410) : value;
     }
     return run;
@@ -97,14 +106,14 @@ struct SpreadMemory {
 };
 
 // An access may start anywhere, and may be cut short by the end of its row.
-template <>
-struct GlobalMemory<Fit::kAny> {
+template <Access kAccess>
+struct GlobalMemory<Fit::kAny, kAccess> {
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int room, Policy... policy) {
     if (room < N || u64(values) % alignof(Run<kDtype, N>) != 0) {
-      return SpreadMemory<1>::load<kDtype, N>(values, room);
+      return SpreadMemory<1, kAccess>::template load<kDtype, N>(values, room);
     }
-    return GlobalMemory<Fit::kAligned>::load<kDtype, N>(values, room, policy...);
+    return GlobalMemory<Fit::kAligned, kAccess>::template load<kDtype, N>(values, room, policy...);
   }
 
   template <Dtype kDtype, int N, class... Policy>

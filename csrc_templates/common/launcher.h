@@ -134,7 +134,7 @@ class CudaKernel {
                           block.shared_bytes, device_.current_stream(), pointers, nullptr);
   }
 
- private:
+ protected:
   CudaDevice device_;
   BlockShape block_;
   cuda::Handle kernel_;

@@ -27,11 +27,9 @@ class ProjectionCall {
       fail("TypeError", "expected %d arguments, got %d arguments", count, values.size());
     }
     const Tensor x("x", values[0]), weight("weight", values[1]);
-    const i64 features = backward ? weight.width() : weight.expect_min_rank(2).rows();
-    if (greater(x.expect_min_rank(2).rows(), greater(features, x.width())) > 1 << 30 ||
-        x.width() % 8) {
-      x.refuse_shape("a multiple of 8 columns, and like the weights no size above 2^30");
-    }
+    for (const Tensor& each : {x, weight}) each.expect_min_rank(2).expect_at_most(30, 30);
+    if (x.width() % 8) x.refuse_shape("a multiple of 8 columns");
+    const i64 features = backward ? weight.width() : weight.rows();
     args_.tokens = x.rows(), args_.features = features, args_.depth = x.width();
     args_.x = input(x, {args_.tokens, args_.depth});
     if (backward) {

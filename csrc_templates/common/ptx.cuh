@@ -145,6 +145,7 @@ CAKE_DEVICE CachePolicy evict_first_if(bool first) {
   return {first ? early : normal};
 }
 
+// These take the non-coherent path, so no thread may write the data while the kernel runs.
 template <class... Policy>
 CAKE_DEVICE Words<1> load_read_only(const Words<1>* address, Policy...) {
   Words<1> v;
@@ -201,7 +202,7 @@ CAKE_DEVICE void prefetch_to_l2(const void* start, u32 bytes, CachePolicy policy
 
 // Zero unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
 // loads then wait for it.
-CAKE_DEVICE u32 load_if(bool live, const u16* address) {
+CAKE_DEVICE u32 load_read_only_if(bool live, const u16* address) {
   u32 v = 0;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u16 %0, [%2]; }"
                : "+r"(v)
@@ -209,7 +210,7 @@ CAKE_DEVICE u32 load_if(bool live, const u16* address) {
   return v;
 }
 
-CAKE_DEVICE u32 load_if(bool live, const u32* address) {
+CAKE_DEVICE u32 load_read_only_if(bool live, const u32* address) {
   u32 v = 0;
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u32 %0, [%2]; }"
                : "+r"(v)
@@ -217,7 +218,24 @@ CAKE_DEVICE u32 load_if(bool live, const u32* address) {
   return v;
 }
 
-// These are not marked read-only, so ptxas does not delay them past a store or a barrier.
+// These are coherent, so the kernel may overwrite the data. And ptxas does not delay them past a
+// store or a barrier.
+CAKE_DEVICE u32 load_if(bool live, const u16* address) {
+  u32 v = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
+               : "+r"(v)
+               : "r"(+live), "l"(address));
+  return v;
+}
+
+CAKE_DEVICE u32 load_if(bool live, const u32* address) {
+  u32 v = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u32 %0, [%2]; }"
+               : "+r"(v)
+               : "r"(+live), "l"(address));
+  return v;
+}
+
 CAKE_DEVICE Words<2> load_if(bool live, const Words<2>* address,
                              CachePolicy policy = evict_first_if(false)) {
   Words<2> v{};

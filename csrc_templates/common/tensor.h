@@ -60,6 +60,19 @@ inline std::string device_name(DLDevice device) {
   return "a device of DLPack type " + std::to_string(device.device_type);
 }
 
+// Rows with two levels of stride, in elements: `outer_rows` runs of `inner_rows`. Evenly spaced
+// rows are one run.
+struct NestedRows {
+  i64 inner_rows, inner_stride, outer_rows, outer_stride;
+
+  bool are_separate(i64 width) const {
+    if (outer_rows == 1) return inner_stride >= width;
+    if (outer_stride < inner_stride)
+      return NestedRows{outer_rows, outer_stride, inner_rows, inner_stride}.are_separate(width);
+    return inner_stride >= width && outer_stride >= (inner_rows - 1) * inner_stride + width;
+  }
+};
+
 // A named tensor. Every `expect` raises an error that gives the name, what it is and what it must
 // be.
 class Tensor {
@@ -127,6 +140,17 @@ class Tensor {
     return *this;
   }
 
+  // The leading dimensions count as rows, and the last as columns.
+  const Tensor& expect_at_most(int log2_rows, int log2_cols) const {
+    if (rows() > 1ll << log2_rows || width() > 1ll << log2_cols) {
+      const std::string rows = "2^" + std::to_string(log2_rows),
+                        cols = "2^" + std::to_string(log2_cols);
+      refuse_shape("at most " +
+                   (rank() < 2 ? cols + " elements" : rows + " rows and " + cols + " columns"));
+    }
+    return *this;
+  }
+
   // Rows are dense and evenly spaced; there may be gaps between them.
   const Tensor& expect_rows() const {
     if (row_stride() < 0 || !has_rows_every(row_stride())) {
@@ -137,6 +161,33 @@ class Tensor {
 
   const Tensor& expect_separate_rows() const {
     if (expect_rows().row_stride() < width() && !empty()) {
+      refuse("ValueError", "have rows that do not overlap", strides_str());
+    }
+    return *this;
+  }
+
+  NestedRows expect_nested_rows() const {
+    NestedRows rows{1, row_stride(), 1, 0};
+    if (empty()) return {1, width(), 1, 0};
+    bool fits = width() == 1 || stride(rank() - 1) == 1;
+    for (int i = rank() - 2; i >= 0; --i) {
+      if (size(i) == 1) continue;
+      if (rows.outer_rows == 1 && stride(i) == rows.inner_rows * rows.inner_stride) {
+        rows.inner_rows *= size(i);
+      } else {
+        if (rows.outer_rows == 1) rows.outer_stride = stride(i);
+        fits &= stride(i) == rows.outer_rows * rows.outer_stride;
+        rows.outer_rows *= size(i);
+      }
+    }
+    if (!fits || rows.inner_stride < 0 || rows.outer_stride < 0) {
+      refuse("ValueError", "have dense rows, with at most two levels of stride", strides_str());
+    }
+    return rows;
+  }
+
+  const Tensor& expect_separate_nested_rows() const {
+    if (!expect_nested_rows().are_separate(width())) {
       refuse("ValueError", "have rows that do not overlap", strides_str());
     }
     return *this;
@@ -164,8 +215,11 @@ class Tensor {
     if (!empty()) refuse("ValueError", std::string("be None or zero-size ") + reason, shape_str());
   }
 
-  // Whether both are the same rows, once `expect_rows` has passed.
+  // Whether both are the same rows, once their shapes and rows have been checked.
   bool is(const Tensor& other) const {
+    for (int i = 0; rank() == other.rank() && i < rank() - 1; ++i) {
+      if (size(i) > 1 && size(i) == other.size(i) && stride(i) != other.stride(i)) return false;
+    }
     return data<char>() == other.data<char>() && row_stride() == other.row_stride();
   }
 

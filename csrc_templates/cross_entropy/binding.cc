@@ -9,6 +9,7 @@
 // `grad` may be the matrix that it is made from. problem.h says what the float32 arrays hold.
 #include <optional>
 
+#include "common/cluster_kernel.h"
 #include "common/launcher.h"
 #include "common/tensor.h"
 #include "cross_entropy/problem.h"
@@ -35,12 +36,12 @@ class Call {
   const Args& args() const { return args_; }
 
  private:
-  static constexpr i64 kMaxExtent = 1 << 30;
-
   void read_settings() {
     const Tensor target = next("target");
-    target.expect_device(device_).expect_dtype({kInt64}).expect_shape(
-        lesser(target.width(), kMaxExtent));
+    target.expect_device(device_)
+        .expect_dtype({kInt64})
+        .expect_shape(target.width())
+        .expect_at_most(30, 30);
     memory_.add_input(target.expect_contiguous());
     args_.target = target.data<i64>(), args_.rows = target.width();
     for (i64* each : {&args_.ignore_index, &args_.vocab_start})
@@ -53,7 +54,7 @@ class Call {
 
   void read_matrices(Stage stage) {
     const Tensor logits = next("logits");
-    args_.cols = lesser(logits.width(), kMaxExtent);
+    args_.cols = logits.expect_at_most(30, 30).width();
     args_.logits = matrix(logits).data<void>(), args_.logits_stride = logits.row_stride();
     memory_.add_input(logits);
 
@@ -88,7 +89,11 @@ class Call {
       const Dims rows(args_.rows + (args_.shards > 0), 4);
       args_.stats = array<Stats>(stats, args_.shards ? Dims(args_.shards, rows) : rows, false);
     }
-    args_.cols = lesser(values_[taken_++].cast<i64>(), kMaxExtent);
+    const i64 vocabulary = values_[taken_++].cast<i64>();
+    if (vocabulary < 0 || vocabulary > 1 << 30) {
+      fail("ValueError", "vocabulary must be at most 2^30 classes, got %lld", vocabulary);
+    }
+    args_.cols = vocabulary;
     const auto reduction = values_[taken_++].cast<tvm::ffi::String>();
     args_.reduction = reduction == "none"  ? Reduction::kNone
                       : reduction == "sum" ? Reduction::kSum
@@ -143,13 +148,18 @@ class CudaKernels {
                                            : lesser(program.constant<int>("kept_kib") << 10,
                                                     device_.max_shared_bytes() - kStaticBytes)),
         cluster_(stage == Stage::kFinish ? program.constant<int>("cluster") : 1),
-        kernel_(program, cluster_ > 1 ? "cross_entropy_cluster" : "cross_entropy_kernel",
-                {threads_, kept_bytes_}) {}
+        kernel_(program, "cross_entropy_kernel", {threads_, kept_bytes_}) {
+    if (cluster_ > 1)
+      clustered_.emplace(program, "cross_entropy_cluster", BlockShape{threads_, 0}, cluster_);
+  }
 
   void launch(Args args) const {
+    if (clustered_ && clustered_->max_active_clusters() > 0) {
+      return clustered_->launch({u64(cluster_)}, args);
+    }
     const u32 runs = args.cols / run_cols_;
     args.kept_runs = lesser<u32>(runs, kept_bytes_ / kRunBytes);
-    const u64 ctas = stage_ == Stage::kFinish ? cluster_
+    const u64 ctas = stage_ == Stage::kFinish ? 1
                      : stage_ == Stage::kGrad ? u64(args.rows) * greater(ceil_div(runs, batch_), 1u)
                      : stage_ == Stage::kRescale ? lesser<u64>(args.rows, resident_)
                                                  : args.rows;
@@ -164,6 +174,7 @@ class CudaKernels {
   CudaDevice device_;
   int resident_, kept_bytes_, cluster_;
   CudaKernel<Args> kernel_;
+  std::optional<ClusterKernel<Args>> clustered_;
 };
 
 class Binding {

@@ -21,11 +21,11 @@ struct LossSum {
 };
 
 // With no statistics it only counts the targets.
-CAKE_DEVICE LossSum finish_own_rows(const Args& args, i64 vocabulary) {
+CAKE_DEVICE LossSum finish_own_rows(const Args& args, u32 cta, i64 vocabulary) {
   constexpr int kAtOnce = kCluster == 1 ? 4 : 1, kStep = kCluster * kFinishThreads;
   LossSum total{};
 #pragma unroll 1
-  for (u32 first = blockIdx.x * kFinishThreads + threadIdx.x; first < args.rows;
+  for (u32 first = cta * kFinishThreads + threadIdx.x; first < args.rows;
        first += kAtOnce * kStep) {
     i64 targets[kAtOnce];
     Stats stats[kAtOnce];
@@ -48,29 +48,33 @@ CAKE_DEVICE LossSum finish_own_rows(const Args& args, i64 vocabulary) {
   return total;
 }
 
+// Where a cluster does not fit, one CTA takes the rows of each of its CTAs in turn, for the same
+// bits.
+template <bool kClustered>
 CAKE_DEVICE void finish(const Args& args) {
   constexpr int kWarps = kFinishThreads / kWarpSize;
   __shared__ LossSum of_warps[kCluster][kWarps];  // those of the first CTA are used
   const u32 lane = threadIdx.x % kWarpSize;
-  if constexpr (kCluster > 1) ptx::arrive_in_cluster();
+  if constexpr (kClustered) ptx::arrive_in_cluster();
   const i64 vocabulary = vocabulary_of(args);
-  LossSum total = finish_own_rows(args, vocabulary).of_warp();
-
-  LossSum* slot = &of_warps[blockIdx.x][threadIdx.x / kWarpSize];
-  if constexpr (kCluster > 1) {
+  if constexpr (kClustered) {
+    const LossSum own = finish_own_rows(args, blockIdx.x, vocabulary).of_warp();
     ptx::wait_for_cluster();  // its memory may not be reached before a CTA has started
-    slot = ptx::in_cta(0, slot);
-  }
-  if (lane == 0) *slot = total;
-  if constexpr (kCluster > 1) {
+    LossSum* const slot = ptx::in_cta(0, &of_warps[blockIdx.x][threadIdx.x / kWarpSize]);
+    if (lane == 0) *slot = own;
     ptx::sync_cluster();
   } else {
+#pragma unroll 1
+    for (u32 cta = 0; cta < kCluster; ++cta) {
+      const LossSum own = finish_own_rows(args, cta, vocabulary).of_warp();
+      if (lane == 0) of_warps[cta][threadIdx.x / kWarpSize] = own;
+    }
     __syncthreads();
   }
   if (blockIdx.x > 0 || threadIdx.x >= kWarpSize) return;
 
   static_assert(kWarps == kWarpSize);
-  total = {};
+  LossSum total{};
 #pragma unroll
   for (const auto& of_cta : of_warps)
     total.loss += of_cta[lane].loss, total.counted += of_cta[lane].counted;

@@ -59,6 +59,15 @@ CAKE_KERNEL_INLINE Stats merge(Stats a, Stats b) {
           a.of_target + b.of_target, a.sum + b.sum};
 }
 
+// Whether the sum of z has overflowed, or max - mean(z) would lose ten bits or more to
+// cancellation, as in a row that is all masked with the lowest float. The row is then read again.
+CAKE_KERNEL_INLINE bool needs_centering(const Args& args, u32 row, Stats stats) {
+  if (args.label_smoothing == 0) return false;
+  const float cols = args.cols;
+  const bool is_accurate = fabsf(stats.sum) <= 1024 * (stats.max * cols - stats.sum + cols);
+  return !(is_accurate && fabsf(stats.sum) <= -kLowest) && !args.is_ignored(row) && args.cols > 0;
+}
+
 // The gradient of one row that is not ignored.
 template <class Math>
 class Gradient {
@@ -107,20 +116,43 @@ CAKE_KERNEL_INLINE i64 vocabulary_of(const Args& args) {
   return end;
 }
 
+// The mean of max - z over a row's shards, without their sum of z.
+CAKE_KERNEL_INLINE float mean_distance_by_shards(const Args& args, u32 row, float max,
+                                                 i64 vocabulary) {
+  float mean = 0;
+#pragma unroll 1
+  for (u32 i = 0; i < greater(args.shards, 1u); ++i) {
+    const Stats part = args.stats[i * (args.rows + 1ull) + row];
+    const float cols = args.shards ? args.shard(i).width : vocabulary;
+    if (cols > 0) mean += cols / float(vocabulary) * (max - part.max + part.mean_distance(cols));
+  }
+  return mean;
+}
+
 // Writes what backward needs of a row, and returns its loss. `stats` are the first shard's.
 template <class Math>
 CAKE_KERNEL_INLINE float finish_row(const Args& args, u32 row, Stats stats, i64 target,
                                     i64 vocabulary) {
+  bool any_centered = stats.is_centered();
+  stats.exp_sum = fabsf(stats.exp_sum);
 #pragma unroll 1
-  for (u32 i = 1; i < args.shards; ++i)
-    stats = merge<Math>(stats, args.stats[i * (args.rows + 1ull) + row]);
+  for (u32 i = 1; i < args.shards; ++i) {
+    Stats part = args.stats[i * (args.rows + 1ull) + row];
+    any_centered |= part.is_centered();
+    part.exp_sum = fabsf(part.exp_sum);
+    stats = merge<Math>(stats, part);
+  }
   if (u64(target) >= u64(vocabulary)) stats.exp_sum = not_a_number();
   args.softmax[row] = {stats.max, stats.exp_sum};
 
   // A term with no weight is left out, since a masked logit makes it infinite.
   const float log_sum = Math::log(stats.exp_sum), smoothing = args.label_smoothing;
   float loss = (1 - smoothing) * (stats.max - stats.of_target + log_sum);
-  if (smoothing > 0) loss += smoothing * (stats.max - stats.sum / float(vocabulary) + log_sum);
+  if (smoothing > 0) {
+    const float distance = any_centered ? mean_distance_by_shards(args, row, stats.max, vocabulary)
+                                        : stats.mean_distance(vocabulary);
+    loss += smoothing * (distance + log_sum);
+  }
   if (args.z_loss > 0) loss += args.z_loss * (stats.max + log_sum) * (stats.max + log_sum);
   if (target == args.ignore_index) loss = 0;
   if (args.reduction == Reduction::kNone) args.loss[row] = loss;

@@ -36,16 +36,31 @@ class Tally {
       stats_.of_target = transform_(row.pair_from(target)).z.low;
   }
 
-  CAKE_DEVICE Stats total() const {
+  CAKE_DEVICE Stats total() const { return merge_threads(stats_); }
+
+  // Stores the CTA's total. Every thread must call this, while the row still holds its logits.
+  CAKE_DEVICE void store(const Args& args, u32 index, const Row& row, Stats total) const {
+    if (needs_centering(args, index, total)) {
+      float distance = 0;
+#pragma unroll 1
+      for (u32 col = threadIdx.x; col < args.cols; col += kThreads)
+        distance += (total.max - transform_(row.pair_from(col)).z.low) / float(args.cols);
+      __syncthreads();  // the last merge has been read
+      total = total.centered(merge_threads({kLowest, 0, 0, distance}).sum);
+    }
+    if (threadIdx.x == 0) args.stats[index] = total;
+  }
+
+ private:
+  static CAKE_DEVICE Stats merge_threads(Stats mine) {
     __shared__ Stats of_warps[kThreads / kWarpSize];
     const u32 lane = threadIdx.x % kWarpSize;
-    if (const Stats of_warp = merge_lanes(stats_); lane == 0)
+    if (const Stats of_warp = merge_lanes(mine); lane == 0)
       of_warps[threadIdx.x / kWarpSize] = of_warp;
     __syncthreads();
     return merge_lanes(lane < kThreads / kWarpSize ? of_warps[lane] : Stats{kLowest});
   }
 
- private:
   static CAKE_DEVICE Stats merge_lanes(Stats mine) {
     Stats all = mine;
 #pragma unroll
@@ -117,10 +132,8 @@ CAKE_DEVICE void stats(const Args& args) {
     }
     tally.add_the_rest(row, target_col(args, index), args.cols);
   }
-  if (const Stats total = tally.total(); threadIdx.x == 0) {
-    args.stats[index] = total;
-    if (args.shards && index == 0) args.shard(0) = {args.vocab_start, args.cols};
-  }
+  tally.store(args, index, row, tally.total());
+  if (threadIdx.x == 0 && args.shards && index == 0) args.shard(0) = {args.vocab_start, args.cols};
 }
 
 // A CTA for each batch of each row, from the last, which `stats` left in the L2.
@@ -160,7 +173,7 @@ CAKE_DEVICE void fused(const Args& args) {
   }
   tally.add_the_rest(row, target, args.cols);
   const Stats total = tally.total();
-  if (threadIdx.x == 0) args.stats[index] = total;
+  tally.store(args, index, row, total);
 
   const GradientWriter writer(row, gradient_from<Math>(args, index, total), target);
   for (u32 first = kept_runs; first < row.runs(); first += kBatch) row.load(first).for_each(writer);
@@ -193,7 +206,7 @@ constexpr int kResident = greater(config::resident_threads / kLaunched, 1);
 extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
     cross_entropy_kernel(const Args args) {
   if constexpr (kStage == Stage::kStats) stats(args);
-  if constexpr (kStage == Stage::kFinish && kCluster == 1) finish(args);
+  if constexpr (kStage == Stage::kFinish) finish<false>(args);
   if constexpr (kStage == Stage::kGrad) grad(args);
   if constexpr (kStage == Stage::kFused) fused(args);
   if constexpr (kStage == Stage::kRescale) rescale(args);
@@ -202,7 +215,7 @@ extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
 #if __CUDA_ARCH__ >= 900
 extern "C" __global__ void __launch_bounds__(kFinishThreads) __cluster_dims__(kCluster)
     cross_entropy_cluster(const Args args) {
-  if constexpr (kCluster > 1) finish(args);
+  if constexpr (kCluster > 1) finish<true>(args);
 }
 #else
 static_assert(kCluster == 1, "a cluster needs sm_90 or later");

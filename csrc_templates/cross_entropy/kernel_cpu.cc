@@ -48,6 +48,14 @@ Stats stats_of(const Args& args, u32 row) {
   return stats;
 }
 
+float mean_distance(const Args& args, u32 row, float max) {
+  const Element* const logits = row_of(args.logits, args.logits_stride, row);
+  const Transform<Math> transform(args);
+  double sum = 0;
+  for (u32 col = 0; col < args.cols; ++col) sum += max - transform(widen<kDtype>(logits[col])).z;
+  return sum / args.cols;
+}
+
 // The gradient may replace the logits.
 template <class Function>
 void map_row(const Args& args, u32 row, Function of_logit) {
@@ -79,6 +87,8 @@ void run_row(const Args& args, u32 row) {
       map_row(args, row, [=](float each) { return each * factor; });
   } else {
     const Stats stats = args.stats[row] = stats_of(args, row);
+    if (needs_centering(args, row, stats))
+      args.stats[row] = stats.centered(mean_distance(args, row, stats.max));
     if (kStage == Stage::kFused) write_gradient(args, row, gradient_from<Math>(args, row, stats));
   }
 }

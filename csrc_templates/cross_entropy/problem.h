@@ -24,6 +24,14 @@ struct alignas(16) Stats {
   float exp_sum;    // of exp(z - max)
   float of_target;  // its z, or 0 if another shard has it
   float sum;        // of z
+
+  // Label smoothing needs the mean of max - z. Where the sum of z cannot give it, that mean takes
+  // the sum's place, and exp_sum is negated to say so.
+  CAKE_KERNEL_INLINE Stats centered(float mean) const { return {max, -exp_sum, of_target, mean}; }
+  CAKE_KERNEL_INLINE bool is_centered() const { return bits_of(exp_sum) >> 31; }
+  CAKE_KERNEL_INLINE float mean_distance(float cols) const {
+    return is_centered() ? sum : max - sum / cols;
+  }
 };
 
 // Follows a shard's rows of Stats when they are gathered.

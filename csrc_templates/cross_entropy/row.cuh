@@ -9,6 +9,9 @@ namespace cake::cross_entropy {
 constexpr int kThreads = config::threads, kLoads = config::loads, kBatch = kThreads * kLoads;
 constexpr int kRunCols = kRunBytes / sizeof(Element);
 using Values = Run<kDtype, kRunCols>;
+// A gradient may replace the logits.
+using Memory =
+    GlobalMemory<Fit::kAligned, kStage == Stage::kStats ? Access::kReadOnly : Access::kReadWrite>;
 
 struct Math {
   using Real = FloatPair;
@@ -85,8 +88,7 @@ class Row {
     for (int i = 0; i < kLoads && first < runs_; ++i) {
       const Element* const from =
           from_ + first_col(lesser(first + i * kThreads + threadIdx.x, runs_ - 1));
-      batch.values[i] =
-          GlobalMemory<Fit::kAligned>::load<kDtype, kRunCols>(from, kRunCols, policy...);
+      batch.values[i] = Memory::load<kDtype, kRunCols>(from, kRunCols, policy...);
     }
     return batch;
   }
@@ -97,7 +99,7 @@ class Row {
   CAKE_DEVICE void write_run(u32 run, Values values) const {
     u8* const to = reinterpret_cast<u8*>(to_ + first_col(run));
     if (u64(to_ + head_) % kRunBytes == 0) {
-      GlobalMemory<Fit::kAligned>::store(to, values, kRunBytes);
+      Memory::store(to, values, kRunBytes);
     } else {
       SpreadMemory<1>::store(to, values, kRunBytes);
     }

@@ -73,9 +73,10 @@ class Call {
     args_.gate = input(x_, args_.gate_stride);
     gates_ = merged ? x_.width() / 2 : x_.width();
     width_ = form_.backward() ? 2 * gates_ : gates_;
-    if (x_.rows() > kMaxExtent || greater(x_.width(), width_) > kMaxExtent) {
-      x_.refuse_shape("at most " + std::to_string(kMaxExtent) + " rows and columns");
-    }
+    if (greater(x_.rows(), x_.width()) > kMaxExtent)
+      x_.refuse_shape("at most 2^31 - 2^16 rows and columns");
+    if (width_ > kMaxExtent)
+      x_.refuse_shape("at most 2^30 - 2^15 columns, as the result has twice as many");
     // No block may span the gradients of gate and of up.
     const int multiple = form_.parts() == 2 ? fp8::block_of(form_.format) : 1;
     if (gates_ % multiple || (merged && x_.width() % 2)) {
@@ -106,11 +107,11 @@ class Call {
     if (x_.rank() != (sorted ? 2 : 3)) {
       x_.refuse_shape(sorted ? "2 dimensions with expert_ends" : "3 dimensions with counts");
     }
-    bounds.expect_shape(sorted ? lesser(bounds.width(), kMaxExtent) : x_.size(0));
+    if (bounds.width() > kMaxExtent) bounds.refuse_shape("at most 2^31 - 2^16 elements");
+    bounds.expect_shape(sorted ? bounds.width() : x_.size(0));
     const i64 alignment = sorted ? values_[kExpertAlignment].cast<i64>() : 0;
     if (sorted && (alignment < 1 || alignment > kMaxExtent)) {
-      fail("ValueError", "expert_alignment must be from 1 to %lld, got %lld", kMaxExtent,
-           alignment);
+      fail("ValueError", "expert_alignment must be from 1 to 2^31 - 2^16, got %lld", alignment);
     }
     args_.experts = {vector<int>(bounds, kInt32), u32(bounds.width()), u32(alignment)};
     if (!sorted) args_.rows = x_.size(1), matrices_ = x_.size(0);

@@ -17,6 +17,13 @@ static_assert(is_power_of_two(kRows) && kCols % kBlock == 0 && (!kStaged || kRow
 
 using fp8::kStore;
 
+// Tiles are not on the stack, of which a thread may have only 128 KiB.
+constexpr int kPitch = kStaged                   ? kSize
+                       : kFormat == Format::kRow ? kSize + kCols
+                                                 : kCols;  // of parts
+alignas(64) thread_local Element tile_buffer[kOutputs * kPitch];
+alignas(64) thread_local Element spare_buffer[config::colwise ? kSize : 1];
+
 Scales row_scales(const Args& args, u32 matrix) {
   return {args.rowwise.scales, args.row_scale_count(kForm), args.layout, matrix};
 }
@@ -53,10 +60,10 @@ class TileTask {
       : args_(args), matrix_(matrix), top_(top), left_(left) {}
 
   void run() {
-    if (kStaged && rows_ * cols_ < kSize) memset(tile_, 0, sizeof tile_);
+    if (kStaged && rows_ * cols_ < kSize) memset(tile_, 0, sizeof tile_buffer);
     for (int r = 0; r < rows_; ++r) {
       live_[r] = is_live(args_, matrix_, top_ + r);
-      compute(args_, live_[r], first_row_ + top_ + r, left_, cols_, values(0, r), kSize);
+      compute(args_, live_[r], first_row_ + top_ + r, left_, cols_, values(0, r), kPitch);
       for (int part = 0; kFormat != Format::kBlock2d && part < kOutputs; ++part) write_row(part, r);
     }
     for (int part = 0; kStaged && part < kParts; ++part) {
@@ -69,7 +76,7 @@ class TileTask {
   }
 
  private:
-  Element* values(int part, int row) { return tile_ + part * kSize + (kStaged ? row * kCols : 0); }
+  Element* values(int part, int row) { return tile_ + part * kPitch + (kStaged ? row * kCols : 0); }
 
   void write_row(int part, int r) {
     if constexpr (config::rowwise) {
@@ -102,8 +109,7 @@ class TileTask {
   }
 
   void write_columns(int part) {
-    alignas(64) Element spare[kSize];
-    const Element* run = transpose(values(part, 0), spare);
+    const Element* run = transpose(values(part, 0), spare_buffer);
     const Scales scales = col_scales(args_, matrix_);
     for (int c = 0; c < cols_; ++c, run += kRows) {
       const u32 col = part * args_.cols + left_ + c;
@@ -149,15 +155,14 @@ class TileTask {
   const int cols_ = lesser<u32>(kCols, args_.cols - left_);
   bool live_[kRows];
   Element squares_[ceil_div(kRows, 128)][ceil_div(kCols, 128)];
-  alignas(64) Element tile_[kOutputs * kSize];
+  Element* const tile_ = tile_buffer;
 };
 
 // fp8_row. The first kSize columns wait for the row's maximum, and the rest are computed twice.
 void quantize_whole_row(const Args& args, u32 row) {
   const bool live = is_live(args, row / args.rows, row % args.rows);
   const u32 cols = kLeavesPadding && !live ? 0 : args.cols;
-  constexpr int kPitch = kSize + kCols;
-  alignas(64) Element kept[kParts * kPitch];
+  Element* const kept = tile_buffer;
   const auto place = [&](u32 col) { return kept + lesser<u32>(col, kSize); };
   const auto count = [&](u32 col) { return int(lesser<u32>(kCols, cols - col)); };
 

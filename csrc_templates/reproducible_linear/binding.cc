@@ -61,10 +61,8 @@ class Binding {
     if (values.size() != 4)
       fail("TypeError", "expected 4 arguments, got %d arguments", values.size());
     const Tensor x("x", values[0]), weight("weight", values[1]), out("out", values[3]);
-    const i64 features = weight.expect_min_rank(2).rows();
-    if (greater(x.expect_min_rank(1).rows(), greater(features, x.width())) > 1 << 30) {
-      x.refuse_shape("like the weight, at most 2^30 rows and columns");
-    }
+    x.expect_min_rank(1).expect_at_most(30, 30);
+    const i64 features = weight.expect_min_rank(2).expect_at_most(30, 30).rows();
     OverlapCheck memory;
     memory.add_input(x.expect_device(device_).expect_dtype({dlpack_type(dtype_)}).expect_rows());
     weight.expect_device(device_).expect_dtype({dlpack_type(weight_dtype_)});

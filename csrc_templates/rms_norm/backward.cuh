@@ -6,8 +6,10 @@
 
 namespace cake::rms_norm {
 
-template <Fit kFit>
+template <Fit kFit, bool kNested>
 class Backward {
+  using Row = rms_norm::Row<kFit, kNested>;
+
  public:
   CAKE_DEVICE explicit Backward(const Args& args) : args_(args) {}
 
@@ -36,7 +38,7 @@ class Backward {
     float squares, products;  // of x, and of x and the gradient behind the weight
   };
 
-  CAKE_DEVICE void run_row(const Row<kFit> row, u32 parity) {
+  CAKE_DEVICE void run_row(const Row row, u32 parity) {
     Inputs held[kHeld];
 #pragma unroll
     for (int step = 0; config::row_ahead && step < kHeld; ++step) held[step] = next_[step];
@@ -63,17 +65,17 @@ class Backward {
     }
   }
 
-  CAKE_DEVICE Inputs load(const Row<kFit>& row, u32 step) const {
+  CAKE_DEVICE Inputs load(const Row& row, u32 step) const {
     return {row.load(args_.x, step), row.load(args_.grad, step),
             kHoldsSum ? row.load(args_.residual, step) : Chunk{}};
   }
 
-  CAKE_DEVICE void load(const Row<kFit>& row, Inputs (&into)[kHeld]) const {
+  CAKE_DEVICE void load(const Row& row, Inputs (&into)[kHeld]) const {
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) into[step] = load(row, step);
   }
 
-  CAKE_DEVICE void add(const Row<kFit>& row, u32 step, const Inputs& in, Sums& sums) const {
+  CAKE_DEVICE void add(const Row& row, u32 step, const Inputs& in, Sums& sums) const {
     const auto weight = row.load_weight(step);
     FloatPair squares, products;
 #pragma unroll
@@ -100,8 +102,8 @@ class Backward {
     return {sum_lanes(sums.squares), sum_lanes(sums.products)};
   }
 
-  CAKE_DEVICE void finish(const Row<kFit>& row, u32 step, const Inputs& in, float inverse,
-                          float share, Part& part) const {
+  CAKE_DEVICE void finish(const Row& row, u32 step, const Inputs& in, float inverse, float share,
+                          Part& part) const {
     const auto weight = row.load_weight(step);
     const Chunk of_sum = config::adds && !kHoldsSum ? row.load(args_.residual, step) : in.of_sum;
     Chunk result;
@@ -153,7 +155,7 @@ class Backward {
 
   const Args& args_;
   const u32 team_ = blockIdx.x * blockDim.y + threadIdx.y, teams_ = gridDim.x * blockDim.y;
-  const Row<kFit> own_{args_, 0};  // for the columns of its parts
+  const Row own_{args_, 0};  // for the columns of its parts
   float* const partials_ =
       kHasWeight && args_.workspace ? args_.workspace + u64(blockIdx.x) * args_.cols : nullptr;
   Part parts_[kHeld]{};
@@ -173,7 +175,7 @@ CAKE_DEVICE void finish_weight_grad(const Args& args) {
       const u32 row = first + i * kShares;
       const auto* const part =
           reinterpret_cast<const u32*>(args.workspace) + (u64(row) * args.cols + col);
-      parts[i] = ptx::load_if(row < args.partials && col < args.cols, part);
+      parts[i] = ptx::load_read_only_if(row < args.partials && col < args.cols, part);
     }
 #pragma unroll
     for (const u32 part : parts) sum += float_from(part);

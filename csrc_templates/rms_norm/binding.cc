@@ -31,9 +31,7 @@ class Call {
  public:
   Call(Form form, DLDevice device, PackedArgs values)
       : form_(form), device_(device), values_(counted(form, values)), x_("x", values[0]) {
-    if (x_.expect_min_rank(1).width() > kMaxCols || x_.rows() > 1 << 30) {
-      x_.refuse_shape("at most 2^30 rows and 2^21 columns");
-    }
+    x_.expect_min_rank(1).expect_at_most(30, kLog2MaxCols);
     args_.rows = x_.rows(), args_.cols = x_.width();
     args_.x = input(x_);
     const char* const added = form.backward ? "sum_grad" : "residual";
@@ -45,6 +43,7 @@ class Call {
   }
 
   const Args& args() const { return args_; }
+  bool is_nested() const { return is_nested_; }
   Fit fit() const {
     return address_bits_ % 16 == 0 && args_.cols % form_.chunk_cols() == 0 ? Fit::kAligned
                                                                            : Fit::kAny;
@@ -106,9 +105,12 @@ class Call {
 
   Rows rows(const Tensor& tensor) {
     tensor.expect_device(device_).expect_dtype({dlpack_type(form_.dtype)}).expect_shape(x_.shape());
-    address_bits_ |=
-        u64(tensor.data<u8>()) | tensor.expect_rows().row_stride() * bytes_of(form_.dtype);
-    return {tensor.data<u8>(), tensor.row_stride()};
+    const auto [inner_rows, stride, outer_rows, outer_stride] = tensor.expect_nested_rows();
+    address_bits_ |= u64(tensor.data<u8>()) | (stride | outer_stride) * bytes_of(form_.dtype);
+    if (outer_rows == 1) return {tensor.data<u8>(), stride};
+    is_nested_ = true;
+    return {tensor.data<u8>(), stride, outer_stride - inner_rows * stride,
+            FastDivisor::of(inner_rows)};
   }
 
   Rows input(const Tensor& tensor) {
@@ -119,7 +121,7 @@ class Call {
 
   Rows output(const Tensor& tensor, const Tensor& may_replace) {
     const Rows result = rows(tensor);
-    memory_.add_output(tensor.expect_separate_rows(),
+    memory_.add_output(tensor.expect_separate_nested_rows(),
                        tensor.is(may_replace) ? may_replace.name() : "");
     return result;
   }
@@ -138,6 +140,7 @@ class Call {
   const Tensor x_;
   OverlapCheck memory_;
   u64 address_bits_ = 0;
+  bool is_nested_ = false;
   Args args_{};
 };
 
@@ -150,10 +153,12 @@ class CudaKernels {
         resident_threads_(program.constant<int>("resident_threads")),
         multiprocessors_(CudaDevice(program.device().device_id).multiprocessors()),
         aligned_(program, "rms_norm_aligned", teams_.largest_block()),
+        nested_(program, "rms_norm_nested", teams_.largest_block()),
         any_(program, "rms_norm_any", teams_.largest_block()),
         weight_grad_(program, "rms_norm_weight_grad", kWeightGradBlock) {}
 
-  void launch(Fit fit, Args args) const {
+  void launch(const Call& call) const {
+    Args args = call.args();
     const BlockShape block = teams_.block(args.cols);
     u64 ctas = ceil_div(args.rows, block.teams);
     const u64 resident =
@@ -163,7 +168,8 @@ class CudaKernels {
       ctas = args.partials =
           lesser(ctas, args.workspace ? lesser<u64>(resident, args.partials) : resident);
     }
-    if (ctas > 0) (fit == Fit::kAny ? any_ : aligned_).launch({ctas}, block, args);
+    const auto& kernel = call.fit() == Fit::kAny ? any_ : call.is_nested() ? nested_ : aligned_;
+    if (ctas > 0) kernel.launch({ctas}, block, args);
     if (args.workspace) weight_grad_.launch({ceil_div(args.cols, kWarpSize)}, args);
   }
 
@@ -171,7 +177,7 @@ class CudaKernels {
   bool row_ahead_;
   Teams teams_;
   int resident_threads_, multiprocessors_;
-  CudaKernel<Args> aligned_, any_, weight_grad_;
+  CudaKernel<Args> aligned_, nested_, any_, weight_grad_;
 };
 
 class Binding {
@@ -187,7 +193,7 @@ class Binding {
   void operator()(PackedArgs values) const {
     const Call call(form_, device_, values);
     if (call.args().cols == 0 && form_.format == Format::kNone) return;
-    cuda_ ? cuda_->launch(call.fit(), call.args()) : cpu_->launch(call.args());
+    cuda_ ? cuda_->launch(call) : cpu_->launch(call.args());
   }
 
  private:

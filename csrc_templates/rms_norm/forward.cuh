@@ -7,8 +7,10 @@
 
 namespace cake::rms_norm {
 
-template <Fit kFit>
+template <Fit kFit, bool kNested>
 class Forward {
+  using Row = rms_norm::Row<kFit, kNested>;
+
  public:
   CAKE_DEVICE explicit Forward(const Args& args) : args_(args) {}
 
@@ -55,7 +57,7 @@ class Forward {
             row_.load_weight(step)};
   }
 
-  CAKE_DEVICE void prefetch(const Row<kFit>& row) const {
+  CAKE_DEVICE void prefetch(const Row& row) const {
     row.prefetch(args_.x);
     if (config::adds) row.prefetch(args_.residual);
   }
@@ -178,7 +180,7 @@ class Forward {
   }
 
   const Args& args_;
-  const Row<kFit> row_{args_, blockIdx.x * blockDim.y + threadIdx.y};
+  const Row row_{args_, blockIdx.x * blockDim.y + threadIdx.y};
   const Scales scales_ = scales_of(args_);
   Inputs held_[kHeld];
   float inverse_;

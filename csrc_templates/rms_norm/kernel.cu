@@ -7,16 +7,22 @@ namespace cake::rms_norm {
 constexpr int kMaxThreads = config::row_threads;
 constexpr int kResident = greater(config::resident_threads / kMaxThreads, 1);
 
-template <Fit kFit>
-using Kernel = If<config::backward, Backward<kFit>, Forward<kFit>>;
+template <Fit kFit, bool kNested>
+using Kernel = If<config::backward, Backward<kFit, kNested>, Forward<kFit, kNested>>;
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
     rms_norm_aligned(const Args args) {
-  Kernel<Fit::kAligned>(args).run();
+  Kernel<Fit::kAligned, false>(args).run();
+}
+
+// A kernel of its own, so that evenly spaced rows pay nothing for the second stride.
+extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
+    rms_norm_nested(const Args args) {
+  Kernel<Fit::kAligned, true>(args).run();
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_any(const Args args) {
-  Kernel<Fit::kAny>(args).run();
+  Kernel<Fit::kAny, true>(args).run();
 }
 
 constexpr int kFinishers = kWeightGradBlock.threads * kWeightGradBlock.teams;

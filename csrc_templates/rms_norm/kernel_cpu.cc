@@ -21,7 +21,7 @@ struct Group {
   u32 row, col;
   int count = lesser(kGroupCols, args.cols - col);
 
-  Element* of(Rows rows) const { return rows.at<Element>(row, col); }
+  CAKE_INLINE Element* of(const Rows& rows) const { return rows.at<Element>(row, col); }
 
   CAKE_INLINE float weighted(int i, float value) const {
     const auto* const weights = static_cast<const WeightElement*>(args.weight) + col;

@@ -9,14 +9,31 @@ namespace cake::rms_norm {
 
 using fp8::Format;
 
-// Rows that are `stride` elements apart.
+// Divides numbers below 2^31 by a multiplication and a shift.
+struct FastDivisor {
+  u32 multiplier, shift;
+
+  static CAKE_INLINE FastDivisor of(u32 divisor) {
+    u32 shift = 31;
+    while (1u << (shift - 31) < divisor) ++shift;
+    return {u32(ceil_div(1ull << shift, divisor)), shift};
+  }
+
+  CAKE_INLINE u32 divide(u32 n) const { return u64(n) * multiplier >> shift; }
+};
+
+// Rows that are `stride` elements apart. They may be nested, as heads are in the tokens of a slice
+// of QKV: then `gap` more elements follow every `inner_rows` of them.
 struct Rows {
   void* data;
   i64 stride;
+  i64 gap = 0;
+  FastDivisor inner_rows{};
 
-  template <class Element>
+  template <class Element, bool kMayBeNested = true>
   CAKE_INLINE Element* at(u32 row, u32 col) const {
-    return static_cast<Element*>(data) + (row * stride + col);
+    const i64 gaps = kMayBeNested ? inner_rows.divide(row) * gap : 0;
+    return static_cast<Element*>(data) + (row * stride + gaps + col);
   }
 };
 
@@ -43,7 +60,8 @@ struct Args {
 // The sum of squares has one order, whatever the geometry: each group of columns is added pairwise,
 // the first level by FMA; group g goes into running sum g % 32, and those 32 are added pairwise.
 constexpr u32 kGroupCols = 256;
-constexpr u32 kMaxCols = 1 << 21;  // so that the groups' sums fit in shared memory
+constexpr u32 kLog2MaxCols = 21;  // so that the groups' sums fit in shared memory
+constexpr u32 kMaxCols = 1 << kLog2MaxCols;
 
 // The neighbours that a thread takes at once. A form that moves only 3 bytes a value has no time to
 // spare for a block's scale in every 8.

@@ -25,7 +25,7 @@ CAKE_DEVICE float sum_lanes(float sum) {
 }
 
 // A team goes along its row in steps, with a chunk for each thread.
-template <Fit kFit>
+template <Fit kFit, bool kNested>
 class Row {
  public:
   CAKE_DEVICE Row(const Args& args, u32 index) : args_(args), index_(index) {}
@@ -41,7 +41,7 @@ class Row {
 
   // What lies past the end is zero.
   CAKE_DEVICE Chunk load(Rows rows, u32 step) const {
-    const Element* const values = rows.at<Element>(index_, col(step));
+    const Element* const values = rows.at<Element, kNested>(index_, col(step));
     if constexpr (kEvictedCols == 0) {
       return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step));
     } else {
@@ -52,7 +52,7 @@ class Row {
   CAKE_DEVICE WeightChunk load_weight(u32 step) const {
     if (!kHasWeight) return {};
     const auto* const values = static_cast<const WeightElement*>(args_.weight) + col(step);
-    return Memory::template load_or_zero<kWeightDtype, kChunkCols>(values, room(step));
+    return GlobalMemory<kFit>::template load_or_zero<kWeightDtype, kChunkCols>(values, room(step));
   }
 
   // Beside a residual, whole rows at once are up to 6% slower than a request for each line.
@@ -61,22 +61,25 @@ class Row {
       const bool starts_line = threadIdx.x * sizeof(Chunk) % 128 == 0;
 #pragma unroll
       for (int step = 0; step < kHeld; ++step) {
-        if (starts_line && room(step) > 0) ptx::prefetch_to_l2(rows.at<Element>(index_, col(step)));
+        if (starts_line && room(step) > 0)
+          ptx::prefetch_to_l2(rows.at<Element, kNested>(index_, col(step)));
       }
     } else if (kFit == Fit::kAligned && threadIdx.x == 0 && room(0) > 0) {
-      ptx::prefetch_to_l2(rows.at<Element>(index_, 0), args_.cols * sizeof(Element), policy());
+      ptx::prefetch_to_l2(rows.at<Element, kNested>(index_, 0), args_.cols * sizeof(Element),
+                          policy());
     }
   }
 
   // Values, or their codes.
   template <class Stored, int N>
   CAKE_DEVICE void store(Rows rows, u32 step, Words<N> words) const {
-    u8* const to = reinterpret_cast<u8*>(rows.at<Stored>(index_, col(step)));
+    u8* const to = reinterpret_cast<u8*>(rows.at<Stored, kNested>(index_, col(step)));
     Memory::store(to, words, room(step) * int(sizeof(Stored)));
   }
 
  private:
-  using Memory = GlobalMemory<kFit>;
+  // Forward's results may replace its inputs.
+  using Memory = GlobalMemory<kFit, config::backward ? Access::kReadOnly : Access::kReadWrite>;
   static constexpr u64 kEvictedCols = (u64(config::evict_first_mib) << 20) / sizeof(Element) /
                                       (1 + config::backward + config::adds);
 

@@ -1,12 +1,13 @@
 """`cross_entropy`, and what `linear_cross_entropy` has in common with it."""
 
 import functools
+import math
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from losses import EVERYTHING, OPTIONS, problem, results
+from losses import EVERYTHING, OPTIONS, far_from_zero, problem, results
 from support import SHIPPED, bind_all, relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
@@ -73,6 +74,20 @@ def test_edge_cases_are_as_in_pytorch(device, inplace, case, keywords):
     torch.testing.assert_close(
         ours, [t.float() for t in theirs], rtol=1e-5, atol=1e-6, equal_nan=True
     )
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("classes", [4, 1001, 50257])
+def test_smoothing_of_rows_far_from_zero(device, inplace, dtype, classes):
+    """Their sum overflows, or cancels against their maximum."""
+    logits, target = far_from_zero(device, classes, dtype)
+    keywords = {"label_smoothing": 0.1, "reduction": "none"}
+    ours = results(cross_entropy, [logits], target, 1, inplace=inplace, **keywords)
+    exact = results(F.cross_entropy, [logits.double()], target, 1, **keywords)
+    assert ours[0][0].item() == pytest.approx(math.log(classes))
+    torch.testing.assert_close(ours[0], exact[0].float(), rtol=1e-5, atol=0)
+    assert relative_error(ours[1], exact[1]) < max(torch.finfo(dtype).eps / 2, 1e-5)
 
 
 @pytest.mark.parametrize("inplace", [False, True])
@@ -185,7 +200,7 @@ def test_one_compiled_graph_serves_every_batch(device):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(model, fullgraph=True, backend=counter)
-    for rows in (5, 130):
+    for rows in (5, 50, 130):
         hidden, target = problem(device, (rows, 64), ignore_index=3)
         leaves, found = (
             [hidden.requires_grad_(), torch.randn(80, 64, device=device).requires_grad_()],

@@ -194,8 +194,14 @@ def test_a_row_does_not_depend_on_its_batch_nor_a_gradient_on_the_run(device):
 
 @pytest.mark.parametrize(
     "view",
-    [lambda t: t, lambda t: t[..., :128], lambda t: t[:, :2]],
-    ids=["dense", "even", "uneven"],
+    [
+        lambda t: t,
+        lambda t: t[..., :128],
+        lambda t: t[:, :2],
+        lambda t: t.transpose(0, 1),
+        lambda t: t[:, :2].unflatten(2, (3, 128))[:, :, :2],
+    ],
+    ids=["dense", "even", "nested", "transposed", "three levels"],
 )
 def test_in_place(device, way, view):
     whole = [t.clone() for t in normals(device, 5, 4, 384, count=2)]
@@ -211,6 +217,53 @@ def test_in_place(device, way, view):
     expected = reference.rms_norm(x, weight)
     assert rms_norm(x, weight, out=x) is x
     assert torch.equal(x, expected)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda t: t[..., :896].unflatten(2, (7, 128)),
+        lambda t: t[0, :, 3:753].unflatten(1, (3, 250)),
+        lambda t: t.transpose(0, 1),
+        lambda t: t[0, :, None].expand(-1, 5, -1),
+    ],
+    ids=["heads", "unaligned", "transposed", "expanded"],
+)
+def test_rows_with_two_levels_of_stride_give_the_bits_of_a_copy(device, way, view):
+    def run(x, residual, grad):
+        weight = normals(device, x.shape[-1])[0]
+        leaves = [t.detach().requires_grad_() for t in (x, residual, weight)]
+        results = [rms_norm(leaves[0], leaves[2]), *add_rms_norm(*leaves)]
+        results += torch.autograd.grad(results, leaves, [grad] * 3)
+        results += rms_norm_quantize(x, weight)
+        results += add_rms_norm_quantize(x, residual, weight, format="fp8_row")[0]
+        return map(as_bits, results)
+
+    x, residual, grad = map(view, normals(device, 3, 37, 1152, count=3))
+    expected = list(run(x.contiguous(), residual.contiguous(), grad.contiguous()))
+    assert all(map(torch.equal, run(x, residual, grad), expected))
+    assert all(map(torch.equal, run(x, residual.contiguous(), grad), expected))
+
+
+def test_in_place_on_heads_that_interleave_in_one_buffer(device):
+    (both,) = normals(device, 9, 2, 4, 128)
+    expected = reference.add_rms_norm(*both.unbind(1), None)
+    add_rms_norm(both[:, 0], both[:, 1], None, inplace=True)
+    assert torch.equal(both, torch.stack(expected, 1))
+
+
+def test_a_binding_refuses_nested_rows_that_it_cannot_take():
+    x, binding = torch.zeros(3, 3, 3, 8).bfloat16(), cake_jit.load("rms_norm.fwd", "cpu", 8)
+
+    def call(x, out):
+        binding(x, None, x.new_ones(8), None, 1e-6, 0.0, None, None, None, out, None, None)
+
+    with pytest.raises(ValueError, match="x must have dense rows, with at most two levels"):
+        call(x[:, :2, :2], x[:, :2, :2].clone())
+    with pytest.raises(ValueError, match="out must have rows that do not overlap"):
+        call(x[0], x[1].as_strided((3, 3, 8), (16, 8, 1)))
+    with pytest.raises(ValueError, match="out must not overlap x"):
+        call(x[:2, 0, :2], x[::2, 0, :2])
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_block", "fp8_row", "fp8_tensor"])

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from losses import EVERYTHING, problem, results
+from losses import EVERYTHING, far_from_zero, problem, results
 from processes import run
 from support import ROOT, Guarded, relative_error
 
@@ -36,6 +36,18 @@ def test_the_shards_kernels(device):
         max(map(relative_error, [loss, torch.cat([each.out[0] for each in gradients], 1)], exact))
         < 1e-5
     )
+
+
+def test_smoothing_of_shards_far_from_zero(device):
+    logits, target = far_from_zero(device, 1001)
+    starts, stats = [0, 1, 1, 400, 500], torch.empty(5, 8, 4, device=device)
+    firsts = [(target, -100, start, 1.0, None, 0.1, 0.0) for start in starts]
+    for first, shard, out in zip(firsts, logits.tensor_split(starts[1:], 1), stats, strict=True):
+        load("cross_entropy.stats", device, 0, dtype="fp32")(*first, shard, out)
+    softmax, totals, loss = (torch.empty(shape, device=device) for shape in [(7, 2), (2,), (7,)])
+    load("cross_entropy.finish", device, 0)(*firsts[0], stats, 0, "none", softmax, totals, loss)
+    exact = reference.cross_entropy(logits, target, label_smoothing=0.1, reduction="none")
+    torch.testing.assert_close(loss, exact.float(), rtol=1e-5, atol=0)
 
 
 def test_two_and_four_ranks_on_the_cpu():

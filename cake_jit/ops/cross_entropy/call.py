@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cake_jit.errors import unknown
 from cake_jit.ops.arguments import expect_device, expect_number, expect_tensor, refuse_shape
+from cake_jit.scalars import as_builtin
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -39,16 +40,16 @@ def checked_settings(
     vocab_start: int | None,
     width: int,
 ) -> Settings:
-    _expect_integer("ignore_index", ignore_index, -(2**63))
+    ignore_index = _expect_integer("ignore_index", ignore_index, -(2**63))
     if reduction not in REDUCTIONS:
         raise ValueError(unknown("reduction", reduction, REDUCTIONS, list_all=True))
-    expect_number("label_smoothing", label_smoothing, 0, 1)
-    expect_number("logit_scale", logit_scale, 1e-30, 1e30)
-    expect_number("z_loss", z_loss, 0, 1e30)
+    label_smoothing = expect_number("label_smoothing", label_smoothing, 0, 1)
+    logit_scale = expect_number("logit_scale", logit_scale, 1e-30, 1e30)
+    z_loss = expect_number("z_loss", z_loss, 0, 1e30)
     if softcap is not None:
-        expect_number("softcap", softcap, 1e-30, 1e30)
+        softcap = expect_number("softcap", softcap, 1e-30, 1e30)
     if vocab_start is not None:
-        _expect_integer("vocab_start", vocab_start, 0)
+        vocab_start = _expect_integer("vocab_start", vocab_start, 0)
     shaping = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     if group is None:
         if vocab_start:
@@ -73,8 +74,10 @@ def checked_target(target: Tensor, beside: Tensor) -> Tensor:
     return target.long()
 
 
-def _expect_integer(name: str, value: object, least: int) -> None:
+def _expect_integer(name: str, value: object, least: int) -> int:
+    value = as_builtin(value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not least <= value < 2**63:
         raise ValueError(f"{name} must be from {least} to 2^63 - 1, got {value}")
+    return value

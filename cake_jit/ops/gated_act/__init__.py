@@ -9,10 +9,11 @@ from cake_jit.ops.arguments import any_requires_grad
 from cake_jit.ops.derivatives import refuse_tangents
 from cake_jit.ops.gated_act import eager, registered
 from cake_jit.ops.gated_act.autograd import GatedAct
-from cake_jit.ops.gated_act.call import Inputs, Settings, plain_inputs
+from cake_jit.ops.gated_act.call import Inputs, Settings, checked_alignment, plain_inputs
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.outputs import Buffers
 from cake_jit.quantized import Quantized
+from cake_jit.scalars import as_number
 
 _SEQUENCES = (tuple, list)
 
@@ -49,6 +50,8 @@ def gated_act(
     refuse_tangents("gated_act", x, up, row_weights)
     if row_weights is not None:
         row_weights = _as_float32(row_weights)
+    if expert_ends is not None:
+        expert_alignment = checked_alignment(expert_alignment)
     settings = Settings("gated_act", activation, interleaved, match_eager, expert_alignment)
     inputs = (x, up, None, row_weights, counts, expert_ends, None)
     direct = is_direct((x, up, row_weights, counts, expert_ends, out))
@@ -82,7 +85,10 @@ def gated_act_quantize(
     out: Buffers | None = None,
 ) -> Quantized:
     """`quantize(gated_act(...))`, byte for byte, in one pass. The result has no gradient."""
+    if expert_ends is not None:
+        expert_alignment = checked_alignment(expert_alignment)
     gating = (activation, interleaved, match_eager, expert_alignment)
+    amax_floor = as_number("amax_floor", amax_floor)
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
     inputs = (x, up, None, _as_float32(row_weights), counts, expert_ends, scale)
     return _quantize(Settings("gated_act_quantize", *(gating + scaling)), inputs, out)
@@ -116,7 +122,10 @@ def gated_act_quantize_backward(
     `row_weights_grad`, a float32 buffer shaped like `row_weights`, receives their gradient. The
     other arguments are those of `gated_act` and `quantize`.
     """
+    if expert_ends is not None:
+        expert_alignment = checked_alignment(expert_alignment)
     gating = (activation, interleaved, match_eager, expert_alignment)
+    amax_floor = as_number("amax_floor", amax_floor)
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
     inputs = (x, up, grad_output, _as_float32(row_weights), counts, expert_ends, scale)
     settings = Settings("gated_act_quantize_backward", *(gating + scaling))
@@ -154,7 +163,10 @@ def quantize(
         expert_alignment: As in `gated_act`.
         out: Buffers laid out as the result. Those that are `None` are allocated.
     """
+    amax_floor = as_number("amax_floor", amax_floor)
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
+    if expert_ends is not None:
+        expert_alignment = checked_alignment(expert_alignment)
     settings = Settings("quantize", "silu", False, False, expert_alignment, *scaling)
     return _quantize(settings, (x, None, None, None, counts, expert_ends, scale), out)
 

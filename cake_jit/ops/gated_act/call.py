@@ -20,6 +20,7 @@ from cake_jit.ops.arguments import (
 )
 from cake_jit.ops.outputs import Outputs
 from cake_jit.ops.scaling import check_given_scale, check_rule, not_offered, rule_arguments
+from cake_jit.scalars import as_builtin
 
 INPUT_NAMES = ("x", "up", "grad_output", "row_weights", "counts", "expert_ends", "scale")
 # In that order, which is the binding's. A named tuple would show in a call's host time.
@@ -57,6 +58,14 @@ class Settings(NamedTuple):
 
 def plain_inputs(x: Tensor, grad: Tensor | None) -> Inputs:
     return x, None, grad, None, None, None, None
+
+
+def checked_alignment(alignment: int) -> int:
+    """Also before it goes into a plan's key, in which 2.0 and 2 are the same."""
+    alignment = as_builtin(alignment)
+    if not (isinstance(alignment, int) and 1 <= alignment <= 2**30):
+        raise ValueError(f"expert_alignment must be an integer from 1 to 2^30, got {alignment!r}")
+    return alignment
 
 
 def input_name(settings: Settings) -> str:
@@ -189,11 +198,8 @@ class Call:
                 if bounds.dim() != 1 or (rank == 3 and bounds.shape[0] != x.shape[0]):
                     count = x.shape[0] if rank == 3 else "experts"
                     raise refuse_shape(name, bounds, f"shape [{count}]")
-        alignment = self.settings.expert_alignment
-        if ends is not None and not (isinstance(alignment, int) and 1 <= alignment <= 2**30):
-            raise ValueError(
-                f"expert_alignment must be an integer from 1 to 2^30, got {alignment!r}"
-            )
+        if ends is not None:
+            checked_alignment(self.settings.expert_alignment)
 
     def _check_format(self) -> None:
         settings, format = self.settings, self.settings.format

@@ -10,7 +10,7 @@ from torch._C import _increment_version
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import as_rows
 from cake_jit.ops.gated_act.call import Call, Inputs, Settings, input_name, plain_inputs
-from cake_jit.ops.outputs import NO_BUFFERS, Buffers, shared_empties
+from cake_jit.ops.outputs import NO_BUFFERS, Buffers
 from cake_jit.quantized import Quantized
 from cake_jit.routing.dispatch import load
 
@@ -28,9 +28,8 @@ class _Plan:
         self.workspace_shape = workspace_shape(call)
         if call.quantizes:
             outputs = call.outputs()
-            self.complete = outputs.complete
+            self.complete = outputs.on(x.device).complete
             self.no_others = (None, None, None, None, *self.scalars, None)  # up to the workspace
-            self.codes, self.scales = shared_empties(x.device, outputs.scale_dtype)
             both = outputs.rowwise and outputs.colwise
             self.written = None if both else slice(outputs.colwise, None, 2)
 
@@ -136,7 +135,7 @@ def quantize(
 ) -> Quantized:
     try:
         plan = _plan(settings, inputs, out, weights_grad)
-        result = plan.complete(NO_BUFFERS if out is None else out, plan.codes, plan.scales)
+        result = plan.complete(NO_BUFFERS if out is None else out)
         workspace = None if weights_grad is None else weights_grad.new_empty(plan.workspace_shape)
         plan.binding(*_dense(inputs), *plan.scalars, workspace, *result, weights_grad)
     except Exception as error:
@@ -160,7 +159,7 @@ def quantize_plain(
             plan = _plans[key] = _plan(settings, plain_inputs(x, grad), out, None)
         if plan.on_cpu:
             torch.get_num_threads()
-        result = plan.complete(NO_BUFFERS if out is None else out, plan.codes, plan.scales)
+        result = plan.complete(NO_BUFFERS if out is None else out)
         if not x.is_contiguous() or x.is_neg():
             x = as_rows(x)
         if grad is not None and (not grad.is_contiguous() or grad.is_neg()):

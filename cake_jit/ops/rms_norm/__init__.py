@@ -13,6 +13,7 @@ from cake_jit.ops.rms_norm import eager, registered
 from cake_jit.ops.rms_norm.autograd import RmsNorm
 from cake_jit.ops.rms_norm.call import Inputs, Settings
 from cake_jit.quantized import Quantized
+from cake_jit.scalars import as_number
 
 
 def rms_norm(
@@ -34,6 +35,7 @@ def rms_norm(
         round_before_weight: Also round to `x`'s dtype before the weight, as Llama does.
         out: A buffer for the result, which then has no gradient. It may be `x`.
     """
+    eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
     settings = Settings(eps, weight_offset, round_before_weight)
     result: Tensor = _normalize(settings, (x, None, weight, None), out, None)[0]
     return result
@@ -56,6 +58,7 @@ def add_rms_norm(
     returned. `inplace=True` leaves the result in `x` and the sum in `residual`, with no gradient.
     """
     expect_flags(inplace=inplace)
+    eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
     settings = Settings(eps, weight_offset, round_before_weight, round_sum)
     inputs = (x, _given("residual", residual), weight, None)
     return _normalize(settings, inputs, *((x, residual) if inplace else (None, None)))
@@ -76,7 +79,13 @@ def rms_norm_quantize(
     out: Buffers | None = None,
 ) -> Quantized:
     """`quantize(rms_norm(...))`, byte for byte, in one pass. It is rowwise, and has no gradient."""
-    scaling = (_given("format", format), scale_layout, amax_floor, pow2_scales)
+    scaling = (
+        _given("format", format),
+        scale_layout,
+        as_number("amax_floor", amax_floor),
+        pow2_scales,
+    )
+    eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
     settings = Settings(eps, weight_offset, round_before_weight, True, *scaling)
     result: Quantized = _quantize(settings, (x, None, weight, scale), out, None)[0]
     return result
@@ -104,7 +113,13 @@ def add_rms_norm_quantize(
     Neither has a gradient.
     """
     expect_flags(inplace=inplace)
-    scaling = (_given("format", format), scale_layout, amax_floor, pow2_scales)
+    scaling = (
+        _given("format", format),
+        scale_layout,
+        as_number("amax_floor", amax_floor),
+        pow2_scales,
+    )
+    eps, weight_offset = as_number("eps", eps), as_number("weight_offset", weight_offset)
     settings = Settings(eps, weight_offset, round_before_weight, round_sum, *scaling)
     inputs = (x, _given("residual", residual), weight, scale)
     return _quantize(settings, inputs, out, residual if inplace else None)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch._C import _increment_version
 
-from cake_jit.ops.arguments import as_rows
-from cake_jit.ops.outputs import NO_BUFFERS, shared_empties
+from cake_jit.ops.outputs import NO_BUFFERS
 from cake_jit.ops.rms_norm.call import Inputs, Settings, check, form_of, outputs_of
+from cake_jit.ops.rms_norm.views import readable, writable
 from cake_jit.ops.scaling import rule_arguments
 from cake_jit.routing.dispatch import load
 
@@ -31,9 +31,7 @@ class _Plan:
         else:
             self.scalars += rule_arguments(*settings[-3:])
         if settings.format is not None:
-            outputs = outputs_of(settings, x)
-            self.complete = outputs.complete
-            self.empties = shared_empties(x.device, outputs.scale_dtype)
+            self.complete = outputs_of(settings, x).on(x.device).complete
 
 
 _plans: dict[tuple[object, ...], _Plan] = {}
@@ -63,21 +61,6 @@ def _plan(settings: Settings, inputs: Inputs, out: object, backward: bool) -> _P
     return plan
 
 
-def _dense(tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    for tensor in tensors:
-        if tensor is not None and (not tensor.is_contiguous() or tensor.is_neg()):
-            return tuple(each if each is None else as_rows(each) for each in tensors)
-    return tensors
-
-
-def _writable(out: Any, like: Tensor) -> Tensor:
-    """`out`, or a new tensor if there is none or the binding cannot address it."""
-    if out is not None and as_rows(out) is out:
-        tensor: Tensor = out
-        return tensor
-    return like.new_empty(like.shape if out is None else out.shape)
-
-
 def forward(
     settings: Settings, inputs: Inputs, out: Any = None, sum_out: Tensor | None = None
 ) -> tuple[Any, Tensor | None]:
@@ -85,16 +68,16 @@ def forward(
     x = inputs[0]
     try:
         plan = _plan(settings, inputs, out, False)
-        total = None if inputs[1] is None else _writable(sum_out, x)
+        total = None if inputs[1] is None else writable(sum_out, inputs, out)
         if settings.format is None:
-            result: Any = _writable(out, x)
+            result: Any = writable(out, inputs, total)
             written: Any = (result, None)
         else:
-            result = plan.complete(NO_BUFFERS if out is None else out, *plan.empties)
+            result = plan.complete(NO_BUFFERS if out is None else out)
             written = result[::2]
         if result is not out and out is not None and settings.format is None:
             check(settings, inputs, out)
-        plan.binding(*_dense(inputs), *plan.scalars, *written, total)
+        plan.binding(*readable(inputs, written, total), *plan.scalars, *written, total)
     except Exception:
         try:
             check(settings, inputs, out)  # names the cause, where the failure may not
@@ -127,5 +110,5 @@ def backward(
     if weight is not None and needs_weight:
         workspace = x.new_empty(plan.workspace_shape, dtype=torch.float32)
         of_weight = weight.new_empty(weight.shape)
-    plan.binding(*_dense((*inputs[:3], grad)), *plan.scalars, workspace, of_x, of_weight)
+    plan.binding(*readable((*inputs[:3], grad)), *plan.scalars, workspace, of_x, of_weight)
     return of_x, of_weight

@@ -1,0 +1,44 @@
+"""A kernel that may work in place loads nothing that it overwrites with `ld.global.nc`."""
+
+import collections
+import re
+import runpy
+
+import pytest
+from processes import run
+from support import ROOT, needs
+
+import cake_jit
+from cake_jit.jit import cache, compilers
+
+
+def global_loads(form, **options):
+    """The opcodes of its kernels' loads. `.CONSTANT` marks the non-coherent path."""
+    nvdisasm = runpy.run_path(str(ROOT / "scripts/count_instructions.py"))["find_nvdisasm"]()
+    needs(nvdisasm and list(compilers.cuda_candidates()), "nvdisasm and a CUDA compiler")
+    program = cake_jit.route(form, "sm_90a", 4096, **options).program
+    (entry,) = cache.obtain(program.units("sm_90a")[1:])
+    sass = run(nvdisasm, "-c", entry.binary).stdout
+    return collections.Counter(re.findall(r"\bLDG\S*", sass))
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        ("cross_entropy.fused", {}),
+        ("cross_entropy.grad", {}),
+        ("cross_entropy.rescale", {}),
+        # Without a weight, all that they load may be overwritten.
+        ("rms_norm.fwd", {"weight": "none"}),
+        ("rms_norm.add_fwd", {"weight": "none", "dtype": "fp32"}),
+        ("rms_norm.add_mxfp8_fwd", {"weight": "none"}),
+    ],
+)
+def test_loads_in_place_are_coherent(form, options):
+    loads = global_loads(form, **options)
+    assert any(".128" in each for each in loads)
+    assert not [each for each in loads if "CONSTANT" in each]
+
+
+def test_read_only_logits_take_the_non_coherent_path():
+    assert global_loads("cross_entropy.stats")["LDG.E.128.CONSTANT"]
