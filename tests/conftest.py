@@ -29,6 +29,10 @@ def pytest_configure(config):
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "hosts" and "hosts" not in config.option.markexpr) or None
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

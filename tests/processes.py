@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -56,6 +57,16 @@ def run(*command, status=0, **keywords):
 
 def python(code, *arguments, **keywords):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **keywords)
+
+
+def on_two_ranks(script, *arguments, env=None):
+    """Under torchrun, on the CPU."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", **(env or {})}
+    return run(*torchrun, *loopback, script, *arguments, env=env)
 
 
 def forked(code, *arguments, status=0, env=None):

@@ -108,9 +108,7 @@ class Family:
     torch: bool  # whether its op can also do the work PyTorch's way
     needs: tuple[str, ...]  # names and globs of the forms that its op calls on its general way
     size: str  # which of a shape's sizes its routes go by
-    arguments: Mapping[
-        str, str
-    ]  # of its op that are no options, with the function that checks each
+    arguments: Mapping[str, str]  # the function that checks each, for `is_supported`
 
     @property
     def name(self) -> str:

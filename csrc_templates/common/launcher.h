@@ -150,20 +150,32 @@ class CpuKernel {
     if (!symbol) fail("CakeJitError", "cannot load %s: %s", name, dlerror());
     kernel_ = reinterpret_cast<decltype(kernel_)>(symbol);
 
-    // A forked child inherits libgomp's pool without its threads, and would wait for them for ever.
-    // That goes for PyTorch's kernels too, which share the pool.
-    static const auto set_threads =
-        reinterpret_cast<void (*)(int)>(dlsym(library, "omp_set_num_threads"));
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
-      forked_ = true;
-      if (set_threads) set_threads(1);
-    });
+    [[maybe_unused]] static const bool registered = survive_forks(library);
   }
 
-  void launch(const Args& args) const { kernel_(args, !forked_); }
+  void launch(const Args& args) const { kernel_(args, !lost_threads_); }
 
  private:
-  static inline bool forked_ = false;
+  // A forked child would inherit libgomp's pool without its threads, and wait for them for ever.
+  // So would PyTorch's kernels, which share the pool. It is therefore released before a fork, and
+  // each process makes its own on demand. Where that fails, the child keeps to one thread.
+  static bool survive_forks(void* library) {
+    constexpr int kPauseSoft = 1;
+    static const auto pause =
+        reinterpret_cast<int (*)(int)>(dlsym(library, "omp_pause_resource_all"));
+    static const auto set_threads =
+        reinterpret_cast<void (*)(int)>(dlsym(library, "omp_set_num_threads"));
+    static thread_local bool released;
+    const auto before = [] { released = pause && pause(kPauseSoft) == 0; };
+    const auto in_child = [] {
+      if (released) return;
+      lost_threads_ = true;
+      if (set_threads) set_threads(1);
+    };
+    return pthread_atfork(before, nullptr, in_child) == 0;
+  }
+
+  static inline bool lost_threads_ = false;
   void (*kernel_)(const Args&, bool);
 };
 

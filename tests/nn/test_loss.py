@@ -75,6 +75,29 @@ def test_there_are_logits_without_labels_in_eval_mode_and_once_turned_off(losses
     assert not losses
 
 
+def test_skip_logits_overrides_the_mode(losses):
+    (eager, patched), (tokens,) = pair(), batches("cpu")
+    expected = eager(tokens, labels=tokens)
+    found = patched(tokens, labels=tokens, skip_logits=False)
+    torch.testing.assert_close((found.loss, found.logits), (expected.loss, expected.logits))
+    assert not losses
+    with torch.no_grad():
+        found = patched.eval()(tokens, labels=tokens, skip_logits=True)
+    torch.testing.assert_close((found.loss, found.logits), (expected.loss, None))
+    assert losses == {FUSED: 1}
+
+
+def test_a_language_model_that_is_never_given_labels_is_not_reported_as_fused():
+    vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    with torch.device("meta"):
+        config = transformers.Llama4Config(vision, build("llama4_text").config.to_dict())
+        model = transformers.Llama4ForConditionalGeneration(config)
+    report = cake_jit.patch(model, mlp=False, norm=False, loss=True)
+    assert not report.patched
+    assert "the model around it keeps the labels" in report.skipped["language_model"]
+    assert "without loss=True" in report.fallbacks[""]
+
+
 @pytest.mark.parametrize("family", ["gemma2", "mixtral"])
 def test_a_hooked_head_is_called(family, device, losses):
     eager, patched = pair(family, device)

@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import pickle
-import socket
 import sys
 
 import pytest
@@ -19,7 +18,7 @@ from nn.models import (
     pair,
     transformers,
 )
-from processes import run
+from processes import on_two_ranks, run
 from support import ROOT, needs
 from torch import nn
 
@@ -67,6 +66,54 @@ def test_a_copy_is_patched_and_has_its_own_weights(clone, family, ops):
     cake_jit.unpatch(twin)
     assert_same_step(twin, eager, rtol=0, atol=0)
     assert ops.total() == 1
+
+
+def replica(module):
+    """As `nn.DataParallel` makes it. Halved weights stand for the copies on another GPU."""
+    double = module._replicate_for_data_parallel()
+    for name, each in module._parameters.items():
+        setattr(double, name, None if each is None else each / 2)
+    for name, each in module._modules.items():
+        setattr(double, name, replica(each))
+    return double
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_replica_has_its_own_weights(family, ops, norms, losses):
+    eager, patched, (tokens,) = build(family), build(family), batches("cpu")
+    report = cake_jit.patch(patched, loss=True)
+    torch.testing.assert_close(*(loss_of(replica(model), tokens) for model in (patched, eager)))
+    assert (ops.total(), norms.total(), losses.total(), report.fallbacks) == (1, 3, 1, {})
+
+
+@pytest.mark.gpu
+def test_data_parallel(ops):
+    eager, patched = pair(device="cuda")
+    (tokens,), (twin,) = batches("cuda"), nn.parallel.replicate(patched, [0])
+    patched.to("meta")
+    torch.testing.assert_close(loss_of(twin, tokens), loss_of(eager, tokens))
+    assert ops == {"gated_mlp": 1}
+
+
+@pytest.mark.parametrize("sparsity", [0.0, 0.95])
+def test_gemma_3ns_mlp_is_patched_unless_it_is_sparse(sparsity, ops):
+    config = transformers.Gemma3nTextConfig(
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        activation_sparsity_pattern=[sparsity],
+    )
+    module = transformers.models.gemma3n.modeling_gemma3n.Gemma3nTextMLP(config)
+    x = torch.randn(3, 32)
+    expected, report = module(x), cake_jit.patch(module)
+    torch.testing.assert_close(module(x), expected)
+    assert (list(report.skipped), ops) == (([""], {}) if sparsity else ([], {"gated_mlp": 1}))
+
+
+def test_experts_with_no_gate_are_listed():
+    config = transformers.NemotronHConfig(hidden_size=32, moe_intermediate_size=16)
+    module = transformers.models.nemotron_h.modeling_nemotron_h.NemotronHExperts(config)
+    assert cake_jit.patch(module).skipped == {"": "its experts have no gate"}
 
 
 def test_it_saves_as_an_ordinary_checkpoint(tmp_path):
@@ -312,13 +359,7 @@ def test_beside_ligers_rope(monkeypatch, ops):
 
 
 def test_ddp_fsdp2_and_tensor_parallelism():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    output = run(*torchrun, *loopback, ROOT / "tests/nn/in_parallel.py", env=env).stdout
-    assert output.splitlines() == [
+    assert on_two_ranks(ROOT / "tests/nn/in_parallel.py").stdout.splitlines() == [
         "ddp: gated_mlp rms_norm",
         "fsdp2: gated_mlp rms_norm",
         "fsdp2_by_layer: gated_act rms_norm",

@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+import threading
 import types
 
 import pytest
@@ -184,6 +185,32 @@ def test_probing_fires_no_hook_and_keeps_every_mode():
         assert not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     assert not fired
     assert [each for each in module.modules() if each.training] == [module.act]
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, lambda: torch.rand((), dtype=torch.float64).item()]
+)
+def test_another_threads_random_numbers_neither_disturb_nor_are_disturbed(draw):
+    drawn = []
+
+    def beside(module, x):
+        """Is run while `patch` probes, so the draws fall at the worst time."""
+        thread = threading.Thread(target=lambda: drawn.append(draw()))
+        thread.start()
+        thread.join()
+        return swiglu(module, x)
+
+    def seed():
+        random.seed(0)
+        torch.manual_seed(0)
+
+    module = mlp(beside)
+    seed()
+    assert cake_jit.patch(module).patched
+    drawn.append(draw())
+    seed()
+    assert len(drawn) > 2
+    assert drawn == [draw() for _ in drawn]
 
 
 def test_a_model_is_patched_before_it_has_weights(ops):

@@ -223,8 +223,11 @@ def test_the_cpu_uses_torchs_threads_and_survives_a_fork():
         if (child := os.fork()) == 0:
             signal.alarm(120)
             assert_same(BWD_BOTH.call(x, grad), expected)
+            assert torch.get_num_threads() == len(os.listdir("/proc/self/task")) == 5
+            assert torch.ones(2**20).sum() == 2**20
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
+        assert_same(BWD_BOTH.call(x, grad), expected)
         """,
         cwd=ROOT / "tests",
     )

@@ -1,0 +1,61 @@
+"""A patched model that is compiled layer by layer, as most training code does."""
+
+import pytest
+import torch
+from nn.models import assert_same_step, batches, build, loss_of
+
+import cake_jit
+
+
+def compile_each_layer(model):
+    """Returns the code of the graphs, as they are made."""
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append("".join(each.code for each in graph.modules() if hasattr(each, "code")))
+        return graph
+
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    return graphs
+
+
+def layered(count, device="cpu"):
+    return build("qwen3", device, num_hidden_layers=count, use_cache=False)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_28_layers_share_one_graph(checkpointing, device):
+    eager, patched = layered(28, device), layered(28, device)
+    report = cake_jit.patch(patched, loss=True, strict=True)
+    if checkpointing:
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
+    graphs = compile_each_layer(patched)
+    with torch.autograd.profiler.profile() as profile:
+        loss_of(patched, batches(device)[0])
+    names = [event.name for event in profile.function_events]
+    assert (names.count("cake_jit::gated_mlp"), names.count("cake_jit::rms_norm")) == (28, 113)
+    assert_same_step(patched, eager, rtol=1e-3, atol=1e-4)
+    (code,) = graphs
+    assert (code.count("cake_jit.gated_mlp"), code.count("cake_jit.rms_norm")) == (1, 4)
+    assert not report.fallbacks
+
+
+def test_layers_that_fall_back_share_a_graph_and_say_so(caplog):
+    eager, patched = layered(3).double(), layered(3)
+    report = cake_jit.patch(patched)
+    graphs = compile_each_layer(patched.double())
+    assert_same_step(patched, eager)
+    assert ["cake_jit" in code for code in graphs] == [False]
+    assert "float64" in report.fallbacks["model.layers.0.mlp"]
+    assert "shares its compiled graph" in report.fallbacks["model.layers.0.mlp"]
+    assert len(caplog.records) == 1
+
+
+def test_strict_holds_in_compiled_code():
+    model = layered(1)
+    cake_jit.patch(model, norm=False, strict=True)
+    model.double().model.layers[0].compile(backend="eager")
+    with pytest.raises(cake_jit.CakeJitError, match=r"layers\.0\.mlp would fall back.*float64"):
+        loss_of(model, batches("cpu")[0])
