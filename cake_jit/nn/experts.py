@@ -1,7 +1,7 @@
 """Recognizes the stacked experts of transformers, and fuses their activation.
 
-Its `batched_mm`, `grouped_mm` and `deepgemm` implementations gate by calling `_apply_gate`. The
-`eager` one is the class's own loop, which mostly spells the activation out; ours then replaces it.
+Most of its implementations gate by calling `_apply_gate`. The `eager` one is the class's own loop,
+which mostly spells the activation out; ours then replaces it.
 """
 
 import inspect
@@ -26,7 +26,7 @@ from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
 
 _EAGER = ("eager", None)
-_CALL_APPLY_GATE = ("batched_mm", "grouped_mm", "deepgemm")
+_CALL_APPLY_GATE = ("auto", "batched_mm", "grouped_mm", "deepgemm")
 
 
 class GatePatch(TensorPatch):

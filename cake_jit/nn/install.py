@@ -11,7 +11,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -19,43 +19,13 @@ from torch import nn
 from cake_jit.nn.base import Patch
 
 _PATCHES = "_cake_jit_patches"
+_REBINDER = "_cake_jit_rebinder"
 _REPLICATE = "_replicate_for_data_parallel"
 
 
-class Method(functools.partial[Any]):
-    """A bound method but for pickling, which would exchange a real one for the class's own.
-
-    Dynamo sees through a `partial`. Of any other callable object it would guard the identity, and
-    so compile each layer anew.
-    """
-
-    def __new__(cls, module: nn.Module, name: str) -> "Method":
-        self = super().__new__(cls, _function(type(module), name), module)
-        vars(self)["__name__"] = name
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Method, (self.__self__, self.__name__)
-
-    __name__: str
-
-    # The Trainer, `generate`, `torch.export` and accelerate read these.
-    @property
-    def __self__(self) -> nn.Module:
-        module: nn.Module = self.args[0]
-        return module
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        return self.func
-
-    @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(_bound(self.__self__, self.__name__))
-
-    @property
-    def __code__(self) -> CodeType:
-        return _bound(self.__self__, self.__name__).__code__
+def bind(module: nn.Module, name: str) -> MethodType:
+    """Of any callable but a real method, Dynamo would guard the identity in each layer."""
+    return MethodType(_function(type(module), name), module)
 
 
 @functools.cache
@@ -73,6 +43,21 @@ def _function(cls: type, name: str) -> Callable[..., Any]:
     return function
 
 
+class _Rebinder:
+    """Keeps the patches through a pickle, which stores a bound method as a name to look up.
+
+    That lookup happens while the module is still empty, and would find the class's own method. So
+    this comes earlier in the module's attributes, and as it loads, it puts ours there to be found.
+    """
+
+    def __init__(self, module: nn.Module, names: tuple[str, ...] = ()) -> None:
+        self.module = module
+        vars(module).update({name: bind(module, name) for name in names})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Rebinder, (self.module, tuple(_slots_of(self.module).values()))
+
+
 class _Replicate(Patch):
     """A replica of `nn.DataParallel` starts with the original's attributes, and so its methods."""
 
@@ -80,9 +65,9 @@ class _Replicate(Patch):
 
     def call(self, module: nn.Module) -> nn.Module:
         replica: nn.Module = self.original(module)
-        for slot, value in vars(module).items():
-            if isinstance(value, Method):
-                vars(replica)[slot] = Method(replica, value.__name__)
+        vars(replica)[_REBINDER] = _Rebinder(replica)
+        for slot, name in _slots_of(module).items():
+            vars(replica)[slot] = bind(replica, name)
         return replica
 
 
@@ -100,10 +85,9 @@ def patches_through_wrappers(module: nn.Module) -> dict[str, Patch]:
 def is_replaced(module: nn.Module, method: str) -> bool:
     """Whether someone else has given this instance a method that may compute something else."""
     own = vars(module).get(_slot(module, method))
-    if own is None or isinstance(own, Method) or own == _bound(module, method):
+    if own is None or own == _bound(module, method) or _stands_for(own, module, method):
         return False
-    is_rebound = getattr(own, "__func__", None) is _function(type(module), method)
-    return not (is_rebound or (method == "forward" and has_hub_kernel(module)))
+    return not (method == "forward" and has_hub_kernel(module))
 
 
 def has_hub_kernel(module: nn.Module) -> bool:
@@ -113,7 +97,7 @@ def has_hub_kernel(module: nn.Module) -> bool:
 
 def install(module: nn.Module, patch: Patch) -> None:
     uninstall(module, patch.method)
-    slot, method = _slot(module, patch.method), Method(module, patch.method)
+    slot, method = _slot(module, patch.method), bind(module, patch.method)
     patch.shadowed = vars(module).get(slot)
     patch.watch = weakref.ref(method, functools.partial(_note_replaced, module, patch))
     vars(module)[slot] = method
@@ -121,8 +105,11 @@ def install(module: nn.Module, patch: Patch) -> None:
 
 
 def register(module: nn.Module, patch: Patch) -> None:
-    """Has the module's `Method` of that name call `patch`."""
+    """Has the method of that name that `bind` gave the module call `patch`."""
     vars(module)[_PATCHES] = patches_of(module) | {patch.method: patch}
+    vars(module).setdefault(_REBINDER, _Rebinder(module))
+    for slot in _slots_of(module):
+        vars(module)[slot] = vars(module).pop(slot)  # to come after the rebinder
     patch.attach(module)
     if _REPLICATE not in patches_of(module):
         install(module, _Replicate())
@@ -146,7 +133,7 @@ def uninstall(module: nn.Module, method: str) -> Patch | None:
     if others.keys() == {_REPLICATE}:
         uninstall(module, _REPLICATE)
     elif not others:
-        del vars(module)[_PATCHES]
+        del vars(module)[_PATCHES], vars(module)[_REBINDER]
     return patch
 
 
@@ -169,9 +156,18 @@ def _note_replaced(module: nn.Module, patch: Patch, _: object) -> None:
 
 
 def _stands_for(value: object, module: nn.Module, method: str) -> bool:
-    if isinstance(value, Method):
-        return value.__name__ == method
-    return isinstance(value, MethodType) and value.__func__ is _function(type(module), method)
+    is_method = isinstance(value, MethodType | functools.partial)  # as released.py loads one
+    return is_method and getattr(value, "__func__", None) is _function(type(module), method)
+
+
+def _slots_of(module: nn.Module) -> dict[str, str]:
+    """The attributes that hold our methods, each with the name of the method that it replaces."""
+    return {
+        slot: method
+        for slot, value in vars(module).items()
+        for method in patches_of(module)
+        if _stands_for(value, module, method)
+    }
 
 
 def _slot(module: nn.Module, method: str) -> str:

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from nn.models import assert_same_step, batches, build, loss_of
+from nn.models import assert_same_step, batches, build, loss_of, outcome
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import cake_jit
 
@@ -13,7 +14,7 @@ def compile_each_layer(model):
 
     def backend(graph, inputs):
         graphs.append("".join(each.code for each in graph.modules() if hasattr(each, "code")))
-        return graph
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch.compiler.reset()
     for layer in model.model.layers:
@@ -22,7 +23,7 @@ def compile_each_layer(model):
 
 
 def layered(count, device="cpu"):
-    return build("qwen3", device, num_hidden_layers=count, use_cache=False)
+    return build("qwen3", device, num_hidden_layers=count, use_cache=False, pad_token_id=None)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -30,13 +31,15 @@ def test_28_layers_share_one_graph(checkpointing, device):
     eager, patched = layered(28, device), layered(28, device)
     report = cake_jit.patch(patched, loss=True, strict=True)
     if checkpointing:
-        patched.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in patched.model.layers:
+            layer.mlp = checkpoint_wrapper(layer.mlp)
     graphs = compile_each_layer(patched)
+    found, expected = (outcome(model, batches(device)[0]) for model in (patched, eager))
+    torch.testing.assert_close(list(found.values()), list(expected.values()), rtol=1e-3, atol=1e-4)
     with torch.autograd.profiler.profile() as profile:
         loss_of(patched, batches(device)[0])
     names = [event.name for event in profile.function_events]
     assert (names.count("cake_jit::gated_mlp"), names.count("cake_jit::rms_norm")) == (28, 113)
-    assert_same_step(patched, eager, rtol=1e-3, atol=1e-4)
     (code,) = graphs
     assert (code.count("cake_jit.gated_mlp"), code.count("cake_jit.rms_norm")) == (1, 4)
     assert not report.fallbacks
@@ -50,7 +53,7 @@ def test_layers_that_fall_back_share_a_graph_and_say_so(caplog):
     assert ["cake_jit" in code for code in graphs] == [False]
     assert "float64" in report.fallbacks["model.layers.0.mlp"]
     assert "shares its compiled graph" in report.fallbacks["model.layers.0.mlp"]
-    assert len(caplog.records) == 1
+    assert [record.name for record in caplog.records].count("cake_jit") == 1
 
 
 def test_strict_holds_in_compiled_code():

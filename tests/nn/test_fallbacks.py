@@ -31,7 +31,9 @@ def test_a_cause_is_logged_once_and_reported_for_each_module(caplog, ops):
         watch(layer.mlp.up_proj)
     for _ in range(2):
         loss_of(model, TOKENS)
-    why = "its up_proj has a hook or a replaced forward, so its layers are called, without recompute"
+    why = (
+        "its up_proj has a hook or a replaced forward, so its layers are called, without recompute"
+    )
     assert report.fallbacks == {MLP: why, "model.layers.1.mlp": why}
     assert caplog.messages == [f"{MLP} falls back: {why}"]
     assert repr(report).endswith(f"Fallbacks in 2 modules\n  model.layers.*.mlp (2): {why}")
@@ -41,9 +43,10 @@ def test_a_cause_is_logged_once_and_reported_for_each_module(caplog, ops):
 def test_strict_raises_at_the_call(ops):
     model = build()
     cake_jit.patch(model, strict=True)
-    with watch(model.get_submodule(MLP).up_proj):
-        with pytest.raises(cake_jit.CakeJitError, match=f"{MLP} would fall back.*has a hook"):
-            loss_of(model, TOKENS)
+    hook = watch(model.get_submodule(MLP).up_proj)
+    with pytest.raises(cake_jit.CakeJitError, match=f"{MLP} would fall back.*has a hook"):
+        loss_of(model, TOKENS)
+    hook.remove()
     loss_of(model, TOKENS)
     assert ops == {"gated_mlp": 1}
 

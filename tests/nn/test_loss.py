@@ -89,8 +89,9 @@ def test_skip_logits_overrides_the_mode(losses):
 
 def test_a_language_model_that_is_never_given_labels_is_not_reported_as_fused():
     vision = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = build("llama4_text").config.to_dict()
+    config = transformers.Llama4Config(vision_config=vision, text_config=text)
     with torch.device("meta"):
-        config = transformers.Llama4Config(vision, build("llama4_text").config.to_dict())
         model = transformers.Llama4ForConditionalGeneration(config)
     report = cake_jit.patch(model, mlp=False, norm=False, loss=True)
     assert not report.patched

@@ -47,7 +47,9 @@ def next_token_loss(
     if shift_labels is None:
         shift_labels = F.pad(labels[:, 1:], (0, 1), value=ignore_index)
     target = shift_labels.flatten()
-    total = F.cross_entropy(logits.flatten(0, 1), target, ignore_index=ignore_index, reduction="sum")
+    total = F.cross_entropy(
+        logits.flatten(0, 1), target, ignore_index=ignore_index, reduction="sum"
+    )
     return total / (num_items_in_batch or (target != ignore_index).sum())
 
 
