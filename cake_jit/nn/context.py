@@ -1,6 +1,5 @@
 """What the recognizers share during one call of `patch`."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from torch import nn
@@ -14,4 +13,6 @@ class Context:
         self.model, self.options = model, options
         self.shapes = Shapes(model)
         self.planned: set[nn.Module] = set()  # so far; children come before their parents
-        self.fits: dict[Hashable, Any] = {}  # by trace, which a model's layers have in common
+        self.fits: dict[
+            tuple[object, ...], Any
+        ] = {}  # by trace, which a model's layers have in common

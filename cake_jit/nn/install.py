@@ -25,11 +25,16 @@ _REPLICATE = "_replicate_for_data_parallel"
 
 def bind(module: nn.Module, name: str) -> MethodType:
     """Of any callable but a real method, Dynamo would guard the identity in each layer."""
-    return MethodType(_function(type(module), name), module)
+    return MethodType(_function(module, name), module)
+
+
+def _function(module: nn.Module, name: str) -> Callable[..., Any]:
+    cls: type = type(module)
+    return _function_of_class(cls, name)
 
 
 @functools.cache
-def _function(cls: type, name: str) -> Callable[..., Any]:
+def _function_of_class(cls: type, name: str) -> Callable[..., Any]:
     def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         patch = patches_of(module).get(name)
         if patch is None:  # a wrapper has kept this function beyond `unpatch`
@@ -157,7 +162,7 @@ def _note_replaced(module: nn.Module, patch: Patch, _: object) -> None:
 
 def _stands_for(value: object, module: nn.Module, method: str) -> bool:
     is_method = isinstance(value, MethodType | functools.partial)  # as released.py loads one
-    return is_method and getattr(value, "__func__", None) is _function(type(module), method)
+    return is_method and getattr(value, "__func__", None) is _function(module, method)
 
 
 def _slots_of(module: nn.Module) -> dict[str, str]:

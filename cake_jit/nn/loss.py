@@ -60,7 +60,7 @@ def causal_loss(
 class Overlay:
     """`module` with some attributes exchanged, for one call. No other thread sees them."""
 
-    def __init__(self, module: object) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self._module = module
 
     def __getattr__(self, name: str) -> Any:

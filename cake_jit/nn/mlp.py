@@ -59,7 +59,7 @@ FusedForward = released(MlpPatch)
 
 def recognize(module: nn.Module, context: Context) -> Plan | None:
     """None if the module does not even look like a gated MLP."""
-    layers = {name: each for name, each in module._modules.items() if is_linear(each)}
+    layers: dict[str, Any] = {n: each for n, each in module._modules.items() if is_linear(each)}
     if not _has_the_shape(module, layers):
         _refuse_by_names(module, layers)
         return None
