@@ -156,7 +156,7 @@ def _check(args: argparse.Namespace) -> int:
     else:
         for row in stale:
             which = f", for {row['form']}" if row["shared_by"] else ""
-            print(f"{row['source']}{which}: stale; its program has changed since it was measured")
+            print(f"{row['source']}{which}: stale; its kernel has changed since it was measured")
         advice = "; run `cake-jit tune` again" if stale else ""
         print(f"{len(rows)} valid records in {len(files)} files, {len(stale)} stale{advice}")
     return 1 if stale and args.strict else 0

@@ -69,51 +69,63 @@ class Program:
 
     @functools.cached_property
     def hash(self) -> str:
-        digest = _sources(self.family, self.backend)[1].copy()
-        _feed(digest, CONFIG_HEADER, self._config_header())
-        return digest.hexdigest()[:HASH_DIGITS]
+        return finish_hash(_pair(self.family, self.backend)[1], self.config_header)
 
-    def units(self, arch: str) -> tuple[Unit, Unit]:
-        """The binding and the kernel."""
-        family = self.family
-        binding = binding_of(family)
-        pair = (f"{family.name}/{family.backends[self.backend].kernel}", *binding.sources)
-        files = {**_sources(family, self.backend)[0], CONFIG_HEADER: self._config_header()}
-        return binding, Unit(arch, self.hash, self.form, pair, files, self.options, self.params)
-
-    def _config_header(self) -> bytes:
+    @property
+    def config_header(self) -> bytes:
         lines = [
             f"constexpr {_CPP_TYPES[type(value)]} {name} = {literal(value)};\n"
             for name, value in sorted(self.constants.items())
         ]
         return f"#pragma once\n\nnamespace config {{\n{''.join(lines)}}}\n".encode()
 
+    def units(self, arch: str) -> tuple[Unit, Unit]:
+        """The binding and the kernel."""
+        family = self.family
+        binding = binding_of(family)
+        pair = (f"{family.name}/{family.backends[self.backend].kernel}", *binding.sources)
+        files = {**_pair(family, self.backend)[0], CONFIG_HEADER: self.config_header}
+        return binding, Unit(arch, self.hash, self.form, pair, files, self.options, self.params)
+
     def __repr__(self) -> str:
         return f"Program({self.form}, {self.backend}, hash={self.hash})"
 
 
+@functools.cache
 def binding_of(family: Family) -> Unit:
-    files, digest = _sources(family, HOST)
-    source = f"{family.name}/{family.binding}"
-    return Unit(HOST, digest.hexdigest()[:HASH_DIGITS], family.name, (source,), files)
+    files = sources_of(family, family.binding)
+    hash = start_hash(HOST, files).hexdigest()[:HASH_DIGITS]
+    return Unit(HOST, hash, family.name, (f"{family.name}/{family.binding}",), files)
 
 
 @functools.cache
-def _sources(family: Family, backend: str) -> tuple[dict[str, bytes], "hashlib._Hash"]:
-    """The binding, the backend's kernel and their headers, with a digest of them all.
-
-    They are read once, so a process compiles the very bytes that it hashed.
-    """
-    roots = [family.binding] + ([family.backends[backend].kernel] if backend != HOST else [])
+def sources_of(family: Family, root: str) -> dict[str, bytes]:
+    """A file and the headers that it includes, read once: a process compiles what it hashed."""
     files: dict[str, bytes] = {}
-    for root in roots:
-        if not _gather(family, f"{family.name}/{root}", files):
-            raise RouteError(f"{family.folder / 'family.toml'} names {root!r}, which is not there")
+    if not _gather(family, f"{family.name}/{root}", files):
+        raise RouteError(f"{family.folder / 'family.toml'} names {root!r}, which is not there")
+    return files
+
+
+def start_hash(backend: str, files: Mapping[str, bytes]) -> "hashlib._Hash":
     digest = hashlib.sha256()
     _feed(digest, "settings", _SETTINGS[backend].encode())
     for name in sorted(files):
         _feed(digest, name, files[name])
-    return files, digest
+    return digest
+
+
+def finish_hash(digest: "hashlib._Hash", config_header: bytes) -> str:
+    digest = digest.copy()  # the programs of a family share it
+    _feed(digest, CONFIG_HEADER, config_header)
+    return digest.hexdigest()[:HASH_DIGITS]
+
+
+@functools.cache
+def _pair(family: Family, backend: str) -> tuple[dict[str, bytes], "hashlib._Hash"]:
+    """The sources of the binding and of the backend's kernel, with a digest of them all."""
+    files = sources_of(family, family.binding) | sources_of(family, family.backends[backend].kernel)
+    return files, start_hash(backend, files)
 
 
 def _gather(family: Family, name: str, files: dict[str, bytes]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from cake_jit.jit import host
+from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.record import TORCH
@@ -62,6 +63,7 @@ def measurement(
         arch=target_of(subject.device).arch,
         implementation=ledger.OURS if name == subject.form else name,
         hash=program.hash if program else "",
+        kernel_hash=kernel_hash(program) if program else "",
         params=program.params if program else {},
         size=workload.size,
         bytes=workload.bytes_moved,

@@ -10,6 +10,7 @@ from cake_jit import settings
 from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
 from cake_jit.jit.family import Value
+from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
 from cake_jit.routing.record import ANY_GPU, TORCH, Record
 from cake_jit.routing.table import Table
@@ -57,7 +58,7 @@ class Evidence:
         return Program(family, record.form, archs.backend(arch), options, record.params)
 
     def status(self, record: Record, arch: str) -> str:
-        """Stale means that these params were measured, but only before their hash changed."""
+        """Stale means that these params were measured, but only before their kernel changed."""
         found = set()
         for finding, sizes in self._findings_of(record, archs.backend(arch)).items():
             if arch in (finding.arch, ANY_GPU) and record.admits(dict(finding.options)):
@@ -114,7 +115,8 @@ class Evidence:
         given = {**(program.options if record.use else options), **taken.params}
         if any(program.constants.get(name, value) != value for name, value in given.items()):
             return None
-        return MEASURED if taken.hash == program.hash else STALE
+        same = taken.hash == program.hash or taken.kernel_hash == kernel_hash(program)
+        return MEASURED if same else STALE
 
     def _reached(
         self, record: Record, taken: Measurement, options: Mapping[str, Value]

@@ -14,7 +14,7 @@ from cake_jit import settings, textfile
 from cake_jit.jit.family import Value
 from cake_jit.routing.record import TORCH
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 256 << 20
 MAX_LINE = 16 << 10
 OURS = "cake_jit"
@@ -37,6 +37,7 @@ class Measurement:
     arch: str
     implementation: str  # OURS, what a record's `use` led to, or a peer
     hash: str = ""  # of cake_jit's program
+    kernel_hash: str = ""  # of the code that it ran on the device; version 1 has none
     params: Mapping[str, Value] = field(default_factory=dict)
     size: int
     bytes: int
@@ -191,7 +192,7 @@ def _parse(line: str) -> Measurement:
         raise ValueError("must be a JSON object with a version; mend the line or delete it")
     textfile.check_version(fields.pop("version"), FORMAT_VERSION)
     fields.pop("share_of_floor", None)
-    optional = ("options", "hash", "params")
+    optional = ("options", "hash", "kernel_hash", "params")
     names = [each.name for each in dataclasses.fields(Measurement) if each.name not in optional]
     textfile.expect_keys(fields, names, optional)
     for name, value in fields.items():

@@ -56,7 +56,7 @@ def test_its_binding_validates(axpy, device):
         cake_jit.load("axpy.f32", device, 8)(1.0, x, x, x)
 
 
-def test_tuned_records_go_stale_when_a_source_changes(axpy, device):
+def test_tuned_records_go_stale_when_the_kernel_changes(axpy, device):
     (form,) = json.loads(tune(device, "--all-sizes").stdout)["forms"]
     assert (form["candidates"], len(form["records"])) == (11 if device.type == "cuda" else 2, 1)
     assert "# the family's folder" in (axpy / "routes.toml").read_text()
@@ -68,10 +68,13 @@ def test_tuned_records_go_stale_when_a_source_changes(axpy, device):
     assert evidence() == "measured"
     cli("routes", "check", "--strict")
     edit(axpy / "args.h", "#pragma once", "#pragma once  // an upgrade")
+    edit(axpy / "binding.cc", "CAKE_EXPORT_BINDING", "using Added = int;\nCAKE_EXPORT_BINDING")
+    assert evidence() == "measured"
+    edit(axpy / "args.h", "// an upgrade", "\nusing Index = long;")
     assert evidence() == "stale"
     rows = json.loads(cli("routes", "check", "--json").stdout)["records"]
     assert rows[-1]["evidence"] == "stale"
-    assert "stale; its program has changed" in cli("routes", "check", "--strict", status=1).stdout
+    assert "stale; its kernel has changed" in cli("routes", "check", "--strict", status=1).stdout
 
 
 @pytest.mark.parametrize(

@@ -124,6 +124,7 @@ def test_evidence_comes_from_any_options_that_a_record_admits(tune, file):
         return evidence.status(routes.records("scaled.fwd")[0], "cpu")
 
     assert status("") == status("when = { width = 1 }") == "measured"
-    assert status("", hash="0" * 20) == status("", options={}) == "stale"
+    assert status("", hash="0" * 20) == status("", kernel_hash="") == "measured"
+    assert status("", hash="0" * 20, kernel_hash="") == status("", options={}) == "stale"
     assert status("when = { negate = false }") == "compiled only"
     assert status("", options={"width": 3}) == "compiled only"

@@ -11,7 +11,14 @@ V1 = FIXTURES / "ledger_v1.jsonl"
 
 def test_version_1_loads_whole():
     lines = [json.loads(line) for line in V1.read_text().splitlines()]
-    assert [each.to_json() for each in ledger.read(V1)] == lines
+    for line, measurement in zip(lines, ledger.read(V1), strict=True):
+        assert (line | {"version": 2}).items() <= measurement.to_json().items()
+
+
+def test_version_2_loads_whole():
+    line = json.loads((FIXTURES / "ledger_v2.jsonl").read_text())
+    (measurement,) = ledger.read(FIXTURES / "ledger_v2.jsonl")
+    assert line.items() <= measurement.to_json().items()
 
 
 def test_the_record_and_what_it_displaced():
@@ -52,7 +59,7 @@ def test_a_file_that_an_editor_saved_is_added_to(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"version": 2}, "format version 2"),
+        ({"version": 3}, "format version 3"),
         ({"microseconds": 0}, "microseconds cannot be 0"),
         ({"microseconds": float("nan")}, "microseconds cannot be nan"),
         ({"size": "big"}, "size cannot be 'big'"),

@@ -145,7 +145,7 @@ def test_bench_times_what_is_used(file, command, use):
     assert evidence(file) == {"": "compiled only", use: "measured"}
     against = [f"--against={ledger.default_path()}", "--tolerance=100000000"]
     assert "change" in command("bench", "--shape=64", "--rounds=1", *against)["results"][0]
-    edit(file.parent / "one/args.h", "#pragma once", "#pragma once  // an upgrade")
+    edit(file.parent / "one/args.h", "#pragma once", "#pragma once\nusing Index = long;")
     assert evidence(file)[use] == ("measured" if use == "torch" else "stale")
 
 
