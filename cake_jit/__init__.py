@@ -17,11 +17,9 @@ if TYPE_CHECKING:
         RouteError,
         ToolchainError,
     )
-    from cake_jit.nn.patching import patch, unpatch
-    from cake_jit.nn.report import PatchReport
-    from cake_jit.ops.cross_entropy import cross_entropy, linear_cross_entropy
-    from cake_jit.ops.dequantize import dequantize
-    from cake_jit.ops.gated_act import (
+    from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
+    from cake_jit.families.gated_act.dequantize import dequantize
+    from cake_jit.families.gated_act.op import (
         gated_act,
         gated_act_quantize,
         gated_act_quantize_backward,
@@ -29,20 +27,22 @@ if TYPE_CHECKING:
         silu_and_mul_mxfp8_quantize,
         silu_and_mul_mxfp8_quantize_backward,
     )
-    from cake_jit.ops.gated_mlp import gated_mlp
-    from cake_jit.ops.reproducible_linear import reproducible_linear
-    from cake_jit.ops.rms_norm import (
+    from cake_jit.families.gated_mlp.op import gated_mlp
+    from cake_jit.families.reproducible_linear.op import reproducible_linear
+    from cake_jit.families.rms_norm.op import (
         add_rms_norm,
         add_rms_norm_quantize,
         rms_norm,
         rms_norm_quantize,
     )
+    from cake_jit.nn.patching import patch, unpatch
+    from cake_jit.nn.report import PatchReport
+    from cake_jit.ops.workload import Workload
     from cake_jit.quantized import Quantized
     from cake_jit.routing.dispatch import find, load
     from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
     from cake_jit.routing.support import Support, is_supported
     from cake_jit.routing.table import Route, route
-    from cake_jit.tuning.workload import Workload
 
 __all__ = [
     "Activation",
@@ -90,24 +90,24 @@ _MODULE_OF = {
     "ToolchainError": "errors",
     "Activation": "activation",
     "Quantized": "quantized",
-    "dequantize": "ops.dequantize",
-    "gated_act": "ops.gated_act",
-    "gated_act_quantize": "ops.gated_act",
-    "gated_act_quantize_backward": "ops.gated_act",
-    "quantize": "ops.gated_act",
-    "silu_and_mul_mxfp8_quantize": "ops.gated_act",
-    "silu_and_mul_mxfp8_quantize_backward": "ops.gated_act",
-    "gated_mlp": "ops.gated_mlp",
+    "dequantize": "families.gated_act.dequantize",
+    "gated_act": "families.gated_act.op",
+    "gated_act_quantize": "families.gated_act.op",
+    "gated_act_quantize_backward": "families.gated_act.op",
+    "quantize": "families.gated_act.op",
+    "silu_and_mul_mxfp8_quantize": "families.gated_act.op",
+    "silu_and_mul_mxfp8_quantize_backward": "families.gated_act.op",
+    "gated_mlp": "families.gated_mlp.op",
     "PatchReport": "nn.report",
     "patch": "nn.patching",
     "unpatch": "nn.patching",
-    "add_rms_norm": "ops.rms_norm",
-    "add_rms_norm_quantize": "ops.rms_norm",
-    "rms_norm": "ops.rms_norm",
-    "rms_norm_quantize": "ops.rms_norm",
-    "cross_entropy": "ops.cross_entropy",
-    "linear_cross_entropy": "ops.cross_entropy",
-    "reproducible_linear": "ops.reproducible_linear",
+    "add_rms_norm": "families.rms_norm.op",
+    "add_rms_norm_quantize": "families.rms_norm.op",
+    "rms_norm": "families.rms_norm.op",
+    "rms_norm_quantize": "families.rms_norm.op",
+    "cross_entropy": "families.cross_entropy.op",
+    "linear_cross_entropy": "families.cross_entropy.op",
+    "reproducible_linear": "families.reproducible_linear.op",
     "find": "routing.dispatch",
     "load": "routing.dispatch",
     "Prewarmed": "routing.prewarm",
@@ -116,7 +116,7 @@ _MODULE_OF = {
     "Support": "routing.support",
     "is_supported": "routing.support",
     "Route": "routing.table",
-    "Workload": "tuning.workload",
+    "Workload": "ops.workload",
     "route": "routing.table",
 }
 _SUBMODULES = ("nn", "reference")  # not in __all__, where `nn` would shadow torch's

@@ -13,6 +13,7 @@ _KINDS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu": "gelu",
 }
+ADJUSTMENTS = ("gate_scale", "alpha", "limit", "up_offset")
 _LARGEST_FLOAT32 = 3.4028234663852886e38
 
 
@@ -41,7 +42,7 @@ class Activation:
         if self.kind not in _KINDS:
             raise ValueError(unknown("activation", self.kind, _KINDS, list_all=True))
         object.__setattr__(self, "kind", _KINDS[self.kind])
-        for name in ("gate_scale", "alpha", "limit", "up_offset"):
+        for name in ADJUSTMENTS:
             value = getattr(self, name)
             if value is not None or name != "limit":
                 object.__setattr__(self, name, _finite(name, value))
@@ -67,5 +68,16 @@ def as_activation(activation: Activation | str) -> Activation:
     return activation
 
 
-def is_adjusted(activation: Activation) -> bool:
-    return activation != Activation(activation.kind)
+def is_adjusted(by: Activation) -> bool:
+    return by.gate_scale != 1 or by.alpha != 1 or by.limit is not None or by.up_offset != 0
+
+
+def adjustments(by: Activation) -> tuple[float | None, ...]:
+    """As a binding takes them."""
+    return (by.gate_scale, by.alpha, by.limit, by.up_offset) if is_adjusted(by) else (None,) * 4
+
+
+def activation_options(by: Activation, match_eager: bool, itemsize: int) -> dict[str, str | bool]:
+    """A program's, for values of `itemsize` bytes. FP32 has no rounding to match."""
+    rounds = match_eager and itemsize < 4
+    return {"activation": by.kind, "adjusted": is_adjusted(by), "match_eager": rounds}

@@ -7,21 +7,36 @@ import torch
 
 from cake_jit.errors import unknown
 
-CODES, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
 AMAX_FLOOR = 1e-10
 
 
 class Format(NamedTuple):
-    block: int | None  # None where one scale serves a whole row or matrix
-    layouts: tuple[str, ...]  # the default first
+    """One scale serves `block_rows` x `block` values of a side, where None stands for all."""
+
+    block: int | None
+    layouts: tuple[str, ...]  # of the scales; the default first
+    block_rows: int | None = 1
+    scales: torch.dtype = torch.float32
+    codes: torch.dtype = E4M3
+    code_bits: int = 8
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 8 // self.code_bits
+
+    @property
+    def is_given(self) -> bool:
+        """One pass cannot find a whole matrix's scale, so the caller gives it."""
+        return self.block_rows is None
 
 
 FORMATS = {
-    "mxfp8": Format(32, ("swizzled", "linear")),
+    "mxfp8": Format(32, ("swizzled", "linear"), scales=E8M0),
     "fp8_block": Format(128, ("column_major", "column_major_aligned", "packed", "linear")),
-    "fp8_block_2d": Format(128, ("linear", "column_major", "column_major_aligned")),
+    "fp8_block_2d": Format(128, ("linear", "column_major", "column_major_aligned"), block_rows=128),
     "fp8_row": Format(None, ("linear",)),
-    "fp8_tensor": Format(None, ("linear",)),
+    "fp8_tensor": Format(None, ("linear",), block_rows=None),
 }
 
 
@@ -49,15 +64,13 @@ def layout_of(format: str, scale_layout: str | None) -> str:
 
 
 def scale_dtype(format: str, layout: str) -> torch.dtype:
-    return E8M0 if format == "mxfp8" else torch.int32 if layout == "packed" else torch.float32
+    return torch.int32 if layout == "packed" else FORMATS[format].scales
 
 
 def scale_count(format: str, rows: int, cols: int) -> tuple[int, int]:
     """How many scales a matrix has, down and across."""
-    block = FORMATS[format].block
-    if block is None:
-        return (rows if format == "fp8_row" else 1), 1
-    return (ceil_div(rows, block) if format == "fp8_block_2d" else rows), ceil_div(cols, block)
+    tall, wide = FORMATS[format].block_rows, FORMATS[format].block
+    return 1 if tall is None else ceil_div(rows, tall), 1 if wide is None else ceil_div(cols, wide)
 
 
 def scales_of(format: str, layout: str, rows: int, cols: int, colwise: bool = False) -> Buffer:

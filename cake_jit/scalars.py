@@ -27,7 +27,7 @@ def as_builtin(value: Any) -> Any:
         return _convert(value)
     # Dynamo takes NumPy's scalars for tensors. It can guard on the value of these two, and any
     # other needs a graph break.
-    if type(value).__name__ in ("float64", "int64"):
+    if value.ndim == 0 and torch.as_tensor(value).dtype in (torch.float64, torch.int64):
         return torch.fx.experimental.symbolic_shapes.guard_scalar(value.item())
     return torch.compiler.disable(_convert)(value)
 

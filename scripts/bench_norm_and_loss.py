@@ -34,7 +34,7 @@ def norm(device, rounds):
         return (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight).to(x.dtype)
 
     functions = {"cake_jit": cake_jit.rms_norm, "compiled": torch.compile(plain, dynamic=False)}
-    if liger := peers.liger("ops.rms_norm"):
+    if liger := peers.liger("families.rms_norm.op"):
         functions["Liger"] = lambda x, weight: liger.LigerRMSNormFunction.apply(x, weight, 1e-6)
     torch._functorch.config.donated_buffer = False  # so that backward can be repeated
     heading(

@@ -15,9 +15,10 @@ from tables import heading, host_times, row
 
 import cake_jit
 from cake_jit.cli.common import shape
+from cake_jit.families.gated_act import workloads as gated_act
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.table import current_table
-from cake_jit.tuning import bench, gated_act, ledger, timer
+from cake_jit.tuning import bench, ledger, timer
 
 PEERS = ["SGLang", "torchao compiled"]
 

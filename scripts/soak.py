@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 import tvm_ffi  # noqa: F401  (imported once, for every child)
 
+from cake_jit.families.gated_act.workloads import workload
 from cake_jit.jit import folders, inventory
 from cake_jit.jit.load import load_program
 from cake_jit.jit.program import Program
 from cake_jit.jit.prune import Pruner
 from cake_jit.routing.table import current_table
-from cake_jit.tuning.gated_act import workload
 
 HANG_SECONDS = 300
 CPU = torch.device("cpu")

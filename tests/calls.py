@@ -8,14 +8,13 @@ from support import SHIPPED, Guarded, as_bits, assert_same_values, bind_all
 
 import cake_jit
 from cake_jit import Activation, reference
+from cake_jit.families.gated_act.reference import live_rows
+from cake_jit.families.gated_act.workloads import function_of, planned
 from cake_jit.formats import FORMATS
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 from cake_jit.ops.arguments import FLOATS
-from cake_jit.ops.gated_act.call import INPUT_NAMES, Call, Settings
-from cake_jit.ops.gated_act.eager import workspace_shape
-from cake_jit.ops.outputs import NO_BUFFERS, new_empties
-from cake_jit.reference.gated import live_rows
+from cake_jit.ops.workload import Workload
 
 FAMILY = SHIPPED.family_of("gated_act.fwd")
 DTYPES = {name: dtype for dtype, name in FLOATS.items()}
@@ -34,61 +33,42 @@ class Case:
         shown = {k: list(v.shape) if torch.is_tensor(v) else v for k, v in self.keywords.items()}
         return f"{self.function}({self.x.dtype} {list(self.x.shape)}, {shown})"
 
-    def call(self):
-        settings = {k: v for k, v in self.keywords.items() if k in Settings._fields}
-        inputs = (self.x, *map(self.keywords.get, INPUT_NAMES[1:]))
-        return Call(Settings(self.function, **settings), inputs)
+    def workload(self):
+        """With exact-size buffers, and no reference."""
+        return Workload.of(*planned(self.function, self.x, self.keywords), reference=list)
 
     def live(self):
         return live_rows(self.x, **{k: v for k, v in self.keywords.items() if k in EXPERT_KEYWORDS})
 
     def expected(self):
         """The binding's five outputs, with 0xFF where it must write nothing."""
-        call, nothing = self.call(), self.x.new_empty(0)
-        weights = self.keywords.get("row_weights") if call.stage == "bwd" else None
+        nothing, is_backward = self.x.new_empty(0), "grad_output" in self.keywords
+        weights = self.keywords.get("row_weights") if is_backward else None
         summed = {} if weights is None else {"row_weights_grad": torch.empty_like(weights)}
         function = self.function.replace("recompute", "backward")
         result = getattr(reference, function)(self.x, **self.keywords, **summed)
-        if not call.quantizes:
-            apart = call.stage == "bwd" and "up" in self.keywords
+        if "quantize" not in self.function:
+            apart = is_backward and "up" in self.keywords
             parts = result.tensor_split(2, -1) if apart else [result, nothing]
             result = [*(part.contiguous() for part in parts), nothing, nothing]
-        if call.recomputes:
+        if "recompute" in self.function:
             gating = {k: v for k, v in self.keywords.items() if k != "grad_output"}
             result[2] = reference.gated_act(self.x, **gating)
-        for values in result[:2] if call.stage != "bwd" else ():
+        for values in () if is_backward else result[:2]:
             if values.numel():
                 as_bits(values).masked_fill_(~self.live().reshape(*values.shape[:-1], 1), -1)
         return [*result, summed.get("row_weights_grad", nothing)]
 
-    def buffers(self):
-        """The binding's five outputs."""
-        call, x = self.call(), self.x
-        weights = self.keywords.get("row_weights") if call.stage == "bwd" else None
-        weights_grad = None if weights is None else torch.empty_like(weights)
-        if call.quantizes:
-            outputs = call.outputs()
-            return [
-                *outputs.complete(NO_BUFFERS, *new_empties(x, outputs.scale_dtype)),
-                weights_grad,
-            ]
-        again = x.new_empty(self.keywords["grad_output"].shape) if call.recomputes else None
-        if call.stage == "bwd" and "up" in self.keywords:
-            return [x.new_empty(x.shape), x.new_empty(x.shape), again, None, weights_grad]
-        return [x.new_empty(call.result_shape()), None, again, None, weights_grad]
-
     def check(self, binding=None, guard=256, context=""):
-        call, expected = self.call(), self.expected()
-        binding = binding or cake_jit.load(
-            call.form(), self.x.device, call.size(), **call.options()
-        )
-        buffers, workspace = (
-            Guarded(expected, guard),
-            torch.empty(workspace_shape(call), device=self.x.device),
-        )
-        binding(*call.inputs, *call.scalars(), workspace, *buffers.out)
+        if binding is None:
+            op, args = planned(self.function, self.x, self.keywords)
+            launch = op.plan(args)
+            binding = cake_jit.load(launch.form, self.x.device, launch.size, **launch.options)
+        expected = self.expected()
+        buffers = Guarded(expected, guard)
+        binding(*self.workload().inputs, *buffers.out)
         for i, (actual, wanted) in enumerate(zip(buffers.out, expected, strict=True)):
-            if call.quantizes and i < 4:
+            if "quantize" in self.function and i < 4:
                 actual, wanted = as_bits(actual), as_bits(wanted)
             assert_same_values(actual, wanted, f"in output {i} of {self} {context}")
         buffers.assert_nothing_else_written(f"by {self} {context}")
@@ -148,13 +128,7 @@ def random_case(generator, program, device, whole=False):
         keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
         experts = leading[0] if "counts" in keywords else 1
         keywords |= _random_scaling(generator, format, experts, device, whole)
-    function = {
-        "recompute": "gated_act_recompute",
-        "fwd": "gated_act{}",
-        "bwd": "gated_act{}_backward",
-        "quantize": "quantize",
-    }[stage]
-    return Case(function.format("_quantize" * (format != "none")), x, keywords)
+    return Case(function_of(stage, format != "none"), x, keywords)
 
 
 def _random_activation(generator, given):

@@ -61,7 +61,7 @@ def shared_cache(tmp_path_factory):
 def empty_cache(tmp_path, monkeypatch):
     """An empty cache, in a process that has forgotten what it loaded."""
     monkeypatch.setenv("CAKE_JIT_CACHE_DIR", str(tmp_path / "cache"))
-    for memo in ("jit.load._binders", "routing.dispatch._bindings", "ops.gated_act.eager._plans"):
+    for memo in ("jit.load._binders", "routing.dispatch._bindings", "ops.eager._plans"):
         monkeypatch.setattr(f"cake_jit.{memo}", {})
     return tmp_path / "cache"
 

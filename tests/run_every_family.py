@@ -5,7 +5,8 @@ import itertools
 import torch
 
 import cake_jit
-from cake_jit.tuning import gated_gemm, gated_mlp
+from cake_jit.families.gated_gemm import workloads as gated_gemm
+from cake_jit.families.gated_mlp import workloads as gated_mlp
 
 DEVICE = torch.device("cuda", 0)
 

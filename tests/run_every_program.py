@@ -9,17 +9,12 @@ import sys
 import torch
 from calls import FAMILY, random_case, seeded_programs
 
-from cake_jit.ops.gated_act.eager import workspace_shape
-
 device, generator, launches = torch.device("cuda"), random.Random(0), 0
 share, shares = map(int, sys.argv[1:])
 for form in list(FAMILY.forms)[share::shares]:
     for program, binding in seeded_programs(form, device, 2):
         for whole in (True, False, False):
-            case = random_case(generator, program, device, whole)
-            call = case.call()
-            workspace = torch.empty(workspace_shape(call), device=device)
-            binding(*call.inputs, *call.scalars(), workspace, *case.buffers())
+            binding(*random_case(generator, program, device, whole).workload().arguments)
             launches += 1
 torch.cuda.synchronize()
 print(f"launched {launches} kernels")

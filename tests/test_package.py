@@ -56,9 +56,11 @@ def test_type_checkers_and_the_lazy_loader_see_the_same_names():
 LAYERS = [
     ["errors", "scalars"],
     ["settings", "textfile", "activation", "formats", "quantized"],
-    ["jit", "reference"],
+    ["jit", "numerics"],
     ["routing"],
     ["ops"],
+    ["families"],
+    ["reference"],
     ["tuning", "nn"],
     ["cli"],
     ["__init__", "__main__"],
@@ -108,8 +110,8 @@ def test_imports_run_one_way():
         ("routing/table.py", "import cake_jit.nn", {"nn"}),
         ("routing/table.py", "def f():\n from cake_jit import settings, ops", {"ops"}),
         ("routing/table.py", "from cake_jit import patch", {"nn"}),
-        ("routing/table.py", "import cake_jit\ncake_jit.rms_norm", {"ops"}),
-        ("ops/rms_norm/call.py", "from ...tuning.ledger import read", {"tuning"}),
+        ("routing/table.py", "import cake_jit\ncake_jit.rms_norm", {"families"}),
+        ("families/rms_norm/op.py", "from ...tuning.ledger import read", {"tuning"}),
         ("jit/load.py", "importlib.import_module(f'cake_jit.cli.{name}')", {"cli"}),
         ("nn/mlp.py", "from cake_jit.tuning import timer", {"tuning"}),
         ("settings.py", "from . import jit", {"jit"}),
@@ -120,8 +122,8 @@ def test_an_import_against_the_order_is_found(path, source, layers):
     assert forbidden_imports(source, Path(path)) == layers
 
 
-@pytest.mark.parametrize("layer", ["jit", "routing"])
-def test_the_lower_layers_know_no_family(layer):
+@pytest.mark.parametrize("layer", ["jit", "routing", "ops", "tuning"])
+def test_the_shared_layers_know_no_family(layer):
     families = [file.parent.name for file in ROOT.glob("csrc_templates/*/family.toml")]
     for file in (ROOT / "cake_jit" / layer).rglob("*.py"):
         assert [name for name in families if name in file.read_text()] == [], file

@@ -38,8 +38,9 @@ def run(args: argparse.Namespace) -> int:
     shapes = measuring.shapes(args, measuring.subjects(args, current_table()))
     subjects = list(shapes)
 
+    from cake_jit.ops.workload import spell_shape
     from cake_jit.tuning import bench, timer
-    from cake_jit.tuning.workload import is_out_of_memory, spell_shape
+    from cake_jit.tuning.subject import is_out_of_memory
 
     width = max(_FORM_WIDTH, *(len(measuring.label(each)) for each in subjects))
 

@@ -199,7 +199,7 @@ def _torch(report: _Report) -> None:
     """What the ops leave to torch, and this build of it cannot do."""
     import torch
 
-    from cake_jit.ops.gated_mlp.recipes import recipe_for_arch
+    from cake_jit.families.gated_mlp.recipes import recipe_for_arch
 
     if not torch.version.cuda:
         report.section["build"] = "ROCm, which is not supported" if torch.version.hip else "no CUDA"

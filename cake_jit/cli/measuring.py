@@ -15,7 +15,8 @@ from cake_jit.settings import log
 from cake_jit.tuning import ledger
 
 if TYPE_CHECKING:
-    from cake_jit.tuning.workload import Shape, Subject
+    from cake_jit.ops.workload import Shape
+    from cake_jit.tuning.subject import Subject
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def subjects(args: argparse.Namespace, table: Table, all_options: bool = False) 
 
     import torch
 
-    from cake_jit.tuning.workload import Subject
+    from cake_jit.tuning.subject import Subject
 
     arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     device = torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)

@@ -14,8 +14,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from cake_jit.ops.reproducible_linear import reproducible_linear
-    from cake_jit.reference.digests import DIGESTS
+    from cake_jit.families.reproducible_linear.digests import DIGESTS
+    from cake_jit.families.reproducible_linear.op import reproducible_linear
     from cake_jit.tuning.bench import hardware
 
     arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))

@@ -17,7 +17,8 @@ from cake_jit.tuning import ledger
 from cake_jit.tuning.journal import Journal, OutOfTime
 
 if TYPE_CHECKING:
-    from cake_jit.tuning.workload import Shape, Subject
+    from cake_jit.ops.workload import Shape
+    from cake_jit.tuning.subject import Subject
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -85,10 +86,10 @@ def _tune(
     journal: Journal,
     progress: Progress,
 ) -> dict[str, Any]:
+    from cake_jit.ops.workload import spell_shape
     from cake_jit.tuning.bench import hardware
     from cake_jit.tuning.commit import commit
     from cake_jit.tuning.tune import Tuner
-    from cake_jit.tuning.workload import spell_shape
 
     subject.require_kernel()
     shapes = list(dict.fromkeys(shapes))

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cake_jit.activation import Activation, is_adjusted
+from cake_jit.families.gated_act.op import gated_act
 from cake_jit.nn.plain import why_not_plain
-from cake_jit.ops.gated_act import gated_act
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cake_jit.families.gated_mlp.op import gated_mlp
 from cake_jit.nn import sharding
 from cake_jit.nn.fallbacks import Reporter
 from cake_jit.nn.gating import Gating, why_no_gated_act
 from cake_jit.nn.options import Options
 from cake_jit.nn.plain import why_called, why_not_plain, why_watched
-from cake_jit.ops.gated_mlp import gated_mlp
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cake_jit.families.reproducible_linear.op import reproducible_linear
 from cake_jit.nn.base import Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.plain import has_hooks, has_plain_weights, is_linear
 from cake_jit.nn.probe import expect_own
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
-from cake_jit.ops.reproducible_linear import reproducible_linear
 
 
 class ReproduciblePatch(TensorPatch):

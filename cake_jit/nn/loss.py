@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
 from cake_jit.nn import sharding
 from cake_jit.nn.base import Patch
 from cake_jit.nn.install import patches_through_wrappers
 from cake_jit.nn.plain import why_called, why_not_plain, why_watched
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.released import released
-from cake_jit.ops.cross_entropy import cross_entropy, linear_cross_entropy
 
 WITH_LOGITS = "it makes all its logits"
 _BY_THE_MODEL = "_cake_jit_by_the_model"  # a keyword that the body's patch takes off again

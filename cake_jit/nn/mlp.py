@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from cake_jit.families.gated_mlp.recipes import recipe_for
 from cake_jit.nn import sharding
 from cake_jit.nn.base import Dropped, Plan, TensorPatch
 from cake_jit.nn.context import Context
@@ -19,7 +20,6 @@ from cake_jit.nn.probe import expect_one_argument, expect_own, parameters, stand
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
-from cake_jit.ops.gated_mlp.recipes import recipe_for
 
 
 class MlpPatch(TensorPatch):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cake_jit.families.rms_norm.op import rms_norm
 from cake_jit.nn.plain import why_not_plain
-from cake_jit.ops.rms_norm import rms_norm
 
 
 @dataclass(frozen=True)

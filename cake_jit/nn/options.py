@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from cake_jit.families.gated_mlp.call import check_precision
 from cake_jit.ops.arguments import expect_flags
-from cake_jit.ops.gated_mlp.call import check_precision
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The public ops, one module a family. Importing one registers its `torch.ops.cake_jit` ops."""
+"""The mechanism that makes a torch op of a kernel. It knows no family."""

@@ -33,8 +33,8 @@ def define(
     return getattr(torch.ops.cake_jit, name).default
 
 
-def set_gradient(op: Any, backward: Callable[..., Any], keep: Callable[..., None]) -> None:
-    torch.library.register_autograd(op, backward, setup_context=keep, lib=_LIBRARY)
+def set_gradient(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
 
 
 def is_direct(tensors: tuple[Any, ...], hide_from_profiler: bool = False) -> bool:

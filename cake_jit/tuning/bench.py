@@ -7,13 +7,14 @@ import torch
 from cake_jit.jit import host
 from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
+from cake_jit.ops.workload import Shape, Workload, spell_shape
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.record import TORCH
 from cake_jit.routing.table import current_table
 from cake_jit.tuning import ledger, race, timer
 from cake_jit.tuning.ledger import Measurement
+from cake_jit.tuning.subject import Subject
 from cake_jit.tuning.timer import Call, Timing
-from cake_jit.tuning.workload import Shape, Subject, Workload, spell_shape
 
 
 def subject_of(form: str, device: torch.device) -> Subject:

@@ -15,8 +15,8 @@ from cake_jit.settings import log
 from cake_jit.tuning import cover, ledger
 from cake_jit.tuning.ledger import Measurement
 from cake_jit.tuning.race import Entrant, name_of
+from cake_jit.tuning.subject import Subject
 from cake_jit.tuning.tune import Result
-from cake_jit.tuning.workload import Subject
 
 
 def commit(

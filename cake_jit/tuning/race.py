@@ -10,12 +10,12 @@ from torch import Tensor
 
 from cake_jit.errors import RouteError
 from cake_jit.jit.program import Program
+from cake_jit.ops.workload import Workload
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.dispatch import bind
 from cake_jit.routing.record import TORCH
 from cake_jit.tuning import timer
 from cake_jit.tuning.timer import Call, Timing
-from cake_jit.tuning.workload import Workload
 
 Entrant = Program | None  # None is PyTorch's way, as in a route
 

@@ -15,6 +15,7 @@ from cake_jit.errors import CakeJitError, RouteError
 from cake_jit.jit import cache
 from cake_jit.jit.build import try_build
 from cake_jit.jit.program import Program
+from cake_jit.ops.workload import Shape, spell_shape
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.dispatch import bind
 from cake_jit.routing.record import TORCH
@@ -24,7 +25,7 @@ from cake_jit.tuning.cover import Point
 from cake_jit.tuning.journal import Journal
 from cake_jit.tuning.ledger import Measurement
 from cake_jit.tuning.race import Entrant, name_of
-from cake_jit.tuning.workload import Shape, Subject, is_out_of_memory, spell_shape
+from cake_jit.tuning.subject import Subject, is_out_of_memory
 
 _HEAT_ROUNDS, _FINALISTS_PER_SHAPE = 3, 5
 _BUILD_BATCH = 128

@@ -7,7 +7,7 @@ import torch
 
 import cake_jit
 from cake_jit import cli
-from cake_jit.ops.gated_mlp import recipes
+from cake_jit.families.gated_mlp import recipes
 from cake_jit.routing import devices
 
 GPU = torch.device("cuda", 0)

@@ -8,8 +8,9 @@ import torch
 from processes import CLI, cli, entries, finish, start
 from support import FIXTURES, FWD_ROW, SHIPPED
 
+from cake_jit.ops.workload import spell_shape
 from cake_jit.routing.table import Table
-from cake_jit.tuning.workload import Subject, spell_shape
+from cake_jit.tuning.subject import Subject
 
 ADD = ("routes", "add", "--form=mxfp8_fwd_row", "--arch=cpu")
 

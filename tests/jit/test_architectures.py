@@ -16,7 +16,7 @@ from cake_jit.jit.entry import LOG
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 from cake_jit.jit.resources import read_resources
-from cake_jit.tuning.workload import every_combination
+from cake_jit.ops.workload import every_combination
 
 ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a"]
 FAMILIES = list(dict.fromkeys(map(SHIPPED.family_of, SHIPPED.forms())))

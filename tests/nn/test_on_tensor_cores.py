@@ -7,7 +7,7 @@ import torch
 from nn import test_convergence
 from nn.models import FAMILIES
 
-from cake_jit.ops.gated_mlp import kernels
+from cake_jit.families.gated_mlp import kernels
 
 WHOLE_MLPS = [name for name, family in FAMILIES.items() if "gated_mlp" in family.how]
 

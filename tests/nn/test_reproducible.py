@@ -9,7 +9,7 @@ from nn.models import attributes, batches, build
 from torch import nn
 
 import cake_jit
-from cake_jit.ops.reproducible_linear import reproducible_linear
+from cake_jit.families.reproducible_linear.op import reproducible_linear
 
 
 def layer(dtype=torch.bfloat16):

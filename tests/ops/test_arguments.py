@@ -7,7 +7,7 @@ from support import as_bits, assert_same
 
 import cake_jit
 from cake_jit import Activation, reference
-from cake_jit.ops import gated_act, rms_norm
+from cake_jit.ops import eager
 
 X = torch.linspace(-3, 3, 4 * 256).view(4, 256).bfloat16()
 TARGET, ENDS = torch.arange(4), torch.tensor([1, 3], dtype=torch.int32)
@@ -39,8 +39,7 @@ INTEGER = {
 
 @pytest.fixture(autouse=True)
 def cold(monkeypatch):
-    for family in (gated_act, rms_norm):
-        monkeypatch.setattr(family.eager, "_plans", {})
+    monkeypatch.setattr(eager, "_plans", {})
 
 
 @pytest.fixture(params=["eager", "op"])
@@ -92,7 +91,7 @@ def test_equal_activations_give_the_same_bits():
     gate = torch.ones(1, 8)
     results = []
     for zero in (0.0, -0.0):
-        gated_act.eager._plans.clear()
+        eager._plans.clear()
         results.append(cake_jit.gated_act(gate, activation=Activation(gate_scale=zero)))
     assert torch.equal(*map(as_bits, results))
 

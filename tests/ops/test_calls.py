@@ -20,7 +20,7 @@ from support import (
 )
 
 import cake_jit
-from cake_jit.ops.arguments import as_rows
+from cake_jit.ops.views import as_rows
 
 
 @every_form

@@ -9,14 +9,14 @@ from losses import OPTIONS, problem, results
 from support import relative_error
 
 from cake_jit import linear_cross_entropy, reference
-from cake_jit.ops.cross_entropy import of_hidden
+from cake_jit.families.cross_entropy import linear
 
 
 @pytest.mark.parametrize("keywords", OPTIONS, ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("width", [16, 64, 200], ids=["sum kept", "logits kept", "nothing kept"])
 def test_linear_against_float64(device, monkeypatch, keywords, dtype, width):
-    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 16 * 1024)
+    monkeypatch.setattr(linear, "CHUNK_BYTES", 16 * 1024)
     target = problem(device, (3, 15, 1001), ignore_index=keywords.get("ignore_index", -100))[1]
     tensors = [
         (torch.randn(s, device=device) * 3.2 / width**0.5).to(dtype)
@@ -46,7 +46,7 @@ def test_slices_of_classes_round_the_weights_gradient_as_the_whole_sum(device, k
     target = problem(device, (tokens, 1001), ignore_index=keywords.get("ignore_index", -100))[1]
     tensors = [(torch.randn(n, 64, device=device) * 0.4).bfloat16() for n in (tokens, 1001)]
     sliced = results(linear_cross_entropy, tensors, target, **keywords)
-    with mock.patch.object(of_hidden, "sums_for", lambda needs, _: list(needs)):
+    with mock.patch.object(linear, "sums_for", lambda needs, _: list(needs)):
         whole = results(linear_cross_entropy, tensors, target, **keywords)
     assert all(map(torch.equal, sliced[:2], whole))
     assert relative_error(sliced[2], whole[2].double()) < 2**-11
@@ -130,7 +130,7 @@ def test_the_weights_gradient_accumulates_in_fp32(device, monkeypatch):
     target = problem(device, (600, 16))[1]
     tensors = [torch.randn(s, device=device).bfloat16() for s in [(600, 8), (16, 8)]]
     whole = results(linear_cross_entropy, tensors, target)[2]
-    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(linear, "CHUNK_BYTES", 64)
     assert (
         relative_error(results(linear_cross_entropy, tensors, target)[2], whole.double()) < 2**-10
     )

@@ -13,10 +13,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 from cake_jit import cross_entropy, linear_cross_entropy, reference
+from cake_jit.families.cross_entropy.workloads import workload
 from cake_jit.jit.program import Program
-from cake_jit.tuning.cross_entropy import workload
 from cake_jit.tuning.race import Judge
-from cake_jit.tuning.workload import Subject
+from cake_jit.tuning.subject import Subject
 
 
 @pytest.mark.parametrize("keywords", OPTIONS, ids=str)

@@ -1,5 +1,6 @@
 """How much memory the ops take, of PyTorch's and of the stack."""
 
+import gc
 import itertools
 
 import pytest
@@ -8,13 +9,16 @@ import torch.nn.functional as F
 from processes import forked
 
 from cake_jit import add_rms_norm, linear_cross_entropy, rms_norm, rms_norm_quantize
-from cake_jit.ops.cross_entropy import of_hidden
+from cake_jit.families.cross_entropy import linear
 
 
 def peak_bytes(function, device):
     """The most that PyTorch holds during a second call, above what it held before."""
     function()
     if device.type == "cuda":
+        # Autograd's thread holds the last backward's gradients until it is given another.
+        torch.ones((), device=device, requires_grad=True).neg().backward()
+        gc.collect(1)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         function()
@@ -32,7 +36,7 @@ def peak_bytes(function, device):
 def test_the_fused_loss_takes_no_more_than_the_plain(device, monkeypatch, dtype, reduction, trains):
     """Llama 3's head over 64, on both sides of each change of what is kept, in up to 5 chunks."""
     classes, width = (2004, 64) if device.type == "cpu" else (32004, 64)
-    monkeypatch.setattr(of_hidden, "CHUNK_BYTES", classes * width * dtype.itemsize)
+    monkeypatch.setattr(linear, "CHUNK_BYTES", classes * width * dtype.itemsize)
 
     def plain(hidden, weight, target, bias, reduction):
         return F.cross_entropy(F.linear(hidden, weight, bias).float(), target, reduction=reduction)

@@ -12,10 +12,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cake_jit import Activation, gated_mlp, reference
+from cake_jit.activation import adjustments
+from cake_jit.families.gated_mlp import passes, recipes
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
-from cake_jit.ops.gated_act.call import adjustments
-from cake_jit.ops.gated_mlp import passes, recipes
 
 NAMES = ["x", "gate_weight", "up_weight", "down_weight", "gate_bias", "up_bias", "down_bias"]
 
@@ -211,7 +211,7 @@ FP8_ERROR = 0.08
 def test_fp8(device, monkeypatch, recipe, tokens, hidden, width, merged, recompute):
     monkeypatch.setattr(passes, "CHUNK_TOKENS", 128)
     if recipe != "of the device":
-        emulated = recipes.MXFP8._replace(product=recipes.dequantized_product)
+        emulated = recipes.MXFP8._replace(gemm=recipes.dequantized_gemm)
         monkeypatch.setattr(recipes, "recipe_for", lambda device: emulated)
     ours = functools.partial(gated_mlp, precision="fp8", recompute=recompute)
     found = errors(ours, tensors_of(device, (tokens,), hidden, width, torch.bfloat16, merged))
@@ -226,7 +226,7 @@ def test_the_real_fp8_product_agrees_with_the_dequantized_one(monkeypatch, dtype
     ours = functools.partial(gated_mlp, precision="fp8")
     real, recipe = results(ours, tensors), recipes.recipe_for(tensors["x"].device)
     monkeypatch.setattr(
-        recipes, "recipe_for", lambda _: recipe._replace(product=recipes.dequantized_product)
+        recipes, "recipe_for", lambda _: recipe._replace(gemm=recipes.dequantized_gemm)
     )
     assert (
         max(map(relative_error, real, [t.double() for t in results(ours, tensors)])) < FP8_ERROR / 4

@@ -21,11 +21,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import cake_jit
 from cake_jit import add_rms_norm, add_rms_norm_quantize, reference, rms_norm, rms_norm_quantize
+from cake_jit.families.rms_norm.op import _workspace
+from cake_jit.families.rms_norm.workloads import workload
 from cake_jit.formats import FORMATS
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
-from cake_jit.ops.rms_norm.eager import workspace_shape
-from cake_jit.tuning.rms_norm import workload
 
 FAMILY = SHIPPED.family_of("rms_norm.fwd")
 WIDTHS = [1, 7, 24, 128, 250, 256, 264, 431, 512, 1040, 2880, 8208, 40001, 70000]
@@ -131,7 +131,7 @@ def test_backward_is_float64s_but_for_one_rounding(form, device):
             exact = list(torch.autograd.grad(result, leaves, grad.double()))
             exact[0] = exact[0] + (0 if of_sum is None else of_sum)
             buffers = Guarded([x.contiguous(), x.new_empty(0) if weight is None else weight])
-            workspace = Guarded([torch.empty(workspace_shape(x), device=device)])
+            workspace = Guarded([_workspace(x, True).new(x)])
             binding(x, of_sum, weight, grad, 1e-5, 1.0, *workspace.out, *buffers.out)
             for actual, wanted in zip(buffers.out, exact, strict=False):
                 rounded = x.dtype if given["round_before_weight"] else actual.dtype

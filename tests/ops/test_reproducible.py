@@ -18,10 +18,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from cake_jit import reference, reproducible_linear
 from cake_jit.cli import main
+from cake_jit.families.reproducible_linear.digests import DIGESTS
 from cake_jit.jit import cache
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
-from cake_jit.reference.digests import DIGESTS
 
 FORM = "reproducible_linear.tiled"
 FAMILY = SHIPPED.family_of(FORM)

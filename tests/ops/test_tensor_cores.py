@@ -8,9 +8,9 @@ from calls import DTYPES
 from support import SHIPPED, Guarded, bind_all, relative_error
 
 from cake_jit import Activation, gated_mlp, reference, route
+from cake_jit.activation import adjustments
 from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
-from cake_jit.ops.gated_act.call import adjustments
 
 FAMILY = SHIPPED.family_of("gated_gemm.fwd")
 

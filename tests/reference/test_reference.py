@@ -8,8 +8,8 @@ import torch
 from support import BWD_BOTH, FWD_BOTH, as_bytes, needs, normals, over
 
 from cake_jit import reference
-from cake_jit.reference import fp8
-from cake_jit.reference.arithmetic import fma
+from cake_jit.numerics import fp8
+from cake_jit.numerics.arithmetic import fma
 
 
 def test_values_and_gradients_agree_with_float64():

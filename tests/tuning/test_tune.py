@@ -8,8 +8,9 @@ import pytest
 from support import FWD_ROW
 
 from cake_jit import cli
+from cake_jit.families.gated_act import workloads as gated_act
 from cake_jit.routing.table import Table
-from cake_jit.tuning import gated_act, ledger, race
+from cake_jit.tuning import ledger, race
 from cake_jit.tuning.timer import Timing
 
 SHAPES = [f"--shape={rows}x64" for rows in (1, 2, 4, 8)]

@@ -1,0 +1,1 @@
+"""One package for each kernel family: its op, its reference and its workloads."""

@@ -1,0 +1,77 @@
+"""The loss's settings, and the checks that name a bad argument."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cake_jit.errors import unknown
+from cake_jit.ops.arguments import expect_device, expect_number, expect_tensor, refuse_shape
+from cake_jit.scalars import as_builtin
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class Settings(NamedTuple):
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+    logit_scale: float
+    softcap: float | None
+    z_loss: float
+    group: str | None  # its name, which an op can take
+    vocab_start: int | torch.SymInt
+
+
+def checked_settings(
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    logit_scale: float,
+    softcap: float | None,
+    z_loss: float,
+    group: Any,
+    vocab_start: int | None,
+    width: int,
+) -> Settings:
+    ignore_index = _expect_integer("ignore_index", ignore_index, -(2**63))
+    if reduction not in REDUCTIONS:
+        raise ValueError(unknown("reduction", reduction, REDUCTIONS, list_all=True))
+    label_smoothing = expect_number("label_smoothing", label_smoothing, 0, 1)
+    logit_scale = expect_number("logit_scale", logit_scale, 1e-30, 1e30)
+    z_loss = expect_number("z_loss", z_loss, 0, 1e30)
+    if softcap is not None:
+        softcap = expect_number("softcap", softcap, 1e-30, 1e30)
+    if vocab_start is not None:
+        vocab_start = _expect_integer("vocab_start", vocab_start, 0)
+    shaping = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
+    if group is None:
+        if vocab_start:
+            raise ValueError(f"vocab_start needs group=, got {vocab_start} without one")
+        return Settings(*shaping, None, 0)
+    if not isinstance(group, torch.distributed.ProcessGroup):
+        raise TypeError(
+            f"group must be a torch.distributed process group, got {type(group).__name__}"
+        )
+    start = group.rank() * width if vocab_start is None else vocab_start
+    return Settings(*shaping, group.group_name, start)
+
+
+def checked_target(target: Tensor, beside: Tensor) -> Tensor:
+    """`beside` has one more dimension. Returns int64."""
+    expect_tensor("target", target, torch.int64, torch.int32)
+    expect_device("target", target, beside.device)
+    if target.shape != beside.shape[:-1]:
+        raise refuse_shape(
+            "target", target, f"shape {list(beside.shape[:-1])}, as the classes come last"
+        )
+    return target.long()
+
+
+def _expect_integer(name: str, value: object, least: int) -> int:
+    value = as_builtin(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if not least <= value < 2**63:
+        raise ValueError(f"{name} must be from {least} to 2^63 - 1, got {value}")
+    return value

@@ -1,0 +1,126 @@
+"""The family's forms, on a matrix of logits and their targets."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cake_jit.families.cross_entropy.call import Settings
+from cake_jit.jit.load import Binding
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.routing.dispatch import load
+
+
+class Finished(NamedTuple):
+    loss: Tensor
+    softmax: Tensor  # each row's maximum and sum
+    totals: Tensor  # the loss's divisor, and the size of the vocabulary
+
+
+def new_finished(target: Tensor, reduction: str) -> Finished:
+    shapes = [target.shape if reduction == "none" else (), (target.numel(), 2), (2,)]
+    return Finished(*(target.new_empty(shape, dtype=torch.float32) for shape in shapes))
+
+
+def upstream(grad: Tensor) -> Tensor:
+    """As the kernels take it: one value for all rows, or one for each."""
+    return (grad.flatten() if grad.dim() else grad).resolve_neg().contiguous()
+
+
+class Kernels:
+    def __init__(self, settings: Settings, target: Tensor) -> None:
+        if target.dim() != 1 or not target.is_contiguous():
+            target = target.contiguous().view(-1)
+        self._settings, self._target = settings, target
+        shaping = (
+            settings.logit_scale,
+            settings.softcap,
+            settings.label_smoothing,
+            settings.z_loss,
+        )
+        self._first = (target, settings.ignore_index, settings.vocab_start, *shaping)
+        if target.is_cpu:
+            torch.get_num_threads()  # applies `torch.set_num_threads` to a new thread
+
+    def new_stats(self) -> Tensor:
+        """A shard's have a last row that says where it lies."""
+        rows = len(self._target) + (self._settings.group is not None)
+        return self._target.new_empty(rows, 4, dtype=torch.float32)
+
+    def stats(self, logits: Tensor, stats: Tensor) -> None:
+        self._of("stats", logits)(*self._first, logits, stats)
+
+    def fused(
+        self, logits: Tensor, totals: Tensor | None, upstream: Tensor | None, stats: Tensor
+    ) -> None:
+        self._of("fused", logits)(*self._first, logits, totals, upstream, stats, logits)
+
+    def grad(
+        self, logits: Tensor, softmax: Tensor, totals: Tensor, upstream: Tensor, out: Tensor
+    ) -> None:
+        self._of("grad", logits)(*self._first, logits, softmax, totals, upstream, out)
+
+    def rescale(self, gradient: Tensor, upstream: Tensor) -> None:
+        binding = _binding(
+            "rescale", gradient.device, gradient.shape[1], dtype=FLOATS[gradient.dtype]
+        )
+        binding(*self._first, gradient, upstream, gradient)
+
+    def count(self, totals: Tensor) -> None:
+        finish = _binding("finish", totals.device, 0)
+        finish(*self._first, None, 0, self._settings.reduction, None, totals, None)
+
+    def finish(self, stats: Tensor, width: int, into: Finished) -> None:
+        """Makes the one collective, if the vocabulary is split."""
+        if self._settings.group is not None:
+            group = group_named(self._settings.group)
+            shard, stats = stats, stats.new_empty(group.size(), *stats.shape)
+            _all_gather(stats.flatten(0, 1), shard, group)
+            if stats.is_cpu and len(self._target):
+                self.check_targets(_vocabulary(stats[:, -1].view(torch.int64).tolist()))
+        loss = into.loss.view(-1) if self._settings.reduction == "none" else into.loss
+        arguments = (stats, width, self._settings.reduction, into.softmax, into.totals, loss)
+        _binding("finish", stats.device, 0)(*self._first, *arguments)
+
+    def check_targets(self, vocabulary: int) -> None:
+        """For the CPU. A GPU would have to be waited for, and makes the loss NaN instead."""
+        target = self._target
+        wrong = target[
+            ((target < 0) | (target >= vocabulary)) & (target != self._settings.ignore_index)
+        ]
+        if len(wrong):
+            raise ValueError(
+                f"target must be from 0 to {vocabulary - 1}, or ignore_index, got {int(wrong[0])}"
+            )
+
+    def _of(self, form: str, logits: Tensor) -> Binding:
+        capped = self._settings.softcap is not None
+        return _binding(
+            form, logits.device, logits.shape[1], dtype=FLOATS[logits.dtype], capped=capped
+        )
+
+
+def _all_gather(into: Tensor, shard: Tensor, group: torch.distributed.ProcessGroup) -> None:
+    renamed = getattr(torch.distributed, "all_gather_single", None)  # the old name warns
+    (renamed or torch.distributed.all_gather_into_tensor)(into, shard, group)
+
+
+def group_named(name: str) -> torch.distributed.ProcessGroup:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore
+
+
+@functools.lru_cache(4096)
+def _binding(form: str, device: torch.device, width: int, **options: str | bool) -> Binding:
+    return load(f"cross_entropy.{form}", device, width, **options)
+
+
+def _vocabulary(shards: list[list[int]]) -> int:
+    end = 0
+    for rank, (start, width) in enumerate(shards):
+        if start != end:
+            raise ValueError(
+                f"vocab_start must be {end} on rank {rank}, got {start}; uneven shards need it"
+            )
+        end += width
+    return end

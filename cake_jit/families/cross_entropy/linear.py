@@ -1,0 +1,214 @@
+"""`linear_cross_entropy`'s forward and backward, a chunk of tokens at a time.
+
+Where the loss is one number and the vocabulary whole, forward makes the gradients while it has each
+chunk's logits, and backward only scales them. Otherwise backward makes the logits again.
+weight_grad.py says what stands in for the weight's gradient in a small batch.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cake_jit.families.cross_entropy import weight_grad
+from cake_jit.families.cross_entropy.call import Settings
+from cake_jit.families.cross_entropy.gemm import linear_into, multiply_into, padded
+from cake_jit.families.cross_entropy.kernels import Kernels, group_named, new_finished, upstream
+from cake_jit.formats import ceil_div
+from cake_jit.ops.arguments import refuse_shape, without_autocast
+from cake_jit.ops.composite import CompositeOp
+from cake_jit.ops.library import is_direct
+from cake_jit.ops.views import as_matrix
+
+CHUNK_BYTES = 1 << 30  # of logits
+
+
+def _lift(settings: Settings) -> float:
+    """The logits' gradient is made this much too large, and not yet divided, to suit FP16."""
+    return 256 / max(settings.logit_scale, 1) / max(100 * settings.z_loss, 1)
+
+
+def sums_for(needs: Sequence[bool], hidden: Tensor) -> list[bool]:
+    """The ops' `needs`: the FP32 sums for hidden, weight and bias.
+
+    Unless the batch is known to be large, a fourth asks for `weight_grad.new_kept` in place of the
+    weight's sum.
+    """
+    is_large = weight_grad.keeps_the_sum(hidden)
+    if torch.compiler.is_dynamo_compiling() or not isinstance(is_large, bool):
+        is_large = torch.fx.experimental.symbolic_shapes.statically_known_true(is_large)
+    return [needs[0], False, needs[2], True] if needs[1] and not is_large else list(needs)
+
+
+class _Chunks:
+    """Makes the logits of each chunk, and adds up in FP32 the gradients that follow from theirs."""
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]
+    ) -> None:
+        if len(weight) > 2**30:
+            raise refuse_shape("weight", weight, "at most 2^30 rows, one for each class")
+        self._hidden, self._weight, self._bias = as_matrix(hidden), weight, bias
+        found = _new_sums(hidden, weight, bias, needs)
+        self.sums = [each for each in found if each is not None]
+        if not len(self._hidden):
+            for each in self.sums:
+                each.zero_()
+        self._hidden_sum, self._weight_sum, self._bias_sum, kept = found
+        self._kept_logits = None
+        if kept is not None and weight_grad.holds_any(kept):
+            if weight_grad.keeps_the_sum(hidden):
+                self._weight_sum = weight_grad.as_sum(kept, weight)
+            else:
+                self._kept_logits = weight_grad.as_logits(kept, weight)
+
+    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
+        tokens, width = len(self._hidden), len(self._weight)
+        most = max(CHUNK_BYTES // max(width * self._hidden.element_size(), 1), 1)
+        size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
+        if (buffer := self._kept_logits) is None:
+            buffer = self._hidden.new_empty(size, padded(width))[:, :width]
+        for first in range(0, tokens, size):
+            rows = slice(first, min(first + size, tokens))
+            logits = buffer[rows] if buffer is self._kept_logits else buffer[: rows.stop - first]
+            linear_into(logits, self._hidden[rows], self._weight, self._bias)
+            yield rows, logits
+
+    def add(self, rows: slice, gradient: Tensor) -> None:
+        first, all_logits = rows.start == 0, len(self._hidden) * len(self._weight)
+        if self._hidden_sum is not None:
+            out = as_matrix(self._hidden_sum)[rows]
+            multiply_into(out, gradient, self._weight, add=False, most_widened=all_logits)
+        if self._weight_sum is not None:
+            multiply_into(self._weight_sum, gradient.t(), self._hidden[rows], add=not first)
+        if self._bias_sum is not None:
+            part = gradient.sum(0, dtype=torch.float32)
+            (self._bias_sum.copy_ if first else self._bias_sum.add_)(part)
+
+
+def _new_sums(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    sums = [
+        tensor.new_empty(tensor.shape, dtype=torch.float32)
+        if needed and tensor is not None
+        else None
+        for tensor, needed in zip((hidden, weight, bias), needs[:3], strict=True)
+    ]
+    return [*sums, weight_grad.new_kept(hidden, weight) if any(needs[3:]) else None]
+
+
+def _forward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    needs: list[bool],
+    settings: Settings,
+) -> list[Tensor]:
+    """The loss, what backward needs of the rows, and the sums that `needs` asks for."""
+    targets = target.contiguous().view(-1)
+    whole, chunks = Kernels(settings, targets), _Chunks(hidden, weight, bias, needs)
+    stats, finished = whole.new_stats(), new_finished(target, settings.reduction)
+    if target.is_cpu and settings.group is None:
+        whole.check_targets(len(weight))
+    with without_autocast(hidden):
+        for rows, logits in chunks:
+            kernels = Kernels(settings, targets[rows])
+            if any(needs):
+                kernels.fused(logits, None, stats.new_full((), _lift(settings)), stats[rows])
+                chunks.add(rows, logits)
+            else:
+                kernels.stats(
+                    logits, stats[rows.start :] if rows.stop == len(targets) else stats[rows]
+                )
+    whole.finish(stats, len(weight), finished)
+    return [*finished, *chunks.sums]
+
+
+def _forward_fake(*args: Any) -> list[Tensor]:
+    target, settings = args[3], args[-1]
+    return [*new_finished(target, settings.reduction), *_sums_fake(*args)]
+
+
+def _sums(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    needs: list[bool],
+    softmax: Tensor,
+    totals: Tensor,
+    factors: Tensor,
+    settings: Settings,
+) -> list[Tensor]:
+    """The same sums from logits that are made again. `factors` multiplies each row's gradient."""
+    targets = target.contiguous().view(-1)
+    chunks, factors = _Chunks(hidden, weight, bias, needs), upstream(factors)
+    undivided = torch.stack([torch.ones_like(totals[0]), totals[1]])
+    with without_autocast(hidden):
+        for rows, logits in chunks:
+            row_factors = factors[rows] if factors.dim() else factors
+            kernels = Kernels(settings, targets[rows])
+            kernels.grad(logits, softmax[rows], undivided, row_factors, logits)
+            chunks.add(rows, logits)
+    sums = chunks.sums
+    if needs[0] and settings.group is not None:
+        torch.distributed.all_reduce(sums[0], group=group_named(settings.group))
+    return sums
+
+
+def _sums_fake(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, needs: list[bool], *_: Any
+) -> list[Tensor]:
+    return [each for each in _new_sums(hidden, weight, bias, needs) if each is not None]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.dtype, ctx.summed, ctx.settings = inputs[0].dtype, inputs[4], inputs[5]
+    defers = any(ctx.summed[3:])
+    # An exported program may meet other frozen tensors than it was traced with.
+    pairs = zip(inputs[:3], (ctx.summed[0], ctx.summed[1] or defers, ctx.summed[2]), strict=True)
+    ctx.has_sums = all(summed or each is None or not each.requires_grad for each, summed in pairs)
+    ctx.mark_non_differentiable(*output[1:])
+    tensors = inputs[:3] if defers or not ctx.has_sums else (None, None, None)
+    ctx.save_for_backward(*tensors, inputs[3], *(output[1:] if ctx.has_sums else output[1:3]))
+
+
+def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
+    hidden, weight, bias, target, softmax, totals, *sums = ctx.saved_tensors
+    inputs, needs = (hidden, weight, bias, target), ctx.needs_input_grad[:3]
+    # What is ignored has no gradient, even where a division by zero tokens came after.
+    counted, lift = target != ctx.settings.ignore_index, _lift(ctx.settings)
+    grad = grad.where(counted if ctx.settings.reduction == "none" else counted.any(), 0)
+    if ctx.has_sums:
+        summed, factor, factors = ctx.summed, grad, None
+    else:
+        factor = grad.abs().amax().clamp(min=1e-30) if grad.numel() else grad.new_ones(())
+        summed, factors = sums_for(needs, hidden), grad / factor * lift
+        sums = _SUMS(*inputs, summed, softmax, totals, factors, ctx.settings)
+    # With every target ignored the sums are zero, and so is the divisor.
+    factor, found = factor / (totals[0].clamp(min=1) * lift), iter(sums)
+    in_order = [next(found) if each else None for each in summed[:3]]
+    gradients = {
+        name: _scaled(total, factor, ctx.dtype)
+        for name, total, needed in zip(("hidden", "weight", "bias"), in_order, needs, strict=True)
+        if needed and total is not None
+    }
+    if needs[1] and any(summed[3:]):
+        factors = grad.new_full((), lift) if factors is None else factors
+        rest = (next(found), softmax, totals, factors, factor)
+        gradients["weight"] = weight_grad.OP(*inputs, *rest, ctx.settings)
+    return gradients
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With no FP32 temporary, which for the weight would be as large as its sum."""
+    if not is_direct((total, factor), hide_from_profiler=True):
+        return (total * factor).to(dtype)
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+
+
+LOSS = CompositeOp("linear_cross_entropy", _forward, _forward_fake, save=_save, backward=_backward)
+_SUMS = CompositeOp("linear_cross_entropy_backward", _sums, _sums_fake)

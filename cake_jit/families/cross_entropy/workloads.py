@@ -1,0 +1,98 @@
+"""Workloads and candidates of the `cross_entropy` family. A shape is rows x classes."""
+
+import torch
+from torch import Tensor
+
+from cake_jit.jit.family import Value
+from cake_jit.ops.arguments import dtype_named
+from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes
+
+_SOFTCAP = 30.0
+_REFERENCE_ROWS = 256  # at a time, since they are float64
+
+
+def shapes(form: str, device: torch.device) -> list[Shape]:
+    if device.type == "cpu" or form.endswith("finish"):
+        return [(8192, 4096)]
+    return [(8192, classes) for classes in (4096, 16384, 32768, 65536, 131072)]
+
+
+def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+    """The gradient goes to a buffer of its own, so that every call has the same input."""
+    (rows, classes), stage = expect_sizes(shape, "rows x classes"), form.partition(".")[2]
+    dtype = dtype_named(options.get("dtype", "bf16"))
+    softcap = _SOFTCAP if options.get("capped") else None
+    generator = torch.Generator(device).manual_seed(0)
+    logits = torch.randn(shape, dtype=dtype, device=device, generator=generator)
+    target = torch.randint(classes, (rows,), device=device, generator=generator)
+    first = (target, -100, 0, 1.0, softcap, 0.0, 0.0)
+    totals = torch.tensor([1.0, classes], device=device)
+    pieces = list(zip(logits.split(_REFERENCE_ROWS), target.split(_REFERENCE_ROWS), strict=True))
+
+    def stats() -> Tensor:
+        return torch.cat([_stats(*piece, softcap) for piece in pieces])
+
+    def gradient() -> Tensor:
+        return torch.cat([_gradient(*piece, softcap).to(dtype) for piece in pieces])
+
+    def made(inputs: tuple[object, ...], outputs: list[Tensor], *expected: object) -> Workload:
+        def reference() -> list[Tensor]:
+            return [each() if callable(each) else each for each in expected]  # type: ignore[misc]
+
+        tolerance = max(torch.finfo(dtype).eps, 1e-5) if stage not in ("stats", "finish") else 1e-5
+        return Workload(classes, (*first, *inputs), outputs, reference, tolerance)
+
+    of_rows = torch.empty(rows, 4, device=device)
+    if stage == "stats":
+        return made((logits,), [of_rows], stats)
+    if stage == "fused":
+        return made((logits, None, None), [of_rows, torch.empty_like(logits)], stats, gradient)
+    if stage == "rescale":
+        return made(
+            (logits, torch.tensor(0.5, device=device)),
+            [torch.empty_like(logits)],
+            lambda: logits / 2,
+        )
+    known = stats().float()
+    softmax = known[:, :2].contiguous()
+    if stage == "grad":
+        return made((logits, softmax, totals, None), [torch.empty_like(logits)], gradient)
+    loss = (known[:, 0] + known[:, 1].log() - known[:, 2]).double().sum()
+    outputs = [torch.empty_like(softmax), torch.empty_like(totals), totals.new_empty(())]
+    return made((known, classes, "sum"), outputs, softmax, totals, loss)
+
+
+def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits.double() if softcap is None else softcap * (logits.double() / softcap).tanh()
+
+
+def _stats(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
+    z = _capped(logits, softcap)
+    largest = z.amax(1, keepdim=True)
+    exp_sum = (z - largest).exp().sum(1, keepdim=True)
+    return torch.cat([largest, exp_sum, z.gather(1, target[:, None]), z.sum(1, keepdim=True)], 1)
+
+
+def _gradient(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
+    z = _capped(logits, softcap)
+    gradient = z.softmax(1).scatter_add_(1, target[:, None], -torch.ones_like(z[:, :1]))
+    return gradient if softcap is None else gradient * (1 - (z / softcap).square())
+
+
+def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
+    return [
+        workload(form, shape, device, **options) for shape in [(37, 5), (19, 50257), (3, 150001)]
+    ]
+
+
+def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
+    if device.type == "cpu":
+        return [{}]
+    if form.endswith("finish"):
+        has_clusters = torch.cuda.get_device_capability(device) >= (9, 0)
+        return every_combination(cluster=[1, 8] if has_clusters else [1])
+    found = every_combination(
+        threads=[128, 256, 512, 1024], loads=[2, 4], resident_threads=[1024, 2048]
+    )
+    kept = [72, 110, 224] if form.endswith("fused") and size > 32768 else [224]
+    return [each | {"kept_kib": kib} for each in found for kib in kept]

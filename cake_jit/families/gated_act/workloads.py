@@ -1,0 +1,177 @@
+"""Workloads and candidates of the `gated_act` family. A shape is M x K."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cake_jit.activation import Activation
+from cake_jit.families.gated_act import reference
+from cake_jit.families.gated_act.op import op_for
+from cake_jit.families.gated_act.plan import Settings
+from cake_jit.jit.family import Value
+from cake_jit.ops.arguments import dtype_named
+from cake_jit.ops.op import Op
+from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes, normals
+from cake_jit.routing.table import current_table
+
+_DECODE: list[Shape] = [(1, 14336), (16, 14336), (256, 14336)]
+_SMALL: list[Shape] = [(128, 128), (4096, 2048)]
+_LARGE: list[Shape] = [(4096, 7168), (16384, 7168), (131072, 8192)]
+
+_STAGES = {
+    "gated_act": "fwd",
+    "gated_act_backward": "bwd",
+    "gated_act_recompute": "recompute",
+    "quantize": "quantize",
+    "gated_act_quantize": "fwd",
+    "gated_act_quantize_backward": "bwd",
+}
+
+
+def shapes(form: str, device: torch.device) -> list[Shape]:
+    decode = _DECODE if form.endswith(("fwd_row", "fwd")) else []
+    return decode + _SMALL + (_LARGE if device.type == "cuda" else [])
+
+
+def tuning_shapes(form: str, device: torch.device) -> list[Shape]:
+    between: list[Shape] = [(512, 512), (1024, 1024), (256, 14336), (2048, 7168), (8192, 7168)]
+    return list(dict.fromkeys(shapes(form, device) + (between if device.type == "cuda" else [])))
+
+
+def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+    """With `skip_padding`, every row is live, so that every byte is written."""
+    function, x, keywords = arguments(form, expect_sizes(shape, "M x K"), device, **options)
+
+    def expected() -> list[Tensor]:
+        if function == "gated_act_recompute":
+            gating = {name: keywords[name] for name in ("activation", "match_eager")}
+            return [reference.gated_act_backward(x, **keywords), reference.gated_act(x, **gating)]
+        summed = {}
+        if function.endswith("backward") and "row_weights" in keywords:
+            summed["row_weights_grad"] = torch.empty_like(keywords["row_weights"])
+        result = getattr(reference, function)(x, **keywords, **summed)
+        return [*(result if "quantize" in function else [result]), *summed.values()]
+
+    return Workload.of(*planned(function, x, keywords), expected)
+
+
+def planned(function: str, x: Tensor, keywords: dict[str, Any]) -> tuple[Op, tuple[Any, ...]]:
+    """The op that a call of the reference's function stands for, and its arguments."""
+    stage = _STAGES[function]
+    settings = {name: value for name, value in keywords.items() if name in Settings._fields}
+    settings["sums_rows"] = stage == "bwd" and "row_weights" in keywords
+    op = op_for(stage, quantizes="quantize" in function)
+    return op, (x, *map(keywords.get, op.plan.signature.names[1:-1]), Settings(**settings))
+
+
+def arguments(
+    form: str, shape: Shape, device: torch.device, **options: Value
+) -> tuple[str, Tensor, dict[str, Any]]:
+    """The function that runs a form with these options, and unit normals and keywords for it."""
+    family = current_table().family_of(form)
+    given: dict[str, Any] = {**family.forms[form], **family.options.complete(options)}
+    normal, (rows, k) = normals(device, dtype_named(given["dtype"])), shape
+    x, keywords = normal(rows, k if given["stage"] == "quantize" else 2 * k), dict[str, Any]()
+    if given["stage"] != "quantize":
+        adjustments = {"gate_scale": 0.75, "limit": 3, "up_offset": 1} if given["adjusted"] else {}
+        keywords["activation"] = Activation(given["activation"], **adjustments)
+        keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
+    if given["stage"] in ("bwd", "recompute"):
+        keywords["grad_output"] = normal(rows, k)
+    if given["weighted"]:
+        keywords["row_weights"] = normal(rows, dtype=torch.float32)
+    if given["skip_padding"]:
+        keywords["expert_ends"] = torch.tensor([rows // 2, rows], dtype=torch.int32, device=device)
+    if given["format"] == "fp8_tensor":
+        keywords["scale"] = torch.tensor(0.03, device=device)
+    if quantizes := given["format"] != "none":
+        keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
+    return function_of(given["stage"], quantizes), x, keywords
+
+
+def function_of(stage: str, quantizes: bool) -> str:
+    return next(
+        n for n, each in _STAGES.items() if each == stage and ("quantize" in n) == quantizes
+    )
+
+
+def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
+    """One for each of a program's kernels. The first holds every BF16 gate, alone in its 32-blocks.
+
+    Where there is no format it leaves out the largest, since a NaN has no one pattern.
+    """
+    ragged = [(144, 2944), (131, 128)] if "block" in form else [(144, 2912), (131, 160)]
+    cases = [workload(form, shape, device, **options) for shape in [(1024, 2048), *ragged]]
+    gates = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16)
+    if "fp8" not in form or options.get("weighted"):
+        gates = gates.where(gates.abs() < 1000, 1)
+    squares = torch.diag_embed(gates.view(32, 64, 32))
+    cases[0].inputs[0][:, :2048] = squares.transpose(1, 2).reshape(1024, 2048)
+    return cases
+
+
+def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
+    if device.type == "cpu":
+        return every_combination(tile_rows=[32, 64, 128], tile_cols=[128, 256, 512])
+    if "fp8_row" in form:
+        threads, evicted = [256, 512, 1024], [0, 32, 64] if size >= 2**19 else [0]
+        return every_combination(
+            row_threads=threads, chunks_per_thread=[1, 2, 4], evict_first_mib=evicted
+        )
+    if "2d" in form or ("block" in form and not form.endswith("row")):
+        return _square_tiles(size)
+    small = _small_tiles(form) if size < 2**23 else []
+    return small + (_large_tiles(form) if size >= 2**19 else [])
+
+
+def _square_tiles(size: int) -> list[dict[str, Value]]:
+    splits = [(1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2)]
+    large = size >= 2**19
+    settings = every_combination(
+        band_tiles=[1, 4] if large else [1], evict_first_mib=[0, 24] if large else [0]
+    )
+    return [
+        {"tile_rows": 128, "rows_per_thread": each, "batches": batches, **more}
+        for each, batches in splits
+        for more in settings
+    ]
+
+
+def _small_tiles(form: str) -> list[dict[str, Value]]:
+    """Latency decides: few instructions a thread, and no barrier that can be spared."""
+    if form.endswith(("col", "both")):
+        shapes = [(32, 32, 8), (32, 64, 8), (64, 32, 8), (32, 128, 8), (64, 64, 8)]
+    else:
+        shapes = [(2, 128, 4), (4, 128, 4), (2, 256, 4), (4, 256, 4), (8, 256, 4), (8, 256, 8)]
+    gathering = [False, True] if "mxfp8" in form or "block" in form else [True]
+    settings = every_combination(gather_scales=gathering, evict_first_mib=[0, 32])
+    return [
+        {
+            "tile_rows": rows,
+            "tile_cols": cols,
+            "rows_per_thread": 1,
+            "cols_per_thread": each,
+            **more,
+        }
+        for rows, cols, each in shapes
+        for more in settings
+    ]
+
+
+def _large_tiles(form: str) -> list[dict[str, Value]]:
+    """Bandwidth decides. The more that a form writes, the less of its input is worth evicting."""
+    if form.endswith(("col", "both")):
+        shapes = [(32, 128, 1), (32, 128, 2), (64, 64, 1), (64, 64, 2), (64, 128, 1)]
+        shapes += [(64, 128, 2), (64, 128, 4), (64, 256, 2)]
+        evicted = [16, 24, 48] if form.endswith("both") else [32, 48, 64]
+        settings = every_combination(band_tiles=[2, 4, 8], evict_first_mib=evicted)
+    else:
+        shapes = [(8, 256, 1), (16, 256, 1), (8, 512, 1), (16, 512, 1), (32, 128, 1)]
+        shapes += [(32, 128, 2), (16, 256, 2), (16, 256, 4), (32, 128, 4)]
+        settings = every_combination(evict_first_mib=[0, 32, 48, 64, 96])
+    return [
+        {"tile_rows": rows, "tile_cols": cols, "rows_per_thread": each, **more}
+        for rows, cols, each in shapes
+        for more in settings
+    ]

@@ -1,0 +1,88 @@
+"""Workloads and candidates of the `rms_norm` family. A shape is rows x width."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cake_jit.families.gated_act.reference import quantize
+from cake_jit.families.rms_norm import reference
+from cake_jit.families.rms_norm.op import BACKWARD, NORM, Settings
+from cake_jit.jit.family import Value
+from cake_jit.ops.arguments import dtype_named
+from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes, normals
+from cake_jit.routing.table import current_table
+
+_EPS = 1e-6
+
+
+def shapes(form: str, device: torch.device) -> list[Shape]:
+    return [(4096, width) for width in ((4096, 8192, 16384) if device.type == "cuda" else (4096,))]
+
+
+def tuning_shapes(form: str, device: torch.device) -> list[Shape]:
+    return [(131072, 128), (16384, 1024), *shapes(form, device)]
+
+
+def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
+    _, width = expect_sizes(shape, "rows x width")
+    family = current_table().family_of(form)
+    given: dict[str, Any] = {**family.forms[form], **family.options.complete(options)}
+    normal = normals(device, dtype_named(given["dtype"]))
+    x, residual = normal(*shape), normal(*shape) if given["adds"] else None
+    weight_dtype = torch.float32 if given["weight"] == "fp32" else x.dtype
+    weight = None if given["weight"] == "none" else normal(width, dtype=weight_dtype)
+    if given["backward"]:
+        return _backward(x, residual, weight, normal(*shape))
+    return _forward(x, residual, weight, given)
+
+
+def _forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, given: dict[str, Any]
+) -> Workload:
+    format = None if given["format"] == "none" else given["format"]
+    scale = torch.tensor(0.03, device=x.device) if format == "fp8_tensor" else None
+    rounds, round_sum = given["round_before_weight"], given["round_sum"]
+
+    def expected() -> list[Tensor]:
+        if residual is None:
+            results = [reference.rms_norm(x, weight, round_before_weight=rounds)]
+        else:
+            rounding = {"round_before_weight": rounds, "round_sum": round_sum}
+            results = [*reference.add_rms_norm(x, residual, weight, **rounding)]
+        if format is not None:
+            results[:1] = quantize(results[0], format=format, scale=scale)[::2]
+        return results
+
+    settings = Settings(_EPS, 0.0, rounds, round_sum, format)
+    return Workload.of(NORM, (x, residual, weight, scale, settings), expected)
+
+
+def _backward(x: Tensor, sum_grad: Tensor | None, weight: Tensor | None, grad: Tensor) -> Workload:
+    def expected() -> list[Tensor]:
+        leaves = [each.double().requires_grad_() for each in (x, weight) if each is not None]
+        exact_weight = None if weight is None else leaves[1]
+        result = torch.nn.functional.rms_norm(leaves[0], [x.shape[1]], exact_weight, _EPS)
+        x_grad, *weight_grad = torch.autograd.grad(result, leaves, grad.double())
+        grads = [x_grad if sum_grad is None else x_grad + sum_grad, *weight_grad]
+        return [each.to(like) for each, like in zip(grads, (x, weight), strict=False)]
+
+    args = (x, sum_grad, weight, grad, Settings(_EPS, 0.0, False), weight is not None)
+    return Workload.of(BACKWARD, args, expected, tolerance=max(torch.finfo(x.dtype).eps, 1e-5))
+
+
+def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
+    return [
+        workload(form, shape, device, **options) for shape in [(301, 24), (131, 431), (3, 40008)]
+    ]
+
+
+def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
+    if device.type == "cpu":
+        return [{}]
+    held = [1] if size <= 256 else [1, 2, 4, 8]
+    shares = every_combination(
+        row_threads=[256, 512, 1024], chunks_per_thread=held, resident_threads=[512, 1024]
+    )
+    hints = every_combination(evict_first_mib=[32, 64], row_ahead=[False, True])
+    return [share | hint for share in shares for hint in hints]

@@ -1,0 +1,1 @@
+"""The arithmetic that the families' references share, in plain PyTorch."""

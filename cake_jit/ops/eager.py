@@ -1,0 +1,131 @@
+"""Runs a planned op on real tensors. After the first call of a kind, only the binding checks."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _increment_version
+from torch._prims_common import make_contiguous_strides_for
+
+from cake_jit.ops import views
+from cake_jit.ops.launch import Buffers, Launch, Output, Planner
+from cake_jit.routing.dispatch import load
+
+_MAX_PLANS = 4096
+
+
+class Plan:
+    """A launch that is ready for its device: all that is left is to allocate and to call."""
+
+    def __init__(self, launch: Launch, device: torch.device) -> None:
+        self.binding = load(launch.form, device, launch.size, **launch.options)
+        self.scalars, self.outputs, self.after = launch.scalars, launch.outputs, launch.after
+        self.gpu = device.index if device.type == "cuda" else None
+        self.allocators = [_allocator(each, device) for each in launch.outputs]
+        self.workspace = launch.workspace and _allocator(launch.workspace(), device)
+        self.written = [i for i, each in enumerate(launch.outputs) if each and each.is_written]
+
+
+_plans: dict[tuple[object, ...], Plan] = {}
+
+
+def _allocator(output: Output | None, device: torch.device) -> Callable[[], Any]:
+    """Inductor's, which takes a third of `torch.empty`'s time. It uses the current device."""
+    if output is None:
+        return type(None)
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    strides = output.strides or make_contiguous_strides_for(output.shape)
+    return functools.partial(empty, output.shape, strides, output.dtype)
+
+
+class Eager:
+    """`strided` is as for `Op`, and `buffers` names the entries of `out`."""
+
+    def __init__(self, plan: Planner, strided: Mapping[str, int], buffers: Sequence[str]) -> None:
+        signature = plan.signature
+        self._plan, self._count = plan, len(signature.tensors)
+        self._has_settings = any(each.fields for each in signature.parameters)
+        self._input_levels = [strided.get(signature.names[i], 0) for i in signature.tensors]
+        self._buffer_levels = {
+            i: strided[each] for i, each in enumerate(buffers) if each in strided
+        }
+
+    def run(self, args: tuple[Any, ...], out: Buffers = ()) -> list[Any]:
+        """It is one function because each further call would show in the host time."""
+        count = self._count
+        inputs: Sequence[Any] = args[:count]
+        try:
+            # The key holds all that the plan may have read. It has the types since True == 1.0.
+            settings = args[count] + args[count + 1 :] if self._has_settings else args[count:]
+            key, is_dense = [self, inputs[0].get_device(), *settings, *map(type, settings)], True
+            for tensor in inputs:
+                if tensor is None:
+                    key.append(None)
+                else:
+                    key += tensor.shape, tensor.dtype
+                    is_dense = is_dense and tensor.is_contiguous() and not tensor.is_neg()
+            plan = _plans.get(tuple(key)) or self._new_plan(tuple(key), args, out)
+
+            if plan.gpu is None:
+                torch.get_num_threads()  # applies `torch.set_num_threads` to a new thread
+            elif plan.gpu != torch._C._cuda_getDevice():
+                with torch.cuda.device(plan.gpu):
+                    return self.run(args, out)
+
+            if out:
+                results, copied = self._complete(plan, inputs, out)
+            else:
+                results = [allocate() for allocate in plan.allocators]
+            if not is_dense:
+                inputs = self._readable(inputs, results)
+            scalars = plan.scalars if plan.workspace is None else (*plan.scalars, plan.workspace())
+            plan.binding(*inputs, *scalars, *results)
+        except Exception:
+            self._name_the_cause(args, out)
+            raise
+        if plan.after is not None:
+            plan.after(inputs, results)
+        if out:
+            _increment_version([results[i] for i in plan.written])  # so that autograd notices
+            for i, buffer in copied:
+                results[i] = buffer.copy_(results[i])
+        return results
+
+    def _new_plan(self, key: tuple[object, ...], args: tuple[Any, ...], out: Buffers) -> Plan:
+        launch = self._plan(args, out)
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        plan = _plans[key] = Plan(launch, args[0].device)
+        return plan
+
+    def _complete(
+        self, plan: Plan, inputs: Sequence[Any], out: Buffers
+    ) -> tuple[list[Any], list[tuple[int, Tensor]]]:
+        """The results, and the buffers that the kernel cannot reach, which get a copy later."""
+        results: list[Any] = [*out, *[None] * (len(plan.outputs) - len(out))]
+        copied = []
+        for i, buffer in enumerate(results):
+            if buffer is None:
+                results[i] = plan.allocators[i]()
+        for i, levels in self._buffer_levels.items():
+            buffer, output = results[i], plan.outputs[i]
+            if output is not None and not views.is_writable(buffer, levels, (*inputs, *out)):
+                output.check(buffer, inputs[0].device)
+                results[i] = plan.allocators[i]()
+                copied.append((i, buffer))
+        return results, copied
+
+    def _readable(self, inputs: Sequence[Any], results: list[Any]) -> list[Tensor | None]:
+        return [
+            None if tensor is None else views.readable(tensor, levels, results)
+            for tensor, levels in zip(inputs, self._input_levels, strict=True)
+        ]
+
+    def _name_the_cause(self, args: tuple[Any, ...], out: Buffers) -> None:
+        """A failure on a warm call may come from anywhere, so the checks run again."""
+        try:
+            self._plan(args, out)
+        except (TypeError, ValueError) as cause:
+            raise cause from None
