@@ -1,15 +1,16 @@
 """Reads and rewrites the text files that people edit, however their editor saved them."""
 
 import codecs
-import fcntl
+import json
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from cake_jit.errors import unknown
+from cake_jit import locks
+from cake_jit.errors import os_errors_as, unknown
 
 MAX_BYTES = 4 << 20
 MAX_NESTING = 8
@@ -27,37 +28,17 @@ _STRING_OR_COMMENT = "|".join(
 _TOO_MANY_DOTS = rf"(?:\.[\w \t-]*+){{{MAX_NESTING}}}"
 
 
-def encoding_of(data: bytes) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF16_BE, b"\0")):
-        return "utf-16-be"
-    return "utf-16-le" if data.startswith(codecs.BOM_UTF16_LE) or data[1:2] == b"\0" else "utf-8"
-
-
-def decode(data: bytes) -> str:
-    """Returns text with plain newlines."""
-    encoding = encoding_of(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not {encoding.upper()}; save it as UTF-8") from None
-    # Files that were concatenated have marks in the middle too.
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-
-
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     """Raises `ValueError`, without the path, for any file that cannot be read."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
-    except OSError as error:
-        if error.errno is None:  # a signal handler's, such as TimeoutError
-            raise
-        raise ValueError(f"cannot be read: {error.strerror}") from None
+    with os_errors_as(ValueError, "cannot be read"), path.open("rb") as file:
+        data = file.read(limit + 1)
     if len(data) > limit:
         raise ValueError(f"is larger than the limit of {limit >> 20} MiB")
-    return decode(data)
+    try:
+        return _plain(data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not {error.encoding.upper()}; save it as UTF-8") from None
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -67,13 +48,12 @@ def replace_text(path: Path, text: str) -> None:
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     old = path.read_bytes() if path.exists() else b""
-    encoding = encoding_of(old)
-    before = old.decode(encoding, errors="replace")
-    text = text.replace("\n", "\r\n") if "\r\n" in before else text
+    encoding = json.detect_encoding(old)
+    newline = "\r\n" if "\r\n" in old.decode(encoding, errors="replace") else "\n"
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with draft.open("xb") as file:
-            file.write(("\ufeff" * before.startswith("\ufeff") + text).encode(encoding))
+        with draft.open("x", encoding=encoding, newline=newline) as file:
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
         if path.exists():
@@ -83,13 +63,28 @@ def replace_text(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def lock_if_possible(descriptor: int) -> None:
-    """Waits for an exclusive lock, where the file system has locks. Closing the file frees it."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except OSError as error:
-        if error.errno is None:  # a signal handler's
-            raise
+def append_lines(path: Path, choose: Callable[[str], str]) -> None:
+    """Adds the lines that `choose` returns for the file's first 4 MiB. It runs under a lock."""
+    with open(path, "a+b") as file, locks.holding(path, descriptor=file.fileno()):
+        file.seek(0)
+        start = file.read(MAX_BYTES)
+        encoding = json.detect_encoding(start)
+        text = _plain(start.decode(encoding, errors="replace"))
+        if lines := choose(text):
+            # These two would write a second byte-order mark.
+            utf_16 = "utf-16-be" if start.startswith(codecs.BOM_UTF16_BE) else "utf-16-le"
+            encoding = {"utf-8-sig": "utf-8", "utf-16": utf_16}.get(encoding, encoding)
+            newline = "\n".encode(encoding)
+            file.seek(max(0, file.seek(0, os.SEEK_END) - len(newline)))
+            if text and file.read() != newline:
+                lines = "\n" + lines
+            file.write(lines.encode(encoding))
+            file.flush()
+
+
+def _plain(text: str) -> str:
+    """Files that were concatenated have byte-order marks in the middle too."""
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
@@ -128,6 +123,13 @@ def expect_table(value: object, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{name} must be a table, got {value!r}")
     return value
+
+
+def expect_patterns(value: object, name: str) -> list[str]:
+    patterns: list[Any] = value if isinstance(value, list) else [value]
+    if not patterns or not all(isinstance(each, str) for each in patterns):
+        raise ValueError(f"{name} must be a name, a glob or a list of them, got {value!r}")
+    return patterns
 
 
 def expect_keys(

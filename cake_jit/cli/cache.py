@@ -10,6 +10,7 @@ from cake_jit.errors import CakeJitError
 from cake_jit.jit import folders, inventory
 from cake_jit.jit.entry import CorruptEntry
 from cake_jit.jit.inventory import Item
+from cake_jit.jit.prune import Pruner
 from cake_jit.routing.selection import is_routed
 
 _REPORT_EVERY = 1000  # entries
@@ -92,8 +93,6 @@ def _path(args: argparse.Namespace) -> int:
 
 
 def _prune(args: argparse.Namespace) -> int:
-    from cake_jit.jit.prune import Pruner  # the other commands do without filelock
-
     root = folders.writable_cache()
     if root is None or not root.exists():
         removed, spared = [], []

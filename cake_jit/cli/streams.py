@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from cake_jit.errors import reraise_interrupt
+
 
 class OutputFailed(Exception):
     """Standard output took no more. It is no `OSError`, so that nothing takes it for a file's."""
@@ -41,8 +43,7 @@ class _Stream:
         try:
             yield
         except OSError as error:
-            if error.errno is None:  # a signal handler's
-                raise
+            reraise_interrupt(error)
             with open(os.devnull, "w") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
             if self._is_output:

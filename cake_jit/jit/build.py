@@ -1,4 +1,7 @@
-"""A cache miss: lock, look again, compile in a private folder, publish with one rename."""
+"""A cache miss: lock, look again, compile in a private folder, publish with one rename.
+
+A lock only saves work: builds are private and published by rename, so they are safe without one.
+"""
 
 import contextlib
 import errno
@@ -12,8 +15,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cake_jit.errors import BuildError, ToolchainError
-from cake_jit.jit import cache, entry, folders, host, interrupts, locks, ninja, scratch
+from cake_jit import locks
+from cake_jit.errors import (
+    BuildError,
+    ToolchainError,
+    os_errors_as,
+    reraise_interrupt,
+    suppress_os_errors,
+)
+from cake_jit.jit import cache, entry, folders, host, ninja, scratch
 from cake_jit.jit.jobs import job_limit
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import Recipe, recipe_for
@@ -21,6 +31,8 @@ from cake_jit.settings import log
 
 # Told of each unit when it is in the cache, and whether this process built it.
 Progress = Callable[[Unit, bool], None]
+
+GIVE_UP_SECONDS = 600.0  # on another builder
 
 _BATCH = 128  # each unit of a batch holds a lock file open
 _DIAGNOSTIC = re.compile(r"\b(error|fatal|Killed|No space left)\b", re.IGNORECASE)
@@ -45,15 +57,10 @@ def try_build(
     recipes = {unit: recipe_for(unit) for unit in units}
     builder = _Builder(folders.prepare_cache(), recipes, jobs or job_limit(), progress)
     ordered = sorted(recipes, key=lambda unit: unit.key)  # one order for all, so no deadlock
-    try:
+    advice = "make room, or set CAKE_JIT_CACHE_DIR to another folder"
+    with os_errors_as(BuildError, f"cannot write to the cache {builder.root}", advice):
         for start in range(0, len(ordered), _BATCH):
             builder.run(ordered[start : start + _BATCH])
-    except OSError as error:
-        interrupts.reraise(error)
-        raise BuildError(
-            f"cannot write to the cache {builder.root}: {error.strerror}; make room, or set "
-            "CAKE_JIT_CACHE_DIR to another folder"
-        ) from error
     return builder.failures
 
 
@@ -69,11 +76,14 @@ class _Builder:
         with contextlib.ExitStack() as stack:
             locked: dict[Unit, bool] = {}
             for unit in batch:
-                has_lock = stack.enter_context(locks.holding(self.root, unit.key, unit))
+                file = folders.lock_file(self.root, unit.key)
+                held = stack.enter_context(locks.holding(file, GIVE_UP_SECONDS, f"build {unit}"))
+                if held is False:
+                    log.warning("giving up on %s and building %s here", file, unit)
                 if self._is_cached(unit):
                     self._report(unit, built=False)
                 else:
-                    locked[unit] = has_lock
+                    locked[unit] = bool(held)
             if locked:
                 first = next(iter(locked))
                 work = stack.enter_context(scratch.work_folder(self.root, first.key, locked[first]))
@@ -181,7 +191,7 @@ def _raise_if_full(folder: Path) -> None:
 def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) -> str:
     _raise_if_full(folder)
     output = ""
-    with interrupts.suppress_os_errors():
+    with suppress_os_errors():
         output = (folder / entry.LOG).read_text(errors="replace")
     lines = [line.strip() for line in output.splitlines() if line.strip()]
     if status == 128 + signal.SIGKILL or "Killed signal" in output:
@@ -196,6 +206,6 @@ def _failure(root: Path, folder: Path, unit: Unit, recipe: Recipe, status: int) 
         draft.rename(kept)
         where = f"The log is {kept}"
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         where = f"The log could not be kept: {error.strerror}"
     return f"building {unit} failed: {cause or f'exit status {status}'}\n{where}"

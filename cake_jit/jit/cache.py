@@ -7,8 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit import settings
-from cake_jit.errors import BuildError, CakeJitError, NotPrebuiltError, ToolchainError
-from cake_jit.jit import folders, host, interrupts
+from cake_jit.errors import (
+    BuildError,
+    CakeJitError,
+    NotPrebuiltError,
+    ToolchainError,
+    reraise_interrupt,
+)
+from cake_jit.jit import folders, host
 from cake_jit.jit.entry import (
     BUILD_NAME,
     CorruptEntry,
@@ -37,7 +43,7 @@ def checked(folder: Path) -> Entry:
         if reason := folders.distrust(folder):
             raise CorruptEntry(reason)
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         raise UnusableEntry(error.strerror) from None
     entry.verify()
     return entry
@@ -54,7 +60,7 @@ def look_up(unit: Unit, newest_cuda: int | None = None) -> Lookup:
         try:
             names = sorted(os.listdir(parent))
         except OSError as error:
-            interrupts.reraise(error)
+            reraise_interrupt(error)
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 rejected.append(f"{parent}: {error.strerror}")
             continue

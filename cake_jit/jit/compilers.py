@@ -12,9 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cake_jit import settings
-from cake_jit.errors import ToolchainError
+from cake_jit.errors import (
+    ToolchainError,
+    reraise_interrupt,
+)
 from cake_jit.jit import arch as archs
-from cake_jit.jit import host, interrupts, toolkits
+from cake_jit.jit import host, toolkits
 
 _PROBE_SECONDS = 120
 
@@ -187,7 +190,7 @@ def _output(command: tuple[str, ...], what: str) -> str:
             timeout=_PROBE_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         raise ToolchainError(f"{what} does not run: {error}") from None
     if result.returncode:
         lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]

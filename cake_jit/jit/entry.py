@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cake_jit.jit import interrupts
+from cake_jit.errors import reraise_interrupt
 
 FORMAT_VERSION = 1
 BUILD_DIGITS = 12
@@ -72,7 +72,7 @@ def identity_of(folder: Path) -> tuple[int, int] | None:
     try:
         status = folder.stat()
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         return None
     return status.st_ino, status.st_mtime_ns
 
@@ -136,5 +136,5 @@ def _read(path: Path, opener: Callable[[str, int], int] | None, limit: int = -1)
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         raise CorruptEntry(f"{path.name} is missing") from None
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         raise UnusableEntry(f"{path.name} cannot be read: {error.strerror}") from None

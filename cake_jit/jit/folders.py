@@ -5,8 +5,11 @@ import stat
 from pathlib import Path
 
 from cake_jit import settings
-from cake_jit.errors import BuildError
-from cake_jit.jit import interrupts
+from cake_jit.errors import (
+    BuildError,
+    os_errors_as,
+    suppress_os_errors,
+)
 
 # The writable cache holds these beside one folder for each architecture.
 LOCKS, LOGS, WORK, CORRUPT = "locks", "logs", "tmp", "corrupt"
@@ -57,13 +60,15 @@ def usable_cache() -> Path:
 def prepare_cache() -> Path:
     """Creates the writable cache."""
     root = usable_cache()
-    try:
+    with os_errors_as(BuildError, f"cannot write to the cache {root}", _ADVICE):
         make_folder(root / LOCKS)
         make_folder(root / WORK)
-    except OSError as error:
-        interrupts.reraise(error)
-        raise BuildError(f"cannot write to the cache {root}: {error.strerror}; {_ADVICE}") from None
     return usable_cache()  # another user may have been quicker
+
+
+def lock_file(root: Path, key: str) -> Path:
+    """It is never deleted, since that would admit a second holder."""
+    return root / LOCKS / f"{key}.lock"
 
 
 def nearest_existing(folder: Path) -> Path:
@@ -71,7 +76,7 @@ def nearest_existing(folder: Path) -> Path:
 
 
 def is_noexec(path: Path) -> bool:
-    with interrupts.suppress_os_errors():
+    with suppress_os_errors():
         return bool(os.statvfs(path).f_flag & os.ST_NOEXEC)
     return False
 
@@ -104,6 +109,6 @@ def _private_part(folder: Path) -> Path:
 
 
 def _is_open_to_all(folder: Path) -> bool:
-    with interrupts.suppress_os_errors():
+    with suppress_os_errors():
         return bool(folder.stat().st_mode & stat.S_IWOTH)
     return False

@@ -9,8 +9,11 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from cake_jit.errors import ToolchainError
-from cake_jit.jit import interrupts
+from cake_jit.errors import (
+    ToolchainError,
+    reraise_interrupt,
+    suppress_os_errors,
+)
 
 _V3_FEATURES = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
 _SYMBOL_VERSION = rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)"
@@ -33,7 +36,7 @@ def cpu_name() -> str:
 
 
 def _cpu_field(name: str) -> str:
-    with interrupts.suppress_os_errors(), open("/proc/cpuinfo", errors="replace") as file:
+    with suppress_os_errors(), open("/proc/cpuinfo", errors="replace") as file:
         return next((line.partition(":")[2].strip() for line in file if line.startswith(name)), "")
     return ""
 
@@ -45,7 +48,7 @@ def driver_version() -> tuple[int, int] | None:
     try:
         failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         return None
     return None if failed else (version.value // 1000, version.value % 1000 // 10)
 
@@ -123,7 +126,7 @@ def _libstdcxx() -> Path | None:
     try:
         symbol = ctypes.CDLL("libstdc++.so.6").__getitem__("__cxa_demangle")
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         return None
     info = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the file's name
     ctypes.CDLL(None).dladdr(symbol, info)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cake_jit.jit import cache, entry, interrupts
+from cake_jit.errors import reraise_interrupt
+from cake_jit.jit import cache, entry
 
 _ARCH_NAME = re.compile(r"host|cpu|sm_\d+a?")
 _HASH_NAME = re.compile(r"[0-9a-f]{20}")
@@ -93,7 +94,7 @@ def contents_of(folder: Path, manifest: Mapping[str, Any] | None = None) -> Cont
             try:
                 status = path.lstat()
             except OSError as error:
-                interrupts.reraise(error)
+                reraise_interrupt(error)
                 continue
             name = str(path.relative_to(folder))
             size += status.st_size

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cake_jit import settings
-from cake_jit.errors import ToolchainError
-from cake_jit.jit import interrupts
+from cake_jit.errors import (
+    ToolchainError,
+    suppress_os_errors,
+)
 
 BYTES_PER_JOB = 512 << 20  # the largest step, a binding under g++, peaks at about half of this
 
@@ -58,6 +60,6 @@ def _field(file: Path, name: str) -> int | None:
 
 
 def _words(file: Path) -> list[str]:
-    with interrupts.suppress_os_errors():
+    with suppress_os_errors():
         return os.fsdecode(file.read_bytes()).split()
     return []

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from cake_jit import errors
+from cake_jit.errors import ORDINARY, reraise_interrupt
 from cake_jit.jit import arch as archs
-from cake_jit.jit import cache, folders, interrupts
+from cake_jit.jit import cache, folders
 from cake_jit.jit.entry import Entry, UnusableEntry
 from cake_jit.jit.program import Program
 from cake_jit.settings import log
@@ -15,7 +16,7 @@ from cake_jit.settings import log
 Binding = Callable[..., None]
 
 _DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-_LOAD_ERRORS = (UnusableEntry, *interrupts.ORDINARY_ERRORS)
+_LOAD_ERRORS = (UnusableEntry, *ORDINARY)
 _binders: dict[str, Callable[..., Binding]] = {}  # each family's `bind`, by the binding's hash
 
 
@@ -31,7 +32,7 @@ def load_program(program: Program, arch: str, device_index: int) -> Binding:
             device_type, code = _DLPACK_DEVICE_TYPES[program.backend], _code(entries[-1], arch)
             bound = _binders[binding.hash](device_type, device_index, code, *constants)
         except _LOAD_ERRORS as error:
-            interrupts.reraise(error)
+            reraise_interrupt(error)
             if any(entry.is_gone() for entry in entries):
                 continue
             if isinstance(error, errors.CakeJitError):

@@ -7,8 +7,12 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cake_jit.errors import BuildError, ToolchainError
-from cake_jit.jit import compilers, entry, interrupts
+from cake_jit.errors import (
+    BuildError,
+    ToolchainError,
+    reraise_interrupt,
+)
+from cake_jit.jit import compilers, entry
 
 
 def run(
@@ -34,7 +38,7 @@ def run(
             errors="replace",
         )
     except OSError as error:
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         raise ToolchainError(f"ninja at {program} does not run: {error.strerror}") from None
     output = []
     with ninja:
@@ -74,5 +78,5 @@ def _status(file: Path) -> int:
     try:
         return int(file.read_text())
     except (OSError, ValueError) as error:  # the disk is full, or the shell itself was killed
-        interrupts.reraise(error)
+        reraise_interrupt(error)
         return -1

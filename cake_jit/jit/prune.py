@@ -13,7 +13,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cake_jit.jit import folders, interrupts, inventory, locks, scratch
+from cake_jit import locks
+from cake_jit.errors import suppress_os_errors
+from cake_jit.jit import folders, inventory, scratch
 from cake_jit.jit.entry import CorruptEntry
 from cake_jit.jit.inventory import Contents, Item
 
@@ -81,13 +83,16 @@ class Pruner:
             if self._remove(item, contents, "over the size limit"):
                 total -= contents.size
         for parent in [] if self.dry_run else inventory.hash_folders(self.root):
-            with interrupts.suppress_os_errors():
+            with suppress_os_errors():
                 parent.rmdir()  # if it is empty
+
+    def _lock_if_free(self, key: str) -> contextlib.AbstractContextManager[bool | None]:
+        return locks.holding(folders.lock_file(self.root, key), patience=0)
 
     def _sweep_work(self, folder: Path) -> None:
         name = scratch.NAME.fullmatch(folder.name)
         assert name is not None
-        with locks.holding_if_free(self.root, name["key"]) as held, _unless_gone():
+        with self._lock_if_free(name["key"]) as held, _unless_gone():
             age, has_no_lock = _age(folder), name["unlocked"] or held is None
             if age > _UNLOCKED_WORK_SECONDS if has_no_lock else held:
                 size = inventory.contents_of(folder).size
@@ -97,7 +102,7 @@ class Pruner:
         if not self._is_all_ours(item.folder, contents):
             return False
         if not self.dry_run:
-            with locks.holding_if_free(self.root, item.key) as held:
+            with self._lock_if_free(item.key) as held:
                 if held is False:
                     self.spared.append(
                         Finding(item.folder, contents.size, "a builder has its lock")

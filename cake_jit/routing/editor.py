@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from cake_jit import textfile
+from cake_jit import locks, textfile
 from cake_jit.errors import RouteError
 from cake_jit.jit.family import Value, literal
 from cake_jit.routing.record import FORMAT_VERSION, MAX_SIZE, Record, read_route_file, spell_size
@@ -73,12 +73,8 @@ def editing(path: Path) -> Iterator[Draft]:
     """A draft that no other cake_jit process is editing. Nothing is written until it is saved."""
     folder = Path(os.path.realpath(path)).parent
     folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)  # the file itself is replaced, so it cannot hold a lock
-    try:
-        textfile.lock_if_possible(handle)
+    with locks.holding(folder):  # the file itself is replaced, so it cannot hold a lock
         yield Draft(path)
-    finally:
-        os.close(handle)
 
 
 def spell_record(record: Record) -> str:

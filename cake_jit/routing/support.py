@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cake_jit.jit import cache, compilers, folders, interrupts
+from cake_jit.errors import ORDINARY, reraise_interrupt
+from cake_jit.jit import cache, compilers, folders
 from cake_jit.jit.family import Value
 from cake_jit.jit.load import check_executable
 from cake_jit.jit.program import Unit
@@ -41,8 +42,8 @@ def is_supported(device: Device, form: Forms = "*", **options: Value) -> Support
         form = current_table().matching(form)
         options = _check_arguments(device, form, options)
         _check(units_of(select(form, None, options), [arch]))
-    except interrupts.ORDINARY_ERRORS as error:
-        interrupts.reraise(error)
+    except ORDINARY as error:
+        reraise_interrupt(error)
         return Support(str(error) or type(error).__name__)
     return Support()
 

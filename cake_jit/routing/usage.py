@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit import settings, textfile
-from cake_jit.errors import CakeJitError
+from cake_jit.errors import CakeJitError, reraise_interrupt
 from cake_jit.jit.family import Value, assignments, owner_of
 from cake_jit.routing.table import Table
 from cake_jit.settings import log
@@ -42,10 +42,9 @@ def note(use: Use) -> None:
     try:
         if file := settings.path("CAKE_JIT_RECORD"):
             _make_folder_once(file)
-            _append_once(file, line)
+            textfile.append_lines(file, functools.partial(_addition, line))
     except (OSError, ValueError, CakeJitError) as error:
-        if isinstance(error, OSError) and error.errno is None:  # a signal handler's
-            raise
+        reraise_interrupt(error)
         if name not in _warned:
             _warned.add(name)
             message = "cannot add %r to CAKE_JIT_RECORD=%s, which may miss later forms too: %s"
@@ -96,16 +95,11 @@ def _make_folder_once(file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _append_once(file: Path, line: str) -> None:
-    with open(file, "a+b", buffering=0) as stream:
-        textfile.lock_if_possible(stream.fileno())  # without one, at worst a line is there twice
-        stream.seek(0)
-        data = stream.read(textfile.MAX_BYTES)
-        text = textfile.decode(data)
-        lines = [words for each in text.split("\n") if (words := _words(each.partition("#")[0]))]
-        if lines and ("=" in lines[0][0] or not all("=" in word for word in lines[0][1:])):
-            raise ValueError("it is not a usage record")
-        if line.split() not in lines:
-            header = "" if text else f"# cake_jit usage record, version {FORMAT_VERSION}"
-            start = "" if text.endswith("\n") else "\n"
-            stream.write(f"{header}{start}{line}\n".encode(textfile.encoding_of(data)))
+def _addition(line: str, text: str) -> str:
+    """What a file that holds `text` lacks."""
+    lines = [words for each in text.split("\n") if (words := _words(each.partition("#")[0]))]
+    if lines and ("=" in lines[0][0] or not all("=" in word for word in lines[0][1:])):
+        raise ValueError("it is not a usage record")
+    if not text:
+        return f"# cake_jit usage record, version {FORMAT_VERSION}\n{line}\n"
+    return "" if line.split() in lines else f"{line}\n"

@@ -152,21 +152,13 @@ def read_existing(paths: Iterable[Path | None]) -> list[Measurement]:
 
 
 def append(path: Path, measurements: Sequence[Measurement]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "a+b") as file:
-        textfile.lock_if_possible(file.fileno())
-        file.seek(0)
-        start = file.read(MAX_LINE)
-        encoding = textfile.encoding_of(start)
-        text = start.decode(encoding, errors="ignore").lstrip("\ufeff \t\r\n")
-        if text and not (text.startswith("{") and '"floor_microseconds"' in text):
+    def choose(text: str) -> str:
+        if text.strip() and not (text.lstrip()[0] == "{" and '"floor_microseconds"' in text):
             raise ValueError(f"{path} is not a ledger, so nothing was added to it")
-        end, newline = file.seek(0, os.SEEK_END), "\n".encode(encoding)
-        file.seek(max(0, end - len(newline)))
-        file.write(
-            (b"" if file.read() in (b"", newline) else newline)
-            + _lines(measurements).encode(encoding)
-        )
+        return _lines(measurements)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    textfile.append_lines(path, choose)
 
 
 def merge(path: Path, measurements: Sequence[Measurement]) -> None:

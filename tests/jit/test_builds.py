@@ -29,9 +29,9 @@ from processes import (
 from support import FIXTURES
 
 IMPATIENT = """
-import cake_jit, cake_jit.jit.locks as locks
+import cake_jit, cake_jit.jit.build as build, cake_jit.locks as locks
 locks.REPORT_SECONDS = 0.1
-locks.GIVE_UP_SECONDS = {}
+build.GIVE_UP_SECONDS = {}
 print(len(cake_jit.prewarm("cpu", "mxfp8_fwd_row").built))
 """
 

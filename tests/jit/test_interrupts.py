@@ -7,20 +7,22 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from processes import CLI, PREWARM_ONE, entries, finish, is_running, script, start, wait_until
 from support import FWD_ROW
 
 import cake_jit
-from cake_jit.jit import cache, host, load, locks
+from cake_jit import locks
+from cake_jit.jit import cache, folders, host, load
 from cake_jit.jit.jobs import job_limit
 
 PROGRAM = FWD_ROW.program("cpu")
 
 TIMES_OUT = """
 import os, signal, sys, cake_jit
-from cake_jit.jit import locks
+from cake_jit import locks
 
 def time_out(*_):
     raise TimeoutError("the request timed out")
@@ -41,6 +43,8 @@ class SoftTimeLimit(Exception):
 
 
 def time_out(server):
+    """Once it sleeps: `logging` would swallow an exception raised while it writes."""
+    wait_until(lambda: ") S " in Path(f"/proc/{server.pid}/stat").read_text())
     server.send_signal(signal.SIGALRM)
     assert server.stdout.readline() == "the request timed out\n"
 
@@ -52,7 +56,8 @@ def test_a_time_out_during_a_build_leaves_nothing_behind(quick_cache, compiler):
     time_out(server)
     wait_until(lambda: not is_running(compiler.pids[0]), seconds=5)
     assert not list((quick_cache / "tmp").iterdir())
-    with locks.holding_if_free(quick_cache, PROGRAM.units("cpu")[1].key) as held:
+    lock = folders.lock_file(quick_cache, PROGRAM.units("cpu")[1].key)
+    with locks.holding(lock, patience=0) as held:
         assert held
     assert finish(server).stderr == ""
     assert not entries(quick_cache)
