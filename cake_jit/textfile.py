@@ -68,7 +68,7 @@ def append_lines(path: Path, choose: Callable[[str], str]) -> None:
     with open(path, "a+b") as file, locks.holding(path, descriptor=file.fileno()):
         file.seek(0)
         start = file.read(MAX_BYTES)
-        encoding = json.detect_encoding(start)
+        encoding: str = json.detect_encoding(start)
         text = _plain(start.decode(encoding, errors="replace"))
         if lines := choose(text):
             # These two would write a second byte-order mark.

@@ -11,7 +11,6 @@ from cake_jit import Activation, reference
 from cake_jit.families.gated_act.reference import live_rows
 from cake_jit.families.gated_act.workloads import function_of, planned
 from cake_jit.formats import FORMATS
-from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.ops.workload import Workload
@@ -83,7 +82,7 @@ def random_program(generator, form, options, device):
     choices = FAMILY.backends[device.type].params.by_name
     while True:
         params = {name: generator.choice(choice.values) for name, choice in choices.items()}
-        if not flaw(FAMILY, form, device.type, params):
+        if not FAMILY.broken_rule(form, device.type, params):
             return Program(FAMILY, form, device.type, options, params)
 
 

@@ -9,8 +9,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from cake_jit.jit.family import Choices, Value, owner_of
-from cake_jit.routing.table import Table, is_route_file, is_shipped, user_paths
+from cake_jit.jit.choices import Choices, owner_of
+from cake_jit.jit.family import Value
+from cake_jit.routing.route_file import is_route_file, is_shipped, user_paths
+from cake_jit.routing.table import Table
 
 
 def positive(text: str) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cake_jit.cli import common
-from cake_jit.jit.family import assignments
+from cake_jit.jit.choices import assignments
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.table import Table
 from cake_jit.settings import log

@@ -7,9 +7,19 @@ from typing import Any
 
 from cake_jit.cli import common, routes_add
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Value, assignments
-from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, parse_archs, parse_size, spell_size
-from cake_jit.routing.table import Table, current_table, user_paths
+from cake_jit.jit.choices import assignments
+from cake_jit.jit.family import Value
+from cake_jit.routing.record import (
+    ANY_GPU,
+    MAX_SIZE,
+    Record,
+    parse_archs,
+    parse_size,
+    program_of,
+    spell_size,
+)
+from cake_jit.routing.route_file import user_paths
+from cake_jit.routing.table import Table, current_table
 from cake_jit.tuning.evidence import STALE, Evidence
 
 
@@ -38,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
+    family = evidence.table.family_of(record.form)
     return {
         "form": record.form,
         "arch": arch,
@@ -46,7 +57,7 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
         "when": record.when,
         "params": record.params,
         "use": record.use or None,
-        "hash": None if record.use else evidence.program(record, arch).hash,
+        "hash": None if record.use else program_of(record, family, arch).hash,
         "evidence": evidence.status(record, arch),
         "source": record.source,
         "shared_by": record.shared_by,
@@ -100,9 +111,9 @@ def _explain(args: argparse.Namespace) -> int:
     route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
     rows, decided = [], False
     for layer in table.layers(form, arch):
-        for record in sorted(layer, key=lambda each: (-each.min_size, not each.when)):
+        for record in sorted(layer, key=lambda each: each.rank):
             chosen = record.source == route.source and not decided
-            reason = _objection(record, size, options) or (
+            reason = _objection(table, record, arch, size, options) or (
                 "an earlier one admits the call" if decided else "chosen"
             )
             decided |= chosen
@@ -129,12 +140,17 @@ def _explain(args: argparse.Namespace) -> int:
     return 0
 
 
-def _objection(record: Record, size: int, options: Mapping[str, Value]) -> str | None:
+def _objection(
+    table: Table, record: Record, arch: str, size: int, options: Mapping[str, Value]
+) -> str | None:
     if not record.admits(options):
         return f"only when {' '.join(assignments(record.when))}"
     if size < record.min_size:
         return "size is below its min_size"
-    return "size is above its max_size" if size > record.max_size else None
+    if size > record.max_size:
+        return "size is above its max_size"
+    rule = table.broken_rule(record, arch, options)
+    return f"passed over, as {rule}" if rule else None
 
 
 def _check(args: argparse.Namespace) -> int:

@@ -1,16 +1,22 @@
 """`cake-jit routes add`"""
 
 import argparse
-from collections.abc import Sequence
 
 from cake_jit.cli import common
-from cake_jit.errors import BuildError, RouteError
+from cake_jit.errors import BuildError
 from cake_jit.jit import arch as archs
 from cake_jit.jit import cache
-from cake_jit.jit.family import Family, Value
-from cake_jit.jit.program import Program
+from cake_jit.jit.family import Family
 from cake_jit.routing import editor
-from cake_jit.routing.record import ANY_GPU, MAX_SIZE, TORCH, Record, parse_archs, parse_size
+from cake_jit.routing.record import (
+    ANY_GPU,
+    MAX_SIZE,
+    TORCH,
+    Record,
+    parse_archs,
+    parse_size,
+    program_of,
+)
 
 # A record for any GPU is compiled for the oldest, and for one with FP8 instructions.
 _SOME_GPUS = ("sm_80", "sm_90a")
@@ -35,44 +41,36 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     file = (args.file or editor.default_file()).absolute()
     with editor.editing(file) as draft:
-        table = draft.table()
+        table = draft.table
         form, names = common.one_form(table, args.form), parse_archs(args.arch)
         family = table.family_of(form)
         when = common.read_values(args.when, family.options_of(form))
         sizes = parse_size(args.min_size, "--min-size"), parse_size(args.max_size, "--max-size")
         record = Record(form, names, *sizes, when, {}, str(file))
         if args.use is None:
-            record = record._replace(params=_read_params(args.param, family, names[0]))
+            params = family.params_of(archs.backend(names[0]))
+            record = record._replace(params=common.read_values(args.param, params))
         else:
             use = TORCH if args.use == TORCH else common.one_form(table, args.use, "--use")
             record = record._replace(use=use)
         draft.change((), [record])
-        source = draft.records()[-1].source
+        source = draft.records[-1].source
         if record.use:
-            draft.table().check_uses(form)
+            draft.table.check_uses(form)
         hash = None if record.use else _compile(record, family)
         draft.save()
     if args.json:
         common.print_json({"file": file, "source": source, "hash": hash})
     else:
         added = f"added {hash or 'it'} as {source}"
-        print(f"{editor.spell_record(record)}\n\n{added}{common.hint_to_use(file)}")
+        print(f"{editor.spell_record(record)}\n{added}{common.hint_to_use(file)}")
     return 0
-
-
-def _read_params(assignments: Sequence[str], family: Family, arch: str) -> dict[str, Value]:
-    if (backend := archs.backend(arch)) not in family.backends:
-        raise RouteError(f"{family.name} has no {backend} kernel")
-    return common.read_values(assignments, family.backends[backend].params)
 
 
 def _compile(record: Record, family: Family) -> str:
     """Returns the hash on its first architecture."""
     targets = [arch for n in record.archs for arch in (_SOME_GPUS if n == ANY_GPU else [n])]
-    programs = {
-        arch: Program(family, record.form, archs.backend(arch), record.when, record.params)
-        for arch in targets
-    }
+    programs = {arch: program_of(record, family, arch) for arch in targets}
     try:
         cache.obtain([program.units(arch)[1] for arch, program in programs.items()])
     except BuildError as error:

@@ -9,7 +9,7 @@ from cake_jit.cli import common
 from cake_jit.errors import CakeJitError
 from cake_jit.jit import arch as archs
 from cake_jit.jit import cache, entry, folders, inventory
-from cake_jit.jit.family import assignments
+from cake_jit.jit.choices import assignments
 from cake_jit.jit.program import CONFIG_HEADER
 from cake_jit.jit.resources import read_resources
 from cake_jit.routing.selection import select, units_of

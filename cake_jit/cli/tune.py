@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cake_jit.cli import common, measuring, units
 from cake_jit.cli.progress import Progress
 from cake_jit.errors import CakeJitError
-from cake_jit.jit.family import assignments
+from cake_jit.jit.choices import assignments
 from cake_jit.jit.program import Program
 from cake_jit.routing import editor
 from cake_jit.routing.devices import target_of
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         raise ValueError(f"tune keeps the measurements of {file.name} in {error}") from None
     journal = Journal(file, args.budget)
-    chosen = measuring.subjects(args, editor.Draft(file).table(), args.all_options)
+    chosen = measuring.subjects(args, editor.Draft(file).table, args.all_options)
     subjects = measuring.shapes(args, chosen, for_tuning=True)
     outcomes = []
     with Progress(len(subjects)) as progress:
@@ -99,7 +99,7 @@ def _tune(
     if journal.has(key):  # done before the interruption
         return dict(journal.step(key, dict))
 
-    result = Tuner(subject, editor.Draft(file).table(), journal, progress.say).run(shapes)
+    result = Tuner(subject, editor.Draft(file).table, journal, progress.say).run(shapes)
     if result.skipped and (args.shape or not result.points):
         raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
     records, replaced, routed = commit(subject, result, arch, file, args.all_sizes)

@@ -15,6 +15,7 @@ from cake_jit.errors import (
     reraise_interrupt,
 )
 from cake_jit.jit import folders, host
+from cake_jit.jit.choices import assignments
 from cake_jit.jit.entry import (
     BUILD_NAME,
     CorruptEntry,
@@ -23,7 +24,6 @@ from cake_jit.jit.entry import (
     identity_of,
     open_entry,
 )
-from cake_jit.jit.family import assignments
 from cake_jit.jit.program import HOST, Unit
 from cake_jit.settings import log
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 
 from cake_jit import settings
 from cake_jit.errors import RouteError
-from cake_jit.jit.family import Family, Value, literal
+from cake_jit.jit.choices import literal
+from cake_jit.jit.family import Family, Values
 
 CONFIG_HEADER = "config.h"
 HOST = "host"  # where bindings are filed: they serve every architecture
@@ -34,8 +35,8 @@ class Unit:
     name: str  # a form, or the family of a binding
     sources: tuple[str, ...]  # the file to compile, then the other one of the pair
     files: Mapping[str, bytes] = field(repr=False, compare=False)
-    options: Mapping[str, Value] = field(default_factory=dict, compare=False)
-    params: Mapping[str, Value] = field(default_factory=dict, compare=False)
+    options: Values = field(default_factory=dict, compare=False)
+    params: Values = field(default_factory=dict, compare=False)
 
     @property
     def key(self) -> str:
@@ -50,22 +51,13 @@ class Program:
     """A kernel and binding pair. Its hash is the same on every machine."""
 
     def __init__(
-        self,
-        family: Family,
-        form: str,
-        backend: str,
-        options: Mapping[str, Value],
-        params: Mapping[str, Value],
+        self, family: Family, form: str, backend: str, options: Values, params: Values
     ) -> None:
         self.family, self.form, self.backend = family, form, backend
         self.options = family.options_of(form).complete(options)
         self.params = family.backends[backend].params.complete(params)
-        self.constants = {
-            **family.forms[form],
-            **family.options.defaults,
-            **self.options,
-            **self.params,
-        }
+        defaults = family.options.defaults  # of the options that only other forms have, too
+        self.constants = {**family.forms[form], **defaults, **self.options, **self.params}
 
     @functools.cached_property
     def hash(self) -> str:
@@ -103,7 +95,7 @@ def sources_of(family: Family, root: str) -> dict[str, bytes]:
     """A file and the headers that it includes, read once: a process compiles what it hashed."""
     files: dict[str, bytes] = {}
     if not _gather(family, f"{family.name}/{root}", files):
-        raise RouteError(f"{family.folder / 'family.toml'} names {root!r}, which is not there")
+        raise RouteError(f"{family.file} names {root!r}, which is not there")
     return files
 
 

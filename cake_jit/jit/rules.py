@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 from collections.abc import Mapping
 from types import CodeType
 
@@ -19,6 +20,11 @@ def holds(rule: str, names: Mapping[str, object]) -> bool:
         return bool(eval(_compiled(rule), {"__builtins__": {}}, names))
     except (SyntaxError, NameError, TypeError, ArithmeticError) as error:
         raise ValueError(f"the rule {rule!r} cannot be evaluated: {error}") from None
+
+
+@functools.cache
+def names_in(rule: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", rule))
 
 
 @functools.cache

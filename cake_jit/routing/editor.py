@@ -1,20 +1,20 @@
-"""Edits a route file as text, so that its comments and layout survive."""
+"""Edits a route file, and keeps its comments and layout."""
 
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from cake_jit import locks, textfile
-from cake_jit.errors import RouteError
-from cake_jit.jit.family import Value, literal
-from cake_jit.routing.record import FORMAT_VERSION, MAX_SIZE, Record, read_route_file, spell_size
-from cake_jit.routing.table import Table, user_paths
+from cake_jit.errors import RouteError, located
+from cake_jit.jit.family import Values, is_glob
+from cake_jit.routing.record import MAX_SIZE, Record, spell_size
+from cake_jit.routing.route_file import FORMAT_VERSION, RouteFile, user_paths
+from cake_jit.routing.table import Table
 
 DEFAULT_NAME = "cake_jit_routes.toml"
-
-_HEADER = re.compile(r"""\s*\[\[\s*["']?route["']?\s*\]\]""")
 
 
 def default_file() -> Path:
@@ -25,47 +25,49 @@ def default_file() -> Path:
 
 
 class Draft:
-    """A route file with unsaved changes, and the table that it would give."""
+    """A route file with unsaved changes, its records, and the table that it would give."""
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        try:
+        with located(path):
             text = textfile.read_text(path) if os.path.lexists(path) else ""
-        except ValueError as error:
-            raise RouteError(f"{path}: {error}") from None
-        self.text = text if text.strip() else f"version = {FORMAT_VERSION}\n"
-
-    def table(self) -> Table:
-        """Raises `RouteError` if a record is invalid or ties with another."""
-        # The variable may already name the file, or its folder, that is about to be made.
-        others = [
-            path
-            for path in user_paths()
-            if path.exists() or path not in (self.path, self.path.parent)
-        ]
-        return Table([self.path, *others], {self.path: self.text})
-
-    def records(self) -> list[Record]:
-        return read_route_file(self.path, self.text).records(self.table().expand, True)
+        self._take(text if text.strip() else f"version = {FORMAT_VERSION}\n")
 
     def change(self, remove: Collection[int], add: Sequence[Record]) -> None:
-        """`remove` holds records' numbers. New records go at the end."""
-        kept, number = [], 0
-        for line in self.text.rstrip("\n").split("\n"):
-            number += bool(_HEADER.match(line))
-            if number not in remove:
-                kept.append(line)
-            elif "#" in line:  # no value in a record can hold one, so it starts a comment
-                kept.append(line[line.index("#") :])
-        if number != len({record.number for record in self.records()}):
-            raise RouteError(f"{self.path}: to be edited, each record must begin with [[route]]")
-        self.text = "\n\n".join(["\n".join(kept).rstrip("\n"), *map(spell_record, add)]) + "\n"
+        """`remove` holds records' numbers; their comments stay. New records go at the end."""
+        import tomlkit
+
+        with located(self.path):
+            document = tomlkit.parse(self._text.replace("\N{NO-BREAK SPACE}", " "))
+            tables = document.get("route", tomlkit.aot())
+            if not isinstance(tables, tomlkit.items.AoT):
+                raise ValueError("to be edited, each record must begin with [[route]]")
+        comments = ""
+        for number, table in enumerate(tables, 1):
+            if number in remove:  # no value in a record can hold a `#`
+                comments += "".join(
+                    re.findall("#.*\n", f"{table.trivia.comment}\n{table.as_string()}\n")
+                )
+            else:
+                table.trivia.indent, comments = comments + table.trivia.indent, ""
+        for number in sorted(remove, reverse=True):
+            del tables[number - 1]
+        kept = tomlkit.dumps(document) + comments if remove else self._text
+        self._take("\n".join([kept.rstrip("\n") + "\n", *map(spell_record, add)]))
 
     def save(self) -> None:
-        self.records()
-        if len(self.text.encode()) > textfile.MAX_BYTES:
+        if len(self._text.encode()) > textfile.MAX_BYTES:
             raise RouteError(f"{self.path} would be larger than the limit; start another file")
-        textfile.replace_text(self.path, self.text)
+        textfile.replace_text(self.path, self._text)
+
+    def _take(self, text: str) -> None:
+        """Raises `RouteError` if a record is invalid or ties with another."""
+        # The variable may already name the file, or its folder, that is about to be made.
+        future = (self.path, self.path.parent)
+        others = [path for path in user_paths() if path.exists() or path not in future]
+        self.table = Table([self.path, *others], {self.path: text})
+        self.records = RouteFile(self.path, text).records(self.table)
+        self._text = text
 
 
 @contextlib.contextmanager
@@ -78,23 +80,25 @@ def editing(path: Path) -> Iterator[Draft]:
 
 
 def spell_record(record: Record) -> str:
-    names = ", ".join(map(literal, record.archs))
-    lines = ["[[route]]", f"form = {literal(record.form)}"]
-    lines.append(f"arch = {names}" if len(record.archs) == 1 else f"arch = [{names}]")
-    for key, size, default in (
-        ("min_size", record.min_size, 0),
-        ("max_size", record.max_size, MAX_SIZE),
-    ):
+    import tomlkit
+
+    forms = record.shared_by or (record.form,)
+    is_list = len(record.shared_by) > 1 or not all(map(is_glob, record.shared_by))
+    fields: dict[str, Any] = {"form": list(forms) if is_list else forms[0]}
+    fields["arch"] = list(record.archs) if len(record.archs) > 1 else record.archs[0]
+    bounds = ("min_size", record.min_size, 0), ("max_size", record.max_size, MAX_SIZE)
+    for key, size, default in bounds:
         if size != default:
-            lines.append(
-                f"{key} = {literal(spell_size(size)) if '^' in spell_size(size) else size}"
-            )
+            fields[key] = size if spell_size(size).isdecimal() else spell_size(size)
     if record.when:
-        lines.append(f"when = {_inline(record.when)}")
-    way = f"use = {literal(record.use)}" if record.use else f"params = {_inline(record.params)}"
-    return "\n".join([*lines, way])
+        fields["when"] = _inline(record.when)
+    fields |= {"use": record.use} if record.use else {"params": _inline(record.params)}
+    return tomlkit.dumps({"route": [fields]})
 
 
-def _inline(values: Mapping[str, Value]) -> str:
-    pairs = ", ".join(f"{name} = {literal(value)}" for name, value in values.items())
-    return f"{{ {pairs} }}" if pairs else "{}"
+def _inline(values: Values) -> Any:
+    import tomlkit
+
+    table = tomlkit.inline_table()
+    table.update(values)
+    return table

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit.errors import RouteError
-from cake_jit.jit.family import Choices, Value, owner_of
+from cake_jit.jit.choices import Choices, owner_of
+from cake_jit.jit.family import Value
 from cake_jit.jit.inventory import Item
 from cake_jit.jit.program import HOST, Program, Unit, binding_of
 from cake_jit.routing.table import current_table

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from cake_jit import settings, textfile
 from cake_jit.errors import CakeJitError, reraise_interrupt
-from cake_jit.jit.family import Value, assignments, owner_of
+from cake_jit.jit.choices import assignments, owner_of
+from cake_jit.jit.family import Value
 from cake_jit.routing.table import Table
 from cake_jit.settings import log
 

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cake_jit.errors import RouteError
-from cake_jit.jit.family import Value, assignments
+from cake_jit.jit.choices import assignments
+from cake_jit.jit.family import Value
 from cake_jit.routing.editor import Draft, editing
 from cake_jit.routing.record import TORCH, Record
-from cake_jit.routing.table import Route, is_shipped
+from cake_jit.routing.route_file import is_shipped
+from cake_jit.routing.table import Route
 from cake_jit.settings import log
 from cake_jit.tuning import cover, ledger
 from cake_jit.tuning.ledger import Measurement
@@ -31,7 +33,7 @@ def commit(
     with editing(file) as draft:
         own = [
             record._replace(params=_stated(subject, record.params))
-            for record in draft.records()
+            for record in draft.records
             if (record.form, record.archs, record.when) == (form, (arch,), subject.when)
             and not record.shared_by
         ]
@@ -48,7 +50,7 @@ def commit(
                 )
         others = _others(draft, own, subject, arch)
         written = _rewrite(draft, own, new, others, subject) if new else []
-        spans = draft.table().spans(form, arch, subject.options)
+        spans = draft.table.spans(form, arch, subject.options)
         for record, point in itertools.product(new, result.points):
             route, inside = spans.at(point.size), record.min_size <= point.size <= record.max_size
             if inside and _way(subject, route.program) != record.way:
@@ -78,7 +80,7 @@ def _choose(result: Result, own: list[Record], all_sizes: bool) -> list[cover.Ch
 
 def _others(draft: Draft, own: list[Record], subject: Subject, arch: str) -> list[Record]:
     """The rest of the file's layer that could serve a call of tuning's records."""
-    layers, sources = draft.table().layers(subject.form, arch), {each.source for each in own}
+    layers, sources = draft.table.layers(subject.form, arch), {each.source for each in own}
     layer = layers[len(layers) // 2 if is_shipped(draft.path) else 0]
     return [each for each in layer if each.source not in sources and each.admits(subject.when)]
 
@@ -105,7 +107,7 @@ def _rewrite(
 
 def _obstacle(draft: Draft, others: list[Record], form: str, route: Route, size: int) -> Record:
     """The record that keeps `size` from tuning's, with its number in the file as it is saved."""
-    winner = next(r for r in draft.table().records(form) if r.source == route.source)
+    winner = next(r for r in draft.table.records(form) if r.source == route.source)
     starting = [each for each in others if each.min_size == size]
     same = [r for r in others if r._replace(source=winner.source, number=winner.number) == winner]
     return (

@@ -5,8 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cake_jit.routing.record import MAX_SIZE, Record
-from cake_jit.routing.table import winners
+from cake_jit.routing.record import MAX_SIZE, Record, winners
 
 LEAST_NOISE = 0.005
 # A change must gain this much more than it takes to tie, so that a second run undoes nothing.
@@ -91,17 +90,14 @@ def paint(
     `rivals` and `bystanders` stay too, but admit only some of the options that `new` does. Rivals
     are outranked where `new` applies. Bystanders are only kept from a tie.
     """
-    changes = list(winners([list(new), [*old, *others]]))
     staying = set(map(id, others))
     pieces: list[Record] = []
-    for (start, record), (stop, _) in zip(
-        changes, [*changes[1:], (MAX_SIZE + 1, None)], strict=True
-    ):
+    for start, end, record in winners([new, [*old, *others]]):
         if record is None or id(record) in staying:
             continue
         if pieces and pieces[-1].max_size == start - 1 and pieces[-1].way == record.way:
             start = pieces.pop().min_size
-        pieces.append(record._replace(min_size=start, max_size=stop - 1))
+        pieces.append(record._replace(min_size=start, max_size=end))
     outranking = [
         *others,
         *(r for r in rivals if any(each.min_size <= r.min_size <= each.max_size for each in new)),

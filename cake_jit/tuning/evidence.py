@@ -41,7 +41,7 @@ class Evidence:
     """A measurement is judged once for all the records that share its params, or a `use`."""
 
     def __init__(self, table: Table, measurements: Iterable[Measurement] | None = None) -> None:
-        self._table = table
+        self.table = table
         if measurements is None:
             measurements = ledger.read_existing(ledgers_of(table))
         self._by_form: dict[tuple[str, str], list[Measurement]] = defaultdict(list)  # and backend
@@ -53,7 +53,7 @@ class Evidence:
 
     def program(self, record: Record, arch: str, options: Mapping[str, Value] = {}) -> Program:
         """With the default for each option that the record and `options` leave open."""
-        family = self._table.family_of(record.form)
+        family = self.table.family_of(record.form)
         options = family.options_of(record.form).among({**record.when, **options})
         return Program(family, record.form, archs.backend(arch), options, record.params)
 
@@ -71,7 +71,7 @@ class Evidence:
         """With the sizes of each in order. They do not depend on the record's bounds or `when`."""
         key = (record.form, backend, record.use, frozenset(record.params.items()))
         if key not in self._findings:
-            defaults = self._table.family_of(record.form).options.defaults
+            defaults = self.table.family_of(record.form).options.defaults
             findings = defaultdict(list)
             for each in sorted(self._candidates(record, backend), key=lambda each: each.size):
                 options = {**defaults, **each.options}
@@ -85,7 +85,7 @@ class Evidence:
         key = record.form, backend
         if record.use:
             return self._by_form[key]
-        defaults = self._table.family_of(record.form).backends[backend].params.defaults
+        defaults = self.table.family_of(record.form).backends[backend].params.defaults
         if key not in self._by_params:
             index: _ByParams = defaultdict(lambda: defaultdict(list))
             for each in self._by_form[key]:
@@ -127,5 +127,5 @@ class Evidence:
         if record.use == TORCH:
             return None
         for form in record.form, record.use:
-            options = self._table.family_of(form).options_of(form).among(options)
-        return self._table.spans(record.use, taken.arch, options).at(taken.size).program
+            options = self.table.family_of(form).options_of(form).among(options)
+        return self.table.spans(record.use, taken.arch, options).at(taken.size).program

@@ -5,7 +5,8 @@ from html import escape
 from itertools import groupby
 
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Value, assignments
+from cake_jit.jit.choices import assignments
+from cake_jit.jit.family import Value
 from cake_jit.tuning.ledger import Measurement, Standing
 from cake_jit.tuning.plot import plot
 

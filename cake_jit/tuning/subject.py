@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from cake_jit.errors import CakeJitError, RouteError
-from cake_jit.jit.family import Family, Value, assignments, flaw
+from cake_jit.jit.choices import assignments
+from cake_jit.jit.family import Family, Value
 from cake_jit.jit.program import Program
 from cake_jit.ops.workload import Shape, Workload, every_combination
 from cake_jit.routing.record import TORCH
@@ -101,7 +102,7 @@ class Subject:
     def flaw(self, params: Mapping[str, Value]) -> str | None:
         """A rule that params break, under these options or others that `when` admits."""
         backend = self.device.type
-        if reason := flaw(self.family, self.form, backend, {**self.options, **params}):
+        if reason := self.family.broken_rule(self.form, backend, {**self.options, **params}):
             return reason
         choices = self.family.options_of(self.form).by_name
         for rule in self.family.backends[backend].rules:
@@ -111,7 +112,7 @@ class Subject:
             if free and words & self.family.backends[backend].params.by_name.keys():
                 for options in every_combination(**free):
                     values = {**self.options, **options, **params}
-                    if reason := flaw(self.family, self.form, backend, values, [rule]):
+                    if reason := self.family.broken_rule(self.form, backend, values, [rule]):
                         return f"with {' '.join(assignments(options))}, {reason}"
         return None
 

@@ -11,7 +11,6 @@ import pytest
 from support import FIXTURES, FWD_ROW, SHIPPED
 
 from cake_jit.cli import main
-from cake_jit.jit.family import flaw
 from cake_jit.routing.editor import spell_record
 from cake_jit.routing.record import MAX_SIZE, Record
 from cake_jit.tuning import ledger
@@ -27,7 +26,7 @@ def programs():
     choices = FAMILY.backends["cuda"].params.by_name
     every = itertools.product(*(choice.values for choice in choices.values()))
     params = (dict(zip(choices, values, strict=True)) for values in every)
-    legal = (each for each in params if not flaw(FAMILY, FWD_ROW.name, "cuda", each))
+    legal = (each for each in params if not FAMILY.broken_rule(FWD_ROW.name, "cuda", each))
     return [FWD_ROW.program(ARCH, **each) for each in itertools.islice(legal, 200)]
 
 

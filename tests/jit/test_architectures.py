@@ -13,7 +13,6 @@ import cake_jit
 from cake_jit.jit import cache, compilers
 from cake_jit.jit.build import build
 from cake_jit.jit.entry import LOG
-from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 from cake_jit.jit.resources import read_resources
 from cake_jit.ops.workload import every_combination
@@ -177,7 +176,7 @@ def test_the_rules_and_the_kernel_agree_on_which_tiles_are_possible(tmp_path):
         if constants["stage"] == "bwd"
     }
     by_rules = {
-        " ".join([words, *map(str, tile.values())]): flaw(family, form, "cuda", tile, rules)
+        " ".join([words, *map(str, tile.values())]): family.broken_rule(form, "cuda", tile, rules)
         for (words, form), tile in itertools.product(forms.items(), tiles)
     }
 

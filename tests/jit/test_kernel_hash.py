@@ -5,7 +5,7 @@ import shutil
 import pytest
 from support import ROOT
 
-from cake_jit.jit.family import read_family
+from cake_jit.jit.family_file import read_family
 from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
 

@@ -8,7 +8,7 @@ import pytest
 from support import FORMS, FWD_ROW
 
 from cake_jit import RouteError, settings
-from cake_jit.jit.family import read_family
+from cake_jit.jit.family_file import read_family
 from cake_jit.jit.program import Program
 
 

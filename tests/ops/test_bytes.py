@@ -20,7 +20,6 @@ from support import (
 )
 
 from cake_jit import dequantize
-from cake_jit.jit.family import flaw
 from cake_jit.routing.devices import target_of
 
 RAGGED = [(1, 32), (160, 2880), (31, 96), (33, 160), (129, 224), (257, 1056), (16, 64), (130, 32)]
@@ -111,7 +110,7 @@ def test_params_never_change_a_bit(form, device):
     choices = family.backends[device.type].params.by_name
     while len(programs) < (12 if device.type == "cuda" else 2):
         params = {name: generator.choice(choice.values) for name, choice in choices.items()}
-        if not flaw(family, form.name, device.type, params):
+        if not family.broken_rule(form.name, device.type, params):
             programs.append(form.program(target_of(device).arch, **params))
     shapes = [*RAGGED, (2048, 2048), (384, 2304), (272, 2080)]
     check_programs(form, programs, device, [(s, normals(*s, device)) for s in shapes])

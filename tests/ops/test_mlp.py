@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from cake_jit import Activation, gated_mlp, reference
 from cake_jit.activation import adjustments
 from cake_jit.families.gated_mlp import passes, recipes
-from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 
 NAMES = ["x", "gate_weight", "up_weight", "down_weight", "gate_bias", "up_bias", "down_bias"]
@@ -278,7 +277,7 @@ def test_the_decode_kernel_is_exact_on_small_integers(form):
             {name: generator.choice(choice.values) for name, choice in choices.by_name.items()}
             for choices in (family.options_of(form), family.backends["cuda"].params)
         )
-        if not flaw(family, form, "cuda", options | params):
+        if not family.broken_rule(form, "cuda", options | params):
             programs.append(Program(family, form, "cuda", options, params))
     assert {program.params["slices"] for program in programs} == {1, 2, 4, 8}
     for program, binding in zip(programs, bind_all(programs, "cuda"), strict=True):

@@ -24,7 +24,6 @@ from cake_jit import add_rms_norm, add_rms_norm_quantize, reference, rms_norm, r
 from cake_jit.families.rms_norm.op import _workspace
 from cake_jit.families.rms_norm.workloads import workload
 from cake_jit.formats import FORMATS
-from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 
 FAMILY = SHIPPED.family_of("rms_norm.fwd")
@@ -45,7 +44,7 @@ def seeded_programs(generator, form, device):
             {name: generator.choice(choice.values) for name, choice in choices.by_name.items()}
             for choices in (FAMILY.options_of(form), FAMILY.backends[device.type].params)
         )
-        if not flaw(FAMILY, form, device.type, options | params):
+        if not FAMILY.broken_rule(form, device.type, options | params):
             programs.append(Program(FAMILY, form, device.type, options, params))
     return zip(programs, bind_all(programs, device), strict=True)
 

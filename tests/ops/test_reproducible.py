@@ -20,7 +20,6 @@ from cake_jit import reference, reproducible_linear
 from cake_jit.cli import main
 from cake_jit.families.reproducible_linear.digests import DIGESTS
 from cake_jit.jit import cache
-from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 
 FORM = "reproducible_linear.tiled"
@@ -89,7 +88,7 @@ def test_no_route_or_params_change_a_bit(device):
             {name: generator.choice(choice.values) for name, choice in choices.by_name.items()}
             for choices in (FAMILY.options, FAMILY.backends[device.type].params)
         )
-        if not flaw(FAMILY, form, device.type, options | params):
+        if not FAMILY.broken_rule(form, device.type, options | params):
             programs.append(Program(FAMILY, form, device.type, options, params))
     for program, binding in zip(programs, bind_all(programs, device), strict=True):
         for depth in (0, 1, 24, 431, 4096, 4104, 9000):

@@ -9,7 +9,6 @@ from support import SHIPPED, Guarded, bind_all, relative_error
 
 from cake_jit import Activation, gated_mlp, reference, route
 from cake_jit.activation import adjustments
-from cake_jit.jit.family import flaw
 from cake_jit.jit.program import Program
 
 FAMILY = SHIPPED.family_of("gated_gemm.fwd")
@@ -29,7 +28,7 @@ def seeded_programs(form, count):
             {name: generator.choice(choice.values) for name, choice in choices.by_name.items()}
             for choices in (FAMILY.options, FAMILY.backends["cuda"].params)
         )
-        if not flaw(FAMILY, form, "cuda", options | params):
+        if not FAMILY.broken_rule(form, "cuda", options | params):
             programs.append(Program(FAMILY, form, "cuda", options, params))
     return zip(programs, bind_all(programs, "cuda"), strict=True)
 

@@ -6,7 +6,7 @@ import pytest
 from support import FIXTURES, FWD_ROW
 
 from cake_jit import RouteError, textfile
-from cake_jit.jit.family import read_family
+from cake_jit.jit.family_file import read_family
 from cake_jit.routing.table import Table
 
 TEXT = (FIXTURES / "routes_v1.toml").read_text()

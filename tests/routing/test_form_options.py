@@ -8,7 +8,7 @@ import torch
 from processes import cli
 
 import cake_jit
-from cake_jit.jit.family import flaw, read_family
+from cake_jit.jit.family_file import read_family
 from cake_jit.routing.selection import select
 
 
@@ -24,7 +24,7 @@ def test_a_form_without_it_sees_only_the_default(folder):
     assert list(program.family.options_of("scaled.fwd").by_name) == ["negate", "width"]
     assert (program.options, program.constants["negate"]) == ({"width": 1}, False)
     assert b"bool negate = false;" in program.units("cpu")[1].files["config.h"]
-    assert flaw(program.family, "scaled.plain", "cuda", {}) is None
+    assert program.family.broken_rule("scaled.plain", "cuda", {}) is None
 
 
 @pytest.mark.parametrize("call", [cake_jit.route, cake_jit.load])

@@ -48,7 +48,7 @@ def test_the_other_relative_variables_keep_their_meaning_too(tmp_path):
     code = """
         import os
         from cake_jit.jit import folders
-        from cake_jit.routing.table import user_paths
+        from cake_jit.routing.route_file import user_paths
         from cake_jit.tuning.ledger import default_path
         for _ in range(2):
             print(folders.configured_cache(), *folders.prebuilt_caches(), *user_paths())

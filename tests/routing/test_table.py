@@ -9,7 +9,7 @@ from support import FIXTURES, FORMS, FWD_ROW, SHIPPED, assert_same, normals
 import cake_jit
 from cake_jit import RouteError, settings
 from cake_jit.jit import arch as archs
-from cake_jit.routing.record import read_route_file
+from cake_jit.routing.route_file import RouteFile
 from cake_jit.routing.table import Table
 
 FORM = FWD_ROW.name
@@ -34,7 +34,7 @@ def test_every_form_has_a_route_everywhere():
 
 def test_shipped_records_keep_the_rules():
     for file in settings.ROUTES.glob("*.toml"):
-        assert read_route_file(file).records(SHIPPED.expand, check_rules=True)
+        assert RouteFile(file).records(SHIPPED, check_rules=True)
 
 
 def test_shipped_thresholds():

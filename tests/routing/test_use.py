@@ -1,4 +1,4 @@
-"""Records that use PyTorch's way or another form, and families that need others."""
+"""Records that use the PyTorch fallback or another form, and families that need others."""
 
 import json
 import sys
@@ -143,11 +143,35 @@ def test_needs(write, tmp_path):
     assert "no record routes top.b on cpu" in cake_jit.is_supported("cpu", "top.b").reason
 
 
-def test_a_record_that_cannot_serve_an_option_is_named(write):
+def test_a_record_whose_rules_a_call_breaks_is_passed_over(write, command):
     write('[[route]]\nform = "gated_mlp.down"\narch = "sm_90a"\nparams = {}\n')
-    assert cake_jit.route("gated_mlp.down", "sm_90a", 1, dtype="fp16").form == "gated_mlp.down"
-    with pytest.raises(RouteError, match=r"record 3 cannot serve dtype=fp32: .*16-bit.*`when`"):
-        cake_jit.route("gated_mlp.down", "sm_90a", 1, dtype="fp32")
+    assert cake_jit.route("gated_mlp.down", "sm_90a", 1, dtype="fp16").source.endswith("record 3")
+    assert cake_jit.route("gated_mlp.down", "sm_90a", 1, dtype="fp32").form == "torch"
+    call = ["--form=gated_mlp.down", "--arch=9.0", "--size=1", "--option=dtype=fp32"]
+    verdicts = [row["verdict"] for row in command("routes", "explain", *call)["records"]]
+    assert verdicts[0] == "passed over, as the kernel takes 16-bit values only"
+    assert verdicts.count("chosen") == 1
+
+
+def test_a_call_that_passes_every_record_over_is_told_why(write, tmp_path):
+    rule = '[cpu.rules]\n"too small" = "chunk > 8192 * width"\n[cpu.params]'
+    file = tmp_path / "one/family.toml"
+    file.write_text(file.read_text().replace("[cpu.params]", rule))
+    write()
+    assert cake_jit.route("one.a", "cpu", 1).form == "one.a"
+    with pytest.raises(RouteError, match=r"no record routes .*record \d is passed over, as too sm"):
+        cake_jit.route("one.a", "cpu", 1, width=2)
+
+
+def test_a_record_need_not_suit_the_default_options(write, tmp_path, command):
+    rule = '[cpu.rules]\n"too small" = "chunk * width > 1024"\n[cpu.params]'
+    file = tmp_path / "one/family.toml"
+    file.write_text(file.read_text().replace("[cpu.params]", rule))
+    write(record("one.a", "params = { chunk = 1024 }", min_size=1))
+    routes = [cake_jit.route("one.a", "cpu", 1, width=width) for width in (1, 2)]
+    assert [each.params["chunk"] for each in routes] == [16384, 1024]
+    rows = command("routes", "list", "--form=one.a", "--arch=cpu")["records"]
+    assert rows[-1]["hash"] == routes[1].program.hash
 
 
 def test_another_kind_of_file_gets_no_usage(write, monkeypatch, caplog):

@@ -9,7 +9,7 @@ import scaled
 from scaled import FALLBACK, record, write
 
 from cake_jit import cli, settings
-from cake_jit.routing import table
+from cake_jit.routing import catalog
 from cake_jit.routing.table import Table
 from cake_jit.tuning import ledger, race
 from cake_jit.tuning.evidence import Evidence
@@ -85,9 +85,9 @@ def test_a_record_that_cannot_be_outranked_is_named(tune, file, flags):
 
 def test_shared_records_of_a_shipped_file_are_outranked(tune, file, monkeypatch):
     monkeypatch.setattr(settings, "ROUTES", file.parent)
-    monkeypatch.setattr(table, "_shipped_families", lambda: ["scaled"])
-    family = table.read_family(file.parent)
-    monkeypatch.setattr(table, "read_family", lambda _: family)
+    monkeypatch.setattr(catalog, "shipped_families", lambda: ["scaled"])
+    family = catalog.read_family(file.parent)
+    monkeypatch.setattr(catalog, "read_family", lambda _: family)
     shipped = file.rename(file.with_name("scaled.toml"))
     tune(4096, *ALL, f"--file={shipped}")
     assert (chunk(shipped), chunk(shipped, form="scaled.bwd")) == (4096, 16384)

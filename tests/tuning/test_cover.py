@@ -3,8 +3,7 @@
 import itertools
 import random
 
-from cake_jit.routing.record import MAX_SIZE, Record
-from cake_jit.routing.table import Layer, winners
+from cake_jit.routing.record import MAX_SIZE, Record, group_by_form, winners
 from cake_jit.tuning.cover import Choice, Point, cover, paint, widen
 
 
@@ -61,8 +60,8 @@ def test_paint_changes_the_new_sizes_and_no_others():
         return [record(n, generator.choice([n + 9, MAX_SIZE]), f"{prefix}{n}", when) for n in lows]
 
     def routing(records):
-        changes = dict(winners([Layer(records).records("f", "cpu")]))
-        steps = [changes[max(start for start in changes if start <= n)] for n in range(60)]
+        runs = winners([group_by_form(records)["f"]])
+        steps = [record for low, high, record in runs for _ in range(low, min(high + 1, 60))]
         return [each and each.params["p"] for each in steps]
 
     for _ in range(300):
