@@ -47,10 +47,12 @@ def kernels_of(entry):
     return [each.kernel.removeprefix("gated_act_") for each in resources]
 
 
-def program_of(record):
-    family = SHIPPED.family_of(record.form)
-    options = family.options_of(record.form).among(record.when)
-    return Program(family, record.form, "cuda", options, record.params)
+def programs_to_compile(family, arch):
+    for record in records_to_compile(family, arch):
+        options = family.options_of(record.form).among(record.when)
+        yield Program(family, record.form, "cuda", options, record.params)
+        if family.name == "gated_gemm":  # wgmma has an instruction for each dtype
+            yield Program(family, record.form, "cuda", options | {"dtype": "fp16"}, record.params)
 
 
 def records_to_compile(family, arch):
@@ -72,7 +74,7 @@ def records_to_compile(family, arch):
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_the_routes_compile_without_spills(family, arch):
     need_compiler(arch)
-    units = [program_of(record).units(arch)[1] for record in records_to_compile(family, arch)]
+    units = [program.units(arch)[1] for program in programs_to_compile(family, arch)]
     assert units or arch != "sm_90a" or "cuda" not in family.backends
     for entry in cache.obtain(units):
         assert f"for '{arch}'" in entry.read(LOG).decode()
@@ -100,7 +102,7 @@ def compile_for_hopper(request, shared_cache, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_other_compilers_lose_no_performance_on_hopper(family, compile_for_hopper):
-    for entry in compile_for_hopper(map(program_of, records_to_compile(family, "sm_90a"))):
+    for entry in compile_for_hopper(programs_to_compile(family, "sm_90a")):
         check_cubin(entry)
 
 

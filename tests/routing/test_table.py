@@ -37,6 +37,12 @@ def test_shipped_records_keep_the_rules():
         assert RouteFile(file).records(SHIPPED, check_rules=True)
 
 
+@pytest.mark.parametrize("form", SHIPPED.matching(["gated_mlp.*", "gated_gemm.*"]))
+def test_fp32_passes_over_hoppers_16_bit_kernels(form):
+    assert SHIPPED.spans(form, "sm_90a", {"dtype": "fp16"}).programs
+    assert not SHIPPED.spans(form, "sm_90a", {"dtype": "fp32"}).programs
+
+
 def test_shipped_thresholds():
     spans = SHIPPED.spans(FORM, "sm_90a", {})
     assert len(spans.starts) > 1
