@@ -101,5 +101,13 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def show(args: argparse.Namespace, facts: object, *lines: str) -> None:
+    """Prints the facts if `--json` was given, and otherwise those lines that are not empty."""
+    if args.json:
+        print_json(facts)
+    else:
+        print("\n".join(filter(None, lines)))
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=str))

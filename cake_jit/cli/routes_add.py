@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         common.print_json({"file": file, "source": source, "hash": hash})
     else:
         added = f"added {hash or 'it'} as {source}"
-        print(f"{editor.spell_record(record)}\n{added}{common.hint_to_use(file)}")
+        print(f"{editor.spell_record(record)}\n\n{added}{common.hint_to_use(file)}")
     return 0
 
 

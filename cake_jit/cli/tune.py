@@ -37,6 +37,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write records that also cover every value of the options not given with --option",
     )
+    parser.add_argument(
+        "--shared",
+        action="store_true",
+        help="write one set of records for all the chosen forms and options of a family",
+    )
     parser.set_defaults(run=run)
 
 
@@ -48,12 +53,14 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"tune keeps the measurements of {file.name} in {error}") from None
     journal = Journal(file, args.budget)
     chosen = measuring.subjects(args, editor.Draft(file).table, args.all_options)
-    subjects = measuring.shapes(args, chosen, for_tuning=True)
+    groups: dict[object, dict[Subject, list[Shape]]] = {}
+    for subject, shapes in measuring.shapes(args, chosen, for_tuning=True).items():
+        groups.setdefault(subject.family if args.shared else subject, {})[subject] = shapes
     outcomes = []
-    with Progress(len(subjects)) as progress:
+    with Progress(len(groups)) as progress:
         try:
-            for subject, shapes in subjects.items():
-                outcomes.append(_tune(subject, shapes, args, file, journal, progress))
+            for group in groups.values():
+                outcomes.append(_tune(group, args, file, journal, progress))
                 progress.advance()
             journal.close()
         except OutOfTime:
@@ -61,26 +68,21 @@ def run(args: argparse.Namespace) -> int:
         except Exception:
             journal.close()  # its steps may hold what the user is about to mend
             raise
-    finished = len(outcomes) == len(subjects)
-    if args.json:
-        common.print_json({"file": file, "finished": finished, "forms": outcomes})
-        return 0
-    for subject, outcome in zip(subjects, outcomes, strict=False):
-        print(_text(measuring.label(subject), outcome))
+    finished = len(outcomes) == len(groups)
+    lines = list(map(_text, groups.values(), outcomes))
     count = sum(len(outcome["records"]) for outcome in outcomes)
-    print(
-        f"wrote {count} records to {file}{common.hint_to_use(file)}"
-        if count
-        else "no record changed"
-    )
+    wrote = f"wrote {count} records to {file}{common.hint_to_use(file)}"
+    lines.append(wrote if count else "no record changed")
     if not finished:
-        print(f"out of time after {len(outcomes)} of {len(subjects)} forms; run again to resume")
+        lines.append(
+            f"out of time after {len(outcomes)} of {len(groups)} forms; run again to resume"
+        )
+    common.show(args, {"file": file, "finished": finished, "forms": outcomes}, *lines)
     return 0
 
 
 def _tune(
-    subject: Subject,
-    shapes: list[Shape],
+    group: dict[Subject, list[Shape]],
     args: argparse.Namespace,
     file: Path,
     journal: Journal,
@@ -88,54 +90,64 @@ def _tune(
 ) -> dict[str, Any]:
     from cake_jit.ops.workload import spell_shape
     from cake_jit.tuning.bench import hardware
-    from cake_jit.tuning.commit import commit
+    from cake_jit.tuning.commit import commit, common_when
+    from cake_jit.tuning.race import name_of
     from cake_jit.tuning.tune import Tuner
 
-    subject.require_kernel()
-    shapes = list(dict.fromkeys(shapes))
-    arch = target_of(subject.device).arch
-    sources = Program(subject.family, subject.form, subject.device.type, subject.options, {}).hash
-    key = [subject.form, subject.when, sources, hardware(subject.device), shapes, args.all_sizes]
+    first = next(iter(group))
+    first.require_kernel()
+    key: list[object] = [hardware(first.device), args.all_sizes]
+    for subject, shapes in group.items():
+        sources = Program(first.family, subject.form, first.device.type, subject.options, {}).hash
+        key += [subject.form, subject.when, sources, shapes]
     if journal.has(key):  # done before the interruption
         return dict(journal.step(key, dict))
 
-    result = Tuner(subject, editor.Draft(file).table, journal, progress.say).run(shapes)
-    if result.skipped and (args.shape or not result.points):
-        raise CakeJitError(f"{spell_shape(result.skipped[0])} does not fit in memory")
-    records, replaced, routed = commit(subject, result, arch, file, args.all_sizes)
-    incumbents = {(point.size, point.incumbent) for point in result.points}
-    before = {m.workload: m for m in result.measurements if (m.size, m.entrant) in incumbents}
-    measuring.save(args, [m for m in before.values() if m not in routed] + routed)
+    tuner = Tuner(editor.Draft(file).table, target_of(first.device), journal, progress.say)
+    points = tuner.run(group)
+    if tuner.skipped and (args.shape or not points):
+        raise CakeJitError(f"{spell_shape(tuner.skipped[0])} does not fit in memory")
+    if not points:
+        raise ValueError("the chosen forms have no size in common; give one with --shape")
+    new, replaced, routed = commit(tuner.trials, points, tuner.target.arch, file, args.all_sizes)
+    before = [trial.measurements[name_of(trial.routed)] for trial in tuner.trials]
+    pairs = [(old, now) for old, now in zip(before, routed, strict=True) if now]
+    measuring.save(args, [old for old, now in pairs if old != now] + [now for _, now in pairs])
+    forms = list(dict.fromkeys(subject.form for subject in group))
     outcome = {
-        "form": subject.form,
-        "options": subject.options,
-        "when": subject.when,
-        "candidates": len(result.programs),
-        "rejected": result.rejected,
+        "form": forms if len(forms) > 1 else forms[0],
+        "options": first.options,
+        "when": common_when(list(group)),
+        "candidates": len({name_of(p) for t in tuner.trials for p in t.candidates.values()}),
+        "rejected": tuner.rejected,
         "replaced": list(map(editor.spell_record, replaced)),
-        "skipped": list(map(spell_shape, result.skipped)),
-        "shapes": [
-            {"before_microseconds": before[m.workload].microseconds, **m.to_json()} for m in routed
-        ],
+        "skipped": list(map(spell_shape, tuner.skipped)),
+        "shapes": [{"before_microseconds": a.microseconds, **b.to_json()} for a, b in pairs],
         "records": [
-            {"min_size": each.min_size, "max_size": each.max_size, "params": each.params}
-            | {"use": each.use or None}
-            for each in records
+            {
+                "min_size": r.min_size,
+                "max_size": r.max_size,
+                "params": r.params,
+                "use": r.use or None,
+            }
+            for r in new
         ],
     }
     journal.note(key, outcome)
     return outcome
 
 
-def _text(label: str, outcome: dict[str, Any]) -> str:
+def _text(group: dict[Subject, list[Shape]], outcome: dict[str, Any]) -> str:
     rows = [["", "shape", "before (us)", "now (us)", "of floor", "params"]]
     for each in outcome["shapes"]:
         times = [f"{each[key]:.2f}" for key in ("before_microseconds", "microseconds")]
         use = {} if each["implementation"] == ledger.OURS else {"use": each["implementation"]}
         params = " ".join(assignments(use | each["params"]))
-        rows.append(["", each["workload"], *times, f"{each['share_of_floor']:.1%}", params])
+        changed = next(iter(group)).family.options.changed(each["options"])
+        which = " ".join([each["operation"], *assignments(changed)]) if len(group) > 1 else ""
+        rows.append([which, each["workload"], *times, f"{each['share_of_floor']:.1%}", params])
     counts = f"{outcome['candidates']} programs, {len(outcome['records'])} new records"
-    lines = [f"{label}: {counts}"]
+    lines = [f"{', '.join(map(measuring.label, group))}: {counts}"]
     lines += [f"  rejected {hash}: it {why}" for hash, why in outcome["rejected"].items()]
     lines += [f"  skipped {shape}: it does not fit in memory" for shape in outcome["skipped"]]
     for text in outcome["replaced"]:

@@ -1,15 +1,16 @@
 """Edits a route file, and keeps its comments and layout."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from cake_jit import locks, textfile
 from cake_jit.errors import RouteError, located
-from cake_jit.jit.family import Values, is_glob
+from cake_jit.jit.choices import literal
+from cake_jit.jit.family import Values
 from cake_jit.routing.record import MAX_SIZE, Record, spell_size
 from cake_jit.routing.route_file import FORMAT_VERSION, RouteFile, user_paths
 from cake_jit.routing.table import Table
@@ -53,7 +54,7 @@ class Draft:
         for number in sorted(remove, reverse=True):
             del tables[number - 1]
         kept = tomlkit.dumps(document) + comments if remove else self._text
-        self._take("\n".join([kept.rstrip("\n") + "\n", *map(spell_record, add)]))
+        self._take("\n\n".join([kept.rstrip("\n"), *map(spell_record, add)]) + "\n")
 
     def save(self) -> None:
         if len(self._text.encode()) > textfile.MAX_BYTES:
@@ -80,25 +81,23 @@ def editing(path: Path) -> Iterator[Draft]:
 
 
 def spell_record(record: Record) -> str:
-    import tomlkit
-
     forms = record.shared_by or (record.form,)
-    is_list = len(record.shared_by) > 1 or not all(map(is_glob, record.shared_by))
-    fields: dict[str, Any] = {"form": list(forms) if is_list else forms[0]}
-    fields["arch"] = list(record.archs) if len(record.archs) > 1 else record.archs[0]
+    lines = ["[[route]]", f"form = {_names(forms)}", f"arch = {_names(record.archs)}"]
     bounds = ("min_size", record.min_size, 0), ("max_size", record.max_size, MAX_SIZE)
     for key, size, default in bounds:
         if size != default:
-            fields[key] = size if spell_size(size).isdecimal() else spell_size(size)
+            text = spell_size(size)
+            lines.append(f"{key} = {text if text.isdecimal() else literal(text)}")
     if record.when:
-        fields["when"] = _inline(record.when)
-    fields |= {"use": record.use} if record.use else {"params": _inline(record.params)}
-    return tomlkit.dumps({"route": [fields]})
+        lines.append(f"when = {_inline(record.when)}")
+    last = f"use = {literal(record.use)}" if record.use else f"params = {_inline(record.params)}"
+    return "\n".join([*lines, last])
 
 
-def _inline(values: Values) -> Any:
-    import tomlkit
+def _names(names: Sequence[str]) -> str:
+    return literal(names[0]) if len(names) == 1 else json.dumps(names)
 
-    table = tomlkit.inline_table()
-    table.update(values)
-    return table
+
+def _inline(values: Values) -> str:
+    pairs = ", ".join(f"{name} = {literal(value)}" for name, value in values.items())
+    return f"{{ {pairs} }}" if pairs else "{}"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Family, Values
+from cake_jit.jit.family import Family, Value, Values
 from cake_jit.jit.program import Program
 
 ANY_GPU = "cuda"
@@ -17,6 +17,20 @@ TORCH = "torch"
 MAX_SIZE = 2**63 - 1
 
 _POWER = re.compile(r"2\s*(?:\^|\*\*)\s*(\d{1,2})")
+
+
+class Implementation(NamedTuple):
+    """What a record leads to, as a value that can be hashed and sorted."""
+
+    use: str
+    params: tuple[tuple[str, Value], ...] = ()  # but for defaults, which never change once released
+
+    @classmethod
+    def of(cls, program: Program | None, form: str) -> "Implementation":
+        if program is None or program.form != form:
+            return cls(program.form if program else TORCH)
+        changed = program.family.params_of(program.backend).changed(program.params)
+        return cls("", tuple(changed.items()))
 
 
 class Record(NamedTuple):
@@ -37,10 +51,6 @@ class Record(NamedTuple):
     def rank(self) -> tuple[int, bool]:
         """Within a layer, the lowest wins."""
         return -self.min_size, not self.when
-
-    @property
-    def way(self) -> tuple[Values, str]:
-        return self.params, self.use
 
     def admits(self, options: Values) -> bool:
         """Whether `when` agrees with `options` wherever both name one."""

@@ -3,116 +3,133 @@
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from cake_jit.errors import RouteError
 from cake_jit.jit.choices import assignments
-from cake_jit.jit.family import Value
+from cake_jit.jit.family import Values
 from cake_jit.routing.editor import Draft, editing
-from cake_jit.routing.record import TORCH, Record
+from cake_jit.routing.record import Implementation, Record
 from cake_jit.routing.route_file import is_shipped
-from cake_jit.routing.table import Route
 from cake_jit.settings import log
 from cake_jit.tuning import cover, ledger
-from cake_jit.tuning.ledger import Measurement
-from cake_jit.tuning.race import Entrant, name_of
+from cake_jit.tuning.race import name_of
 from cake_jit.tuning.subject import Subject
-from cake_jit.tuning.tune import Result
+from cake_jit.tuning.tune import Trial
+
+
+class Change(NamedTuple):
+    new: list[Record]
+    replaced: list[Record]
+    routed: list[ledger.Measurement | None]  # for each trial, of what is routed now
+
+
+def common_when(subjects: Sequence[Subject]) -> Values:
+    """The options on which all agree. A form that lacks one has its default."""
+    defaults = subjects[0].family.options.defaults
+    return {
+        name: value
+        for subject in subjects
+        for name, value in subject.when.items()
+        if all(other.options.get(name, defaults[name]) == value for other in subjects)
+    }
 
 
 def commit(
-    subject: Subject, result: Result, arch: str, file: Path, all_sizes: bool
-) -> tuple[list[Record], list[Record], list[Measurement]]:
-    """Returns the new records, those that they replace, and the measurements of what is routed now.
-
-    Tuning's own records are those for this one form and arch with the subject's `when`. It trims
-    them where new ones overlap, and touches no other.
-    """
-    form = subject.form
+    trials: list[Trial], points: list[cover.Point], arch: str, file: Path, all_sizes: bool
+) -> Change:
+    """Trims tuning's own records where new ones overlap them, and touches no other."""
+    subjects = list(dict.fromkeys(trial.subject for trial in trials))
+    forms, when = tuple(dict.fromkeys(each.form for each in subjects)), common_when(subjects)
     with editing(file) as draft:
-        own = [
-            record._replace(params=_stated(subject, record.params))
-            for record in draft.records
-            if (record.form, record.archs, record.when) == (form, (arch,), subject.when)
-            and not record.shared_by
-        ]
+        own = _own_records(draft, subjects[0], forms, arch, when)
+        shared_by = forms if len(forms) > 1 else ()
+        if own:
+            shared_by = own[0].shared_by  # which may be a glob
         new = [
-            Record(form, (arch,), low, high, subject.when, params, str(file), use=use)
-            for low, high, hash in _choose(result, own, all_sizes)
-            for params, use in [_way(subject, result.programs[hash])]
+            Record(forms[0], (arch,), low, high, when, dict(params), "", 0, shared_by, use)
+            for low, high, (use, params) in _choose(points, own, all_sizes)
         ]
-        for record in new:
-            if not record.use and (reason := subject.flaw(record.params)):
-                raise RouteError(
-                    f"the best params of {form} do not suit all options: {reason}; "
-                    "give that option with --option"
-                )
-        others = _others(draft, own, subject, arch)
-        written = _rewrite(draft, own, new, others, subject) if new else []
-        spans = draft.table.spans(form, arch, subject.options)
-        for record, point in itertools.product(new, result.points):
-            route, inside = spans.at(point.size), record.min_size <= point.size <= record.max_size
-            if inside and _way(subject, route.program) != record.way:
-                raise _outranked(_obstacle(draft, others, form, route, point.size), point.size)
-        routed = [m for m in result.measurements if m.entrant == name_of(spans.at(m.size).program)]
+        neighbours = _neighbours(draft, subjects, arch, own, when)
+        written = cover.overlay(own, new, neighbours) if new else []
+        others = list(itertools.chain(*neighbours))
+        by_rank = {each.rank: each for each in others}
+        for record in written:
+            if record.rank in by_rank:
+                raise _outranked(by_rank[record.rank], record.min_size)
+        if new:
+            draft.change({each.number for each in own}, written)
+        routed = [_check_route(draft, trial, arch, new, others) for trial in trials]
         if new:
             draft.save()
-            _warn_of_outranked(written, own, others, subject)
+            _warn_of_outranked(written, own, new, neighbours)
         if file.exists():
-            (ledger.merge if is_shipped(file) else ledger.append)(ledger.beside(file), routed)
-    replaced = [
-        old
-        for old in own
-        if any(old.min_size <= each.max_size and each.min_size <= old.max_size for each in new)
-    ]
-    return new, replaced, routed
+            store = ledger.merge if is_shipped(file) else ledger.append
+            store(ledger.beside(file), [each for each in routed if each])
+    replaced = [old for old in own if any(old.overlaps(r.min_size, r.max_size) for r in new)]
+    return Change(new, replaced, routed)
 
 
-def _choose(result: Result, own: list[Record], all_sizes: bool) -> list[cover.Choice]:
-    sizes = [point.size for point in result.points]
-    if not all_sizes:
-        return cover.cover(result.points, result.beaten)
-    lacking = [not any(each.min_size <= size <= each.max_size for each in own) for size in sizes]
-    changing = list(map(max, result.beaten, lacking))
-    return cover.widen(cover.cover(result.points, changing), sizes)
-
-
-def _others(draft: Draft, own: list[Record], subject: Subject, arch: str) -> list[Record]:
-    """The rest of the file's layer that could serve a call of tuning's records."""
-    layers, sources = draft.table.layers(subject.form, arch), {each.source for each in own}
-    layer = layers[len(layers) // 2 if is_shipped(draft.path) else 0]
-    return [each for each in layer if each.source not in sources and each.admits(subject.when)]
-
-
-def _rewrite(
-    draft: Draft, own: list[Record], new: list[Record], others: list[Record], subject: Subject
+def _own_records(
+    draft: Draft, subject: Subject, forms: Sequence[str], arch: str, when: Values
 ) -> list[Record]:
-    free = subject.options.keys() - subject.when.keys()
-    narrower = [each for each in others if free & each.when.keys()]
-    records = cover.paint(
-        own,
-        new,
-        [each for each in others if not free & each.when.keys()],
-        rivals=[each for each in narrower if each.admits(subject.options)],
-        bystanders=[each for each in narrower if not each.admits(subject.options)],
-    )
-    by_rank = {(each.min_size, bool(each.when)): each for each in reversed(others)}
-    for record in records:
-        if other := by_rank.get((record.min_size, bool(record.when))):
-            raise _outranked(other, other.min_size)
-    draft.change({each.number for each in own}, records)
-    return records
+    """Those for exactly these forms, arch and `when`, without the params at their defaults."""
+    own, params = [], subject.family.params_of(subject.device.type)
+    for _, group in itertools.groupby(draft.records, lambda each: each.number):
+        first, *rest = group
+        if first.shared_by and len(forms) == 1:
+            continue
+        its_forms = {each.form for each in (first, *rest)}
+        if (its_forms, first.archs, first.when) == (set(forms), (arch,), when):
+            own.append(first._replace(params=params.changed(first.params)))
+    return own
 
 
-def _obstacle(draft: Draft, others: list[Record], form: str, route: Route, size: int) -> Record:
-    """The record that keeps `size` from tuning's, with its number in the file as it is saved."""
-    winner = next(r for r in draft.table.records(form) if r.source == route.source)
-    starting = [each for each in others if each.min_size == size]
-    same = [r for r in others if r._replace(source=winner.source, number=winner.number) == winner]
-    return (
-        [*same, *starting, winner][0] if route.min_size == size else [*starting, *same, winner][0]
-    )
+def _choose(points: list[cover.Point], own: list[Record], all_sizes: bool) -> list[cover.Choice]:
+    if not all_sizes:
+        return cover.cover(points, [point.beaten for point in points])
+    changing = [p.beaten or not any(r.overlaps(p.size, p.size) for r in own) for p in points]
+    return cover.widen(cover.cover(points, changing), [point.size for point in points])
+
+
+def _neighbours(
+    draft: Draft, subjects: list[Subject], arch: str, own: list[Record], when: Values
+) -> cover.Neighbours:
+    """The rest of the file's layer that could serve a call of tuning's records."""
+    table, own_sources = draft.table, {each.source for each in own}
+    by_source = defaultdict(list)
+    for subject in subjects:
+        layers = table.layers(subject.form, arch)
+        for record in layers[len(layers) // 2 if is_shipped(draft.path) else 0]:
+            if record.source not in own_sources and record.admits(when):
+                by_source[record.source].append((record, subject.options))
+    found = cover.Neighbours([], [], [])
+    for calls in by_source.values():
+        serving = [r for r, o in calls if r.admits(o) and not table.broken_rule(r, arch, o)]
+        is_narrower = any(options.keys() & r.when.keys() - when.keys() for r, options in calls)
+        if len(serving) == len(subjects) and not is_narrower:
+            found.general.append(serving[0])
+        elif serving:
+            found.rivals.append(serving[0])
+        else:
+            found.bystanders.append(calls[0][0])
+    return found
+
+
+def _check_route(
+    draft: Draft, trial: Trial, arch: str, new: list[Record], others: list[Record]
+) -> ledger.Measurement | None:
+    """A new record must win the trial's size. Returns the measurement of what does."""
+    form, size = trial.subject.form, trial.size
+    route = draft.table.spans(form, arch, trial.subject.options).at(size)
+    use, params = Implementation.of(route.program, form)
+    if any(r.overlaps(size, size) and (r.use, r.params) != (use, dict(params)) for r in new):
+        starting = [each for each in others if each.min_size == size]
+        winning = [each for each in draft.table.records(form) if each.source == route.source]
+        raise _outranked((starting or winning)[0], size)
+    return trial.measurements.get(name_of(route.program))
 
 
 def _outranked(record: Record, size: int) -> RouteError:
@@ -124,35 +141,21 @@ def _outranked(record: Record, size: int) -> RouteError:
 
 
 def _warn_of_outranked(
-    written: list[Record], own: list[Record], others: list[Record], subject: Subject
+    written: list[Record], own: list[Record], new: list[Record], neighbours: cover.Neighbours
 ) -> None:
-    """A higher `min_size` also outranks the records of options that were not measured."""
+    """A higher `min_size` also outranks narrower records where they were not measured."""
     fresh = {each.min_size for each in written} - {each.min_size for each in own}
-    by_when = defaultdict(list)
-    for other in others:
-        if not other.admits(subject.options):
-            by_when[frozenset(other.when.items())].append(other)
-    lost = set()
-    for records in by_when.values():
-        starts = sorted(fresh - {each.min_size for each in records})
-        for other in records:
-            if bisect.bisect(starts, other.min_size) < bisect.bisect(starts, other.max_size):
-                lost.add(" ".join(assignments(other.when)))
-    for when in sorted(lost):
-        log.warning(
-            "the new records of %s outrank those for %s at some sizes; tune those options again",
-            subject.form,
-            when,
-        )
-
-
-def _way(subject: Subject, entrant: Entrant) -> tuple[Mapping[str, Value], str]:
-    """The `params` and the `use` of a record that leads to an entrant."""
-    if entrant and entrant.form == subject.form:
-        return _stated(subject, entrant.params), ""
-    return {}, entrant.form if entrant else TORCH
-
-
-def _stated(subject: Subject, params: Mapping[str, Value]) -> dict[str, Value]:
-    """The params that a record need state. Defaults never change once released."""
-    return subject.family.backends[subject.device.type].params.changed(params)
+    unmeasured = {size for size in fresh if not any(each.overlaps(size, size) for each in new)}
+    for records, sizes in (neighbours.bystanders, fresh), (neighbours.rivals, unmeasured):
+        by_call = defaultdict(list)
+        for record in records:
+            by_call[record.form, " ".join(assignments(record.when))].append(record)
+        for (form, when), group in sorted(by_call.items()):
+            starts = sorted(sizes - {each.min_size for each in group})
+            if any(
+                bisect.bisect(starts, r.min_size) < bisect.bisect(starts, r.max_size) for r in group
+            ):
+                message = (
+                    "the new records of %s outrank those for %s at some sizes; tune those again"
+                )
+                log.warning(message, form, when or "that form")

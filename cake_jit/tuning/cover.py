@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cake_jit.routing.record import MAX_SIZE, Record, winners
+from cake_jit.routing.record import MAX_SIZE, Implementation, Record, winners
 
 LEAST_NOISE = 0.005
 # A change must gain this much more than it takes to tie, so that a second run undoes nothing.
@@ -13,18 +13,19 @@ LEAST_GAIN, GAIN_OVER_NOISE = 0.02, 2
 
 
 class Point(NamedTuple):
-    """The timings at one size. Programs are named by their hashes."""
+    """The timings at one size."""
 
     size: int
-    times: Mapping[str, float]
+    times: Mapping[Implementation, float]
     noise: float  # relative
-    incumbent: str
+    incumbent: Implementation
+    beaten: bool = False  # in a final and a rematch
 
-    def regret(self, program: str) -> float:
-        return self.times.get(program, math.inf) / min(self.times.values()) - 1
+    def regret(self, candidate: Implementation) -> float:
+        return self.times.get(candidate, math.inf) / min(self.times.values()) - 1
 
-    def is_near_best(self, program: str) -> bool:
-        return self.regret(program) <= max(self.noise, LEAST_NOISE)
+    def is_near_best(self, candidate: Implementation) -> bool:
+        return self.regret(candidate) <= max(self.noise, LEAST_NOISE)
 
     @property
     def is_worth_changing(self) -> bool:
@@ -34,7 +35,15 @@ class Point(NamedTuple):
 class Choice(NamedTuple):
     min_size: int
     max_size: int
-    program: str
+    candidate: Implementation
+
+
+class Neighbours(NamedTuple):
+    """The records that stay in the layer, by which of the new records' calls they admit."""
+
+    general: list[Record]  # all
+    rivals: list[Record]  # some, and of those some were measured
+    bystanders: list[Record]  # only some that were not measured
 
 
 def cover(points: Sequence[Point], changing: Sequence[bool]) -> list[Choice]:
@@ -45,17 +54,16 @@ def cover(points: Sequence[Point], changing: Sequence[bool]) -> list[Choice]:
             best[first] = best[first + 1]
             continue
         options = []
-        for program in points[first].times:
+        for candidate in points[first].times:
             regret = 0.0
             for last in range(first, len(points)):
                 point = points[last]
-                if not (
-                    point.is_near_best(program) and (changing[last] or program == point.incumbent)
-                ):
+                is_allowed = changing[last] or candidate == point.incumbent
+                if not is_allowed or not point.is_near_best(candidate):
                     break
-                regret += point.regret(program)
+                regret += point.regret(candidate)
                 count, later_regret, later = best[last + 1]
-                choice = Choice(points[first].size, point.size, program)
+                choice = Choice(points[first].size, point.size, candidate)
                 options.append((count + 1, regret + later_regret, [choice, *later]))
         best[first] = min(options)
     return best[0][2]
@@ -70,47 +78,40 @@ def widen(choices: Sequence[Choice], sizes: Sequence[int]) -> list[Choice]:
 
     starts = [0, *map(threshold, sizes, sizes[1:]), MAX_SIZE + 1]
     return [
-        Choice(starts[sizes.index(low)], starts[sizes.index(high) + 1] - 1, program)
-        for low, high, program in choices
+        Choice(starts[sizes.index(low)], starts[sizes.index(high) + 1] - 1, candidate)
+        for low, high, candidate in choices
     ]
 
 
-def paint(
-    old: Sequence[Record],
-    new: Sequence[Record],
-    others: Sequence[Record],
-    rivals: Sequence[Record] = (),
-    bystanders: Sequence[Record] = (),
-) -> list[Record]:
+def overlay(old: Sequence[Record], new: Sequence[Record], neighbours: Neighbours) -> list[Record]:
     """Records that route as `new` does wherever it applies, and elsewhere as `old` did.
 
-    `others` stay in the layer. One that starts inside a record would outrank it, so that record
-    is repeated from there, or from the next size if it would not win there.
-
-    `rivals` and `bystanders` stay too, but admit only some of the options that `new` does. Rivals
-    are outranked where `new` applies. Bystanders are only kept from a tie.
+    A general neighbour that starts inside a record would outrank it, so that record is repeated
+    from there, or from the next size if it would not win there. Rivals are outranked likewise
+    where `new` applies. Bystanders are only kept from a tie.
     """
-    staying = set(map(id, others))
+    general, rivals, bystanders = neighbours
+    staying = set(map(id, general))
     pieces: list[Record] = []
-    for start, end, record in winners([new, [*old, *others]]):
+    for start, end, record in winners([new, [*old, *general]]):
         if record is None or id(record) in staying:
             continue
-        if pieces and pieces[-1].max_size == start - 1 and pieces[-1].way == record.way:
+        last = pieces[-1] if pieces and pieces[-1].max_size == start - 1 else None
+        if last and (last.params, last.use) == (record.params, record.use):
             start = pieces.pop().min_size
         pieces.append(record._replace(min_size=start, max_size=end))
-    outranking = [
-        *others,
-        *(r for r in rivals if any(each.min_size <= r.min_size <= each.max_size for each in new)),
+    outranking = general + [
+        r for r in rivals if any(n.overlaps(r.min_size, r.min_size) for n in new)
     ]
-    rank = bool(new[0].when)
-    taken = {each.min_size for each in outranking if bool(each.when) >= rank}
-    taken |= {each.min_size for each in [*rivals, *bystanders] if bool(each.when) == rank}
+    has_when = bool(new[0].when)
+    taken = {each.min_size for each in outranking if each.when or not has_when}
+    taken |= {each.min_size for each in rivals + bystanders if bool(each.when) == has_when}
     thresholds = sorted(each.min_size for each in outranking)
     records = []
     for piece in pieces:
-        first, last = (bisect.bisect(thresholds, size) for size in (piece.min_size, piece.max_size))
+        inside = slice(*(bisect.bisect(thresholds, n) for n in (piece.min_size, piece.max_size)))
         starts, start = set(), piece.min_size
-        for threshold in [piece.min_size, *thresholds[first:last]]:
+        for threshold in [piece.min_size, *thresholds[inside]]:
             start = max(start, threshold)
             while start in taken and start < piece.max_size:
                 start += 1

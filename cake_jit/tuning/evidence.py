@@ -2,14 +2,13 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from cake_jit import settings
 from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
-from cake_jit.jit.family import Value
+from cake_jit.jit.family import Value, Values
 from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
 from cake_jit.routing.record import ANY_GPU, TORCH, Record
@@ -20,21 +19,13 @@ from cake_jit.tuning.ledger import Measurement
 MEASURED, STALE, COMPILED_ONLY = "measured", "stale", "compiled only"
 
 
+# The status that measurements give to a record that admits their calls; their arch and options.
+_Finding = tuple[str, str, tuple[tuple[str, Value], ...]]
+
+
 def ledgers_of(table: Table) -> list[Path | None]:
     files = [*sorted(settings.ROUTES.glob("*.toml")), *table.user_files]
     return [*map(ledger.beside, files), ledger.default_path()]
-
-
-class _Finding(NamedTuple):
-    """The status that some measurements give to a record that admits their calls."""
-
-    status: str
-    arch: str
-    options: tuple[tuple[str, Value], ...]
-
-
-# Measurements by the names of the params that they state, then by those params' values.
-_ByParams = dict[tuple[str, ...], dict[tuple[Value, ...], list[Measurement]]]
 
 
 class Evidence:
@@ -44,64 +35,47 @@ class Evidence:
         self.table = table
         if measurements is None:
             measurements = ledger.read_existing(ledgers_of(table))
-        self._by_form: dict[tuple[str, str], list[Measurement]] = defaultdict(list)  # and backend
-        for each in measurements:
-            if each.is_routable:
-                self._by_form[each.operation, archs.backend(each.arch)].append(each)
-        self._by_params: dict[tuple[str, str], _ByParams] = {}
-        self._findings: dict[tuple[object, ...], dict[_Finding, list[int]]] = {}
-
-    def program(self, record: Record, arch: str, options: Mapping[str, Value] = {}) -> Program:
-        """With the default for each option that the record and `options` leave open."""
-        family = self.table.family_of(record.form)
-        options = family.options_of(record.form).among({**record.when, **options})
-        return Program(family, record.form, archs.backend(arch), options, record.params)
+        forms = set(table.forms())
+        self._measurements: dict[object, list[Measurement]] = defaultdict(list)
+        for each in sorted(measurements, key=lambda each: each.size):
+            if each.is_routable and each.operation in forms:
+                params = each.params if each.implementation == ledger.OURS else None
+                self._measurements[self._key(each.operation, each.arch, params)].append(each)
+        self._findings: dict[object, dict[_Finding, list[int]]] = {}
 
     def status(self, record: Record, arch: str) -> str:
         """Stale means that these params were measured, but only before their kernel changed."""
         found = set()
-        for finding, sizes in self._findings_of(record, archs.backend(arch)).items():
-            if arch in (finding.arch, ANY_GPU) and record.admits(dict(finding.options)):
+        for (status, its_arch, options), sizes in self._findings_of(record, arch).items():
+            if arch in (its_arch, ANY_GPU) and record.admits(dict(options)):
                 first = bisect.bisect_left(sizes, record.min_size)
                 if first < len(sizes) and sizes[first] <= record.max_size:
-                    found.add(finding.status)
+                    found.add(status)
         return next((status for status in (MEASURED, STALE) if status in found), COMPILED_ONLY)
 
-    def _findings_of(self, record: Record, backend: str) -> dict[_Finding, list[int]]:
+    def _key(self, form: str, arch: str, params: Values | None) -> object:
+        """`params` is None where a `use` leads elsewhere."""
+        backend = self.table.family_of(form).backends.get(archs.backend(arch))
+        changed = (
+            tuple(backend.params.changed(params).items())
+            if backend and params is not None
+            else None
+        )
+        return form, archs.backend(arch), changed
+
+    def _findings_of(self, record: Record, arch: str) -> dict[_Finding, list[int]]:
         """With the sizes of each in order. They do not depend on the record's bounds or `when`."""
-        key = (record.form, backend, record.use, frozenset(record.params.items()))
-        if key not in self._findings:
+        key = self._key(record.form, arch, None if record.use else record.params)
+        if (key, record.use) not in self._findings:
             defaults = self.table.family_of(record.form).options.defaults
-            findings = defaultdict(list)
-            for each in sorted(self._candidates(record, backend), key=lambda each: each.size):
+            findings = self._findings[key, record.use] = defaultdict(list)
+            for each in self._measurements[key]:
                 options = {**defaults, **each.options}
                 if status := self._judge(record, each, options):
-                    findings[_Finding(status, each.arch, tuple(options.items()))].append(each.size)
-            self._findings[key] = findings
-        return self._findings[key]
+                    findings[status, each.arch, tuple(options.items())].append(each.size)
+        return self._findings[key, record.use]
 
-    def _candidates(self, record: Record, backend: str) -> list[Measurement]:
-        """The measurements of its form that state no other value for any of its params."""
-        key = record.form, backend
-        if record.use:
-            return self._by_form[key]
-        defaults = self.table.family_of(record.form).backends[backend].params.defaults
-        if key not in self._by_params:
-            index: _ByParams = defaultdict(lambda: defaultdict(list))
-            for each in self._by_form[key]:
-                names = tuple(name for name in defaults if name in each.params)
-                index[names][tuple(each.params[name] for name in names)].append(each)
-            self._by_params[key] = index
-        params = {**defaults, **record.params}
-        return [
-            each
-            for names, by_values in self._by_params[key].items()
-            for each in by_values.get(tuple(params[name] for name in names), ())
-        ]
-
-    def _judge(
-        self, record: Record, taken: Measurement, options: Mapping[str, Value]
-    ) -> str | None:
+    def _judge(self, record: Record, taken: Measurement, options: Values) -> str | None:
         """None if what was measured is not what the record leads to."""
         try:
             program = self._reached(record, taken, options)
@@ -118,14 +92,13 @@ class Evidence:
         same = taken.hash == program.hash or taken.kernel_hash == kernel_hash(program)
         return MEASURED if same else STALE
 
-    def _reached(
-        self, record: Record, taken: Measurement, options: Mapping[str, Value]
-    ) -> Program | None:
-        """The program that a record gives for a measured call. None is PyTorch's way."""
-        if not record.use:
-            return self.program(record, taken.arch, options)
+    def _reached(self, record: Record, taken: Measurement, options: Values) -> Program | None:
+        """The program that a record gives for a measured call. None is the PyTorch fallback."""
         if record.use == TORCH:
             return None
-        for form in record.form, record.use:
-            options = self.table.family_of(form).options_of(form).among(options)
+        options = self.table.options_of(record.form).among(options)
+        if not record.use:
+            family, backend = self.table.family_of(record.form), archs.backend(taken.arch)
+            return Program(family, record.form, backend, options, record.params)
+        options = self.table.options_of(record.use).among(options)
         return self.table.spans(record.use, taken.arch, options).at(taken.size).program

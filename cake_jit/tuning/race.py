@@ -17,7 +17,7 @@ from cake_jit.routing.record import TORCH
 from cake_jit.tuning import timer
 from cake_jit.tuning.timer import Call, Timing
 
-Entrant = Program | None  # None is PyTorch's way, as in a route
+Candidate = Program | None  # None is the PyTorch fallback, as in a route
 
 _CHUNK = 1 << 22  # elements held in float64 at once
 _GPU_TICK = 0.032  # microseconds; CUPTI resolves no finer
@@ -25,13 +25,13 @@ _GPU_TICK = 0.032  # microseconds; CUPTI resolves no finer
 _EFFORT = {"cuda": (0.008, 1e-4, 81), "cpu": (0.4, 1e-2, 31)}
 
 
-def name_of(entrant: Entrant) -> str:
-    return entrant.hash if entrant else TORCH
+def name_of(candidate: Candidate) -> str:
+    return candidate.hash if candidate else TORCH
 
 
-def call_of(entrant: Entrant, workload: Workload, device: torch.device) -> Call:
-    if entrant:
-        return functools.partial(bind(entrant, target_of(device)), *workload.arguments)
+def call_of(candidate: Candidate, workload: Workload, device: torch.device) -> Call:
+    if candidate:
+        return functools.partial(bind(candidate, target_of(device)), *workload.arguments)
     if workload.torch is None:
         raise RouteError(f"the workload of size {workload.size} has no `torch` to time")
     return workload.torch
@@ -91,10 +91,10 @@ def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 def race(
-    entrants: Sequence[Entrant], workload: Workload, device: torch.device, rounds: int
+    candidates: Sequence[Candidate], workload: Workload, device: torch.device, rounds: int
 ) -> tuple[Timing, list[Timing]]:
-    """The floor's timing and each entrant's, taken in turns."""
-    calls = [call_of(each, workload, device) for each in entrants]
+    """The floor's timing and each candidate's, taken in turns."""
+    calls = [call_of(each, workload, device) for each in candidates]
     floor, *timings = timer.time_calls(
         [timer.copy_of(workload.bytes_moved, device), *calls], device, rounds
     )

@@ -1,13 +1,13 @@
-"""Finds a form's fastest programs at some shapes.
+"""Finds the fastest implementation at some shapes, of one form or of several together.
 
 Heats time every candidate a few times. The best few of each shape then meet the routed program in a
 final at every shape. Before that program counts as beaten, it must lose a rematch too.
-PyTorch's way enters like a program whose hash is "torch", but is neither built nor judged.
+The PyTorch fallback enters like a program whose hash is "torch", but is neither built nor judged.
 """
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,187 +16,207 @@ from cake_jit.jit import cache
 from cake_jit.jit.build import try_build
 from cake_jit.jit.program import Program
 from cake_jit.ops.workload import Shape, spell_shape
-from cake_jit.routing.devices import target_of
+from cake_jit.routing.devices import Target
 from cake_jit.routing.dispatch import bind
-from cake_jit.routing.record import TORCH
+from cake_jit.routing.record import TORCH, Implementation
 from cake_jit.routing.table import Table
 from cake_jit.tuning import bench, race
 from cake_jit.tuning.cover import Point
 from cake_jit.tuning.journal import Journal
 from cake_jit.tuning.ledger import Measurement
-from cake_jit.tuning.race import Entrant, name_of
+from cake_jit.tuning.race import Candidate, name_of
 from cake_jit.tuning.subject import Subject, is_out_of_memory
 
 _HEAT_ROUNDS, _FINALISTS_PER_SHAPE = 3, 5
 _BUILD_BATCH = 128
 _LARGEST_REFERENCE = 2**23  # beyond this size, the routed program's bytes stand in, if exact
+_ROUTED = Implementation("routed")  # each form's own route, where those differ
 
 
 @dataclass
-class Result:
-    programs: dict[str, Entrant] = field(default_factory=dict)  # all that entered, by hash
-    rejected: dict[str, str] = field(default_factory=dict)  # why, by hash
-    skipped: list[Shape] = field(default_factory=list)  # for want of memory
-    points: list[Point] = field(default_factory=list)  # in order of size
-    beaten: list[bool] = field(default_factory=list)  # for each point
-    measurements: list[Measurement] = field(default_factory=list)  # of every finalist
+class Trial:
+    """One subject at one shape."""
 
-
-@dataclass
-class _Event:
+    subject: Subject
     shape: Shape
     size: int
-    entrants: list[str]  # the routed program first
+    routed: Candidate
+    candidates: dict[Implementation, Candidate]  # the routed one first
     rounds: int = 0
+    measurements: dict[str, Measurement] = field(default_factory=dict)  # the finalists', by hash
 
 
+@dataclass
 class Tuner:
-    def __init__(
-        self, subject: Subject, table: Table, journal: Journal, say: Callable[[str], None]
-    ) -> None:
-        self._subject, self._table, self._journal, self._say = subject, table, journal, say
-        self._device, self._target = subject.device, target_of(subject.device)
-        self._result = Result()
+    table: Table
+    target: Target
+    journal: Journal
+    say: Callable[[str], None]
+    trials: list[Trial] = field(default_factory=list)  # in order of size
+    rejected: dict[str, str] = field(default_factory=dict)  # why, by hash
+    skipped: list[Shape] = field(default_factory=list)  # for want of memory
 
-    def run(self, shapes: Sequence[Shape]) -> Result:
-        events = sorted(filter(None, map(self._enter, shapes)), key=lambda event: event.size)
-        self._qualify({event.entrants[0] for event in events})
-        finalists = {event.entrants[0] for event in events}
-        for event in events:
-            finalists.update(self._run_heat(event))
-        for size in dict.fromkeys(event.size for event in events):
-            self._run_final([event for event in events if event.size == size], finalists)
-        return self._result
+    def run(self, shapes: Mapping[Subject, Sequence[Shape]]) -> list[Point]:
+        """Routes know only the size, so the trials of one size are judged together."""
+        by_size: dict[int, list[Trial]] = {}
+        for subject in shapes:
+            for shape in dict.fromkeys(shapes[subject]):
+                if trial := self._enter(subject, shape):
+                    by_size.setdefault(trial.size, []).append(trial)
+        groups = [by_size[size] for size in sorted(by_size)]
+        groups = [group for group in groups if {each.subject for each in group} == set(shapes)]
+        for group in groups:
+            _keep_common_candidates(group)
+            self.trials += group
+        for subject in shapes:
+            self._qualify([trial for trial in self.trials if trial.subject is subject])
+        finalists = {next(iter(trial.candidates)) for trial in self.trials}
+        for trial in self.trials:
+            finalists.update(self._run_heat(trial))
+        return [self._run_final(group, finalists) for group in groups]
 
-    def _enter(self, shape: Shape) -> _Event | None:
-        spans = self._table.spans(self._subject.form, self._target.arch, self._subject.options)
+    def _enter(self, subject: Subject, shape: Shape) -> Trial | None:
+        spans = self.table.spans(subject.form, self.target.arch, subject.options)
         try:
-            workload = self._subject.workload(shape)
+            workload = subject.workload(shape)
             routed = spans.at(workload.size).program
             if workload.torch or routed is None:
-                self._subject.check_torch(workload)
+                subject.check_torch(workload)
             # Tuning also holds a copy of the outputs and the floor's buffers.
-            workload.outputs[0].new_empty(
-                2 * workload.bytes_moved // workload.outputs[0].element_size()
-            )
+            output = workload.outputs[0]
+            output.new_empty(2 * workload.bytes_moved // output.element_size())
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            self._result.skipped.append(shape)
+            self.skipped.append(shape)
             return None
-        entrants = [routed, *self._subject.candidates(workload.size)]
-        entrants += [None] if workload.torch else []
-        self._result.programs |= {name_of(each): each for each in entrants}
-        return _Event(shape, workload.size, list(dict.fromkeys(map(name_of, entrants))))
+        programs = [routed, *subject.candidates(workload.size)]
+        if workload.torch:
+            programs.append(None)
+        candidates = {Implementation.of(each, subject.form): each for each in programs}
+        return Trial(subject, shape, workload.size, routed, candidates)
 
-    def _qualify(self, routed: set[str]) -> None:
-        hashes = sorted(self._result.programs.keys() - {TORCH})
+    def _qualify(self, trials: list[Trial]) -> None:
+        programs = {p.hash: p for trial in trials for p in trial.candidates.values() if p}
+        hashes = sorted(programs)
         for start in range(0, len(hashes), _BUILD_BATCH):
-            batch = hashes[start : start + _BUILD_BATCH]
-            self._result.rejected |= self._step("build", (), batch, self._build_and_check)
-        self._require(routed)
+            batch = [programs[each] for each in hashes[start : start + _BUILD_BATCH]]
+            self.rejected |= self._step("build", trials[0], batch, self._build_and_check)
 
-    def _run_heat(self, event: _Event) -> list[str]:
-        heat = self._step("heat", event.shape, self._sound(event.entrants), self._heat)
-        self._result.rejected |= heat["rejected"]
-        self._require(event.entrants[:1])
-        event.rounds = race.rounds_for(min(heat["times"].values()), self._device)
-        return sorted(heat["times"], key=heat["times"].get)[:_FINALISTS_PER_SHAPE]
+    def _run_heat(self, trial: Trial) -> list[Implementation]:
+        self._require_routed()
+        sound = self._sound([trial])
+        heat = self._step("heat", trial, [trial.candidates[each] for each in sound], self._heat)
+        self.rejected |= heat["rejected"]
+        self._require_routed()
+        times = heat["times"]
+        trial.rounds = race.rounds_for(min(times.values()), trial.subject.device)
+        ranked = sorted(self._sound([trial]), key=lambda e: times[name_of(trial.candidates[e])])
+        return ranked[:_FINALISTS_PER_SHAPE]
 
-    def _run_final(self, events: list[_Event], finalists: set[str]) -> None:
-        """Routes know only the size, so shapes of one size are judged together."""
-        finalists = finalists.intersection(*(event.entrants for event in events))
-        hashes = [each for each in self._sound(events[0].entrants) if each in finalists]
-        point, measurements = self._contest("final", events, hashes)
+    def _run_final(self, trials: list[Trial], finalists: set[Implementation]) -> Point:
+        entered = [each for each in self._sound(trials) if each in finalists]
+        point = self._contest("final", trials, entered)
         beaten = point.is_worth_changing
         if beaten:
             pair = [point.incumbent, min(point.times, key=point.times.__getitem__)]
-            beaten = self._contest("rematch", events, pair)[0].is_worth_changing
-        self._result.points.append(point)
-        self._result.beaten.append(beaten)
-        self._result.measurements += measurements
+            beaten = self._contest("rematch", trials, pair).is_worth_changing
+        times = {each: time for each, time in point.times.items() if each != _ROUTED}
+        if not times:
+            raise RouteError(f"no candidate at size {point.size} suits all of the chosen forms")
+        return point._replace(times=times, beaten=beaten)
 
-    def _contest(
-        self, name: str, events: list[_Event], hashes: list[str]
-    ) -> tuple[Point, list[Measurement]]:
-        races = [self._step(name, each.shape, hashes, self._race, each.rounds) for each in events]
-        measurements = [Measurement(**fields) for each in races for fields in each["measurements"]]
-        times = {
-            hash: statistics.geometric_mean(
-                m.microseconds for m in measurements if m.entrant == hash
-            )
-            for hash in hashes
-        }
-        return Point(
-            events[0].size, times, max(each["noise"] for each in races), hashes[0]
-        ), measurements
+    def _contest(self, name: str, trials: list[Trial], entered: list[Implementation]) -> Point:
+        """An implementation's time is the geometric mean over the trials."""
+        times: dict[Implementation, list[float]] = {each: [] for each in entered}
+        noise = 0.0
+        for trial in trials:
+            result = self._step(name, trial, [trial.candidates[e] for e in entered], self._race)
+            taken = {hash: Measurement(**fields) for hash, fields in result["taken"].items()}
+            trial.measurements = trial.measurements or taken  # a rematch's are not kept
+            for each in entered:
+                times[each].append(taken[name_of(trial.candidates[each])].microseconds)
+            noise = max(noise, result["noise"])
+        means = {each: statistics.geometric_mean(times[each]) for each in entered}
+        return Point(trials[0].size, means, noise, entered[0])
 
-    def _sound(self, hashes: Iterable[str]) -> list[str]:
-        return [each for each in hashes if each not in self._result.rejected]
+    def _sound(self, trials: list[Trial]) -> list[Implementation]:
+        return [
+            each
+            for each in trials[0].candidates
+            if all(name_of(trial.candidates[each]) not in self.rejected for trial in trials)
+        ]
 
-    def _require(self, routed: Iterable[str]) -> None:
-        for hash in routed:
-            if reason := self._result.rejected.get(hash):
-                raise CakeJitError(f"the routed program of {self._subject.form}, {hash}, {reason}")
+    def _require_routed(self) -> None:
+        for trial in self.trials:
+            if reason := self.rejected.get(hash := name_of(trial.routed)):
+                raise CakeJitError(f"the routed program of {trial.subject.form}, {hash}, {reason}")
 
     # Steps. Each returns what JSON can hold, and is not repeated when a run resumes.
 
     def _step(
-        self, name: str, shape: Shape, hashes: list[str], compute: Callable[..., Any], *more: int
+        self, name: str, trial: Trial, candidates: Iterable[Candidate], compute: Callable[..., Any]
     ) -> Any:
+        subject, distinct = trial.subject, {name_of(each): each for each in candidates}
+
         def announced() -> Any:
-            where = f" at {spell_shape(shape)}" if shape else ""
-            self._say(f"{self._subject.form}: {name} of {len(hashes)} programs{where}")
-            return compute(shape, [self._result.programs[each] for each in hashes], *more)
+            where = "" if name == "build" else f" at {spell_shape(trial.shape)}"
+            self.say(f"{subject.form}: {name} of {len(distinct)} programs{where}")
+            return compute(trial, list(distinct.values()))
 
-        where = [self._subject.form, self._subject.options, bench.hardware(self._device)]
-        return self._journal.step([*where, name, shape, hashes], announced)
+        key = [subject.form, subject.options, bench.hardware(subject.device), trial.shape]
+        return self.journal.step([name, *key, *distinct], announced)
 
-    def _build_and_check(self, _: Shape, programs: list[Program]) -> dict[str, str]:
-        bindings, kernels = zip(*(each.units(self._target.arch) for each in programs), strict=True)
+    def _build_and_check(self, trial: Trial, programs: list[Program]) -> dict[str, str]:
+        subject = trial.subject
+        bindings, kernels = zip(*(each.units(self.target.arch) for each in programs), strict=True)
         cache.obtain(list(dict.fromkeys(bindings)))
         failures = try_build([unit for unit in kernels if not cache.look_up(unit).entry])
         rejected = {unit.hash: f"does not compile: {why}" for unit, why in failures.items()}
-        judges = [
-            race.Judge(case, self._subject.reference(case)) for case in self._subject.hard_cases()
-        ]
+        judges = [race.Judge(case, subject.reference(case)) for case in subject.hard_cases()]
         for program in (each for each in programs if each.hash not in rejected):
             try:
-                bind(program, self._target)
+                bind(program, self.target)
             except RouteError as error:
                 rejected[program.hash] = f"does not load: {error}"
             else:
-                if not all(judge.accepts(program, self._device) for judge in judges):
+                if not all(judge.accepts(program, subject.device) for judge in judges):
                     rejected[program.hash] = "differs from the reference on a hard case"
         return rejected
 
-    def _heat(self, shape: Shape, entrants: list[Entrant]) -> dict[str, Any]:
-        workload, routed = self._subject.workload(shape), entrants[0]
-        if routed and not workload.tolerance and workload.size > _LARGEST_REFERENCE:
-            bind(routed, self._target)(*workload.arguments)
+    def _heat(self, trial: Trial, candidates: list[Candidate]) -> dict[str, Any]:
+        workload, device = trial.subject.workload(trial.shape), trial.subject.device
+        if trial.routed and not workload.tolerance and workload.size > _LARGEST_REFERENCE:
+            bind(trial.routed, self.target)(*workload.arguments)
             judge, standard = race.Judge(workload, workload.outputs), "the routed program"
         else:
-            judge = race.Judge(workload, self._subject.reference(workload))
+            judge = race.Judge(workload, trial.subject.reference(workload))
             standard = "the reference"
-        sound = [each for each in entrants if each is None or judge.accepts(each, self._device)]
+        sound = [each for each in candidates if each is None or judge.accepts(each, device)]
         del judge
-        reason = f"differs from {standard} at {spell_shape(shape)}"
+        reason = f"differs from {standard} at {spell_shape(trial.shape)}"
         if workload.tolerance:
             reason += f" by more than {workload.tolerance:g}"
-        _, timings = race.race(sound, workload, self._device, _HEAT_ROUNDS)
+        _, timings = race.race(sound, workload, device, _HEAT_ROUNDS)
         return {
-            "rejected": {name_of(each): reason for each in entrants if each not in sound},
+            "rejected": {name_of(each): reason for each in candidates if each not in sound},
             "times": {name_of(e): t.microseconds for e, t in zip(sound, timings, strict=True)},
         }
 
-    def _race(self, shape: Shape, entrants: list[Entrant], rounds: int) -> dict[str, Any]:
-        workload = self._subject.workload(shape)
-        floor, timings = race.race(entrants, workload, self._device, rounds)
-        measurements = [
-            bench.measurement(self._subject, shape, workload, each or TORCH, timing, floor)
-            for each, timing in zip(entrants, timings, strict=True)
-        ]
-        return {
-            "measurements": list(map(dataclasses.asdict, measurements)),
-            "noise": race.noise(timings, rounds, self._device),
-        }
+    def _race(self, trial: Trial, candidates: list[Candidate]) -> dict[str, Any]:
+        subject, workload = trial.subject, trial.subject.workload(trial.shape)
+        floor, timings = race.race(candidates, workload, subject.device, trial.rounds)
+        taken = {}
+        for each, timing in zip(candidates, timings, strict=True):
+            one = bench.measurement(subject, trial.shape, workload, each or TORCH, timing, floor)
+            taken[name_of(each)] = dataclasses.asdict(one)
+        return {"taken": taken, "noise": race.noise(timings, trial.rounds, subject.device)}
+
+
+def _keep_common_candidates(trials: list[Trial]) -> None:
+    """One record must serve them all."""
+    common = [e for e in trials[0].candidates if all(e in trial.candidates for trial in trials)]
+    routes_differ = len({next(iter(trial.candidates)) for trial in trials}) > 1
+    for trial in trials:
+        routed = {_ROUTED: trial.routed} if routes_differ else {}
+        trial.candidates = routed | {each: trial.candidates[each] for each in common}

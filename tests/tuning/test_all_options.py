@@ -111,7 +111,9 @@ def test_params_keep_the_rules_under_every_option(tune, file):
     scaled.edit(file.with_name("family.toml"), "[cpu.params]", f"{rules}[cpu.params]")
     assert tune(1024, "--all-options")["forms"][0]["candidates"] == 2
     assert tune(1024, *ALL, "--option=width=1")["forms"][0]["candidates"] == 3
-    assert "with width=2, too small" in tune(1024, *ALL, status=1)["error"]
+    tune(1024, *ALL)  # whose routed params are now 1024, which width=2 passes over
+    assert ({}, 1024) in tuned(file)
+    assert chunk(file, width=2) == 16384
 
 
 def test_evidence_comes_from_any_options_that_a_record_admits(tune, file):

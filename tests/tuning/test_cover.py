@@ -4,7 +4,7 @@ import itertools
 import random
 
 from cake_jit.routing.record import MAX_SIZE, Record, group_by_form, winners
-from cake_jit.tuning.cover import Choice, Point, cover, paint, widen
+from cake_jit.tuning.cover import Choice, Neighbours, Point, cover, overlay, widen
 
 
 def test_a_gain_within_noise_is_not_worth_a_change():
@@ -49,7 +49,7 @@ def test_widen_meets_at_powers_of_two():
     ]
 
 
-def test_paint_changes_the_new_sizes_and_no_others():
+def test_overlay_changes_the_new_sizes_and_no_others():
     generator = random.Random(0)
 
     def record(low, high, name, when=True):
@@ -69,4 +69,5 @@ def test_paint_changes_the_new_sizes_and_no_others():
         low, high = sorted(generator.sample(range(50), 2))
         expected = routing(old + others)
         expected[low : high + 1] = ["new"] * (high + 1 - low)
-        assert routing(paint(old, [record(low, high, "new")], others) + others) == expected
+        written = overlay(old, [record(low, high, "new")], Neighbours(others, [], []))
+        assert routing(written + others) == expected

@@ -48,8 +48,8 @@ def times(monkeypatch):
     """By serving form and size; 100 otherwise."""
     times = {}
 
-    def clock(entrants, workload, *_):
-        keys = [(each.form if each else "torch", workload.size) for each in entrants]
+    def clock(candidates, workload, *_):
+        keys = [(each.form if each else "torch", workload.size) for each in candidates]
         return Timing(50, 0), [Timing(times.get(key, 100), 0.001) for key in keys]
 
     monkeypatch.setattr(race, "race", clock)
