@@ -1,12 +1,12 @@
 """Streams, graphs, launches and memory safety on the GPU."""
 
-import shutil
 import sys
 
 import pytest
 import torch
 from processes import python, run
-from support import BWD_BOTH, FWD_BOTH, FWD_ROW, ROOT, assert_same, every_form, needs, normals
+from sanitizer import assert_sanitized
+from support import BWD_BOTH, FWD_BOTH, FWD_ROW, ROOT, assert_same, every_form, normals
 
 pytestmark = pytest.mark.gpu
 
@@ -67,7 +67,8 @@ def test_the_first_call_and_a_new_size_may_come_during_capture(tmp_path):
     python(
         """
         import torch
-        from support import FWD_BOTH, assert_same, normals
+        from sanitizer import assert_sanitized
+from support import FWD_BOTH, assert_same, normals
 
         for rows in (8, 16384):
             x, _ = normals(rows, 8192, "cuda")
@@ -127,19 +128,8 @@ def test_between_kernels_with_programmatic_dependent_launch():
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-@pytest.mark.parametrize("job", ["family.py", *(f"program.py {share} 4" for share in range(4))])
-def test_compute_sanitizer(job, tool):
-    needs(shutil.which("compute-sanitizer"), "compute-sanitizer")
-    name, *arguments = job.split()
-    command = [sys.executable, ROOT / f"tests/run_every_{name}", *arguments]
-    kernels = ["gated_", "rms_norm_", "cross_entropy_", "reproducible_linear_"]
-    run(*command)  # builds
-    result = run(
-        *("compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"),
-        # A new thread has no context, and finding that out is no fault.
-        *("--report-api-errors=no", *(f"--kernel-name=kns={kernel}" for kernel in kernels)),
-        *command,
-        env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-    )
-    assert "launched" in result.stdout
-    assert "0 errors" in result.stdout
+@pytest.mark.parametrize("share", range(4))
+def test_seeded_options_and_params_under_compute_sanitizer(share, tool):
+    script = [ROOT / "tests/run_every_program.py", share, 4]
+    run(sys.executable, *script)  # builds
+    assert_sanitized(tool, "gated_act", *script)

@@ -1,0 +1,17 @@
+from contract.cases import Example
+
+
+def plain(t):
+    return {"x": t.rows(3, 128), "weight": t.weight(128), "round_before_weight": False}
+
+
+def adding(t):
+    return {"x": t.rows(256), "residual": t.rows(256), "weight": t.weight(256), "round_sum": True}
+
+
+EXAMPLES = [
+    Example("rms_norm", plain, differentiable=True),
+    Example("add_rms_norm", adding, differentiable=True),
+    Example("rms_norm_quantize", plain),
+    Example("add_rms_norm_quantize", lambda t: adding(t) | {"format": "fp8_row"}),
+]
