@@ -73,7 +73,8 @@ def as_bytes(tensor):
 
 
 def as_bits(tensor):
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+    dtypes = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(dtypes[tensor.element_size()])
 
 
 def assert_same_values(actual, expected, context=""):

@@ -72,7 +72,7 @@ class _Report:
     def failures_as(self, messages: list[str]) -> Iterator[None]:
         try:
             yield
-        except (CakeJitError, OSError, ImportError) as error:
+        except (CakeJitError, ValueError, OSError, ImportError) as error:
             messages.append(str(error))
 
     def needed_to_compile(self, named: bool = False) -> contextlib.AbstractContextManager[None]:

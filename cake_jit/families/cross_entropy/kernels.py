@@ -30,8 +30,8 @@ def upstream(grad: Tensor) -> Tensor:
 
 class Kernels:
     def __init__(self, settings: Settings, target: Tensor) -> None:
-        if target.dim() != 1 or not target.is_contiguous():
-            target = target.contiguous().view(-1)
+        if target.dim() != 1 or not target.is_contiguous() or target.is_neg():
+            target = target.resolve_neg().contiguous().view(-1)
         self._settings, self._target = settings, target
         shaping = (
             settings.logit_scale,
