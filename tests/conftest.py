@@ -8,7 +8,7 @@ from cake_jit import settings
 from cake_jit.jit import cache
 from cake_jit.jit.jobs import job_limit
 
-pytest.register_assert_rewrite("support", "processes", "calls", "sanitizer")
+pytest.register_assert_rewrite("support", "processes", "calls", "cubins", "sanitizer")
 from processes import SpiedCompiler  # noqa: E402
 from support import FWD_ROW  # noqa: E402
 

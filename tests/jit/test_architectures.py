@@ -1,109 +1,23 @@
-"""The shipped routes compile for every architecture, and for Hopper with every compiler."""
+"""Compilers, and what they make of the activation kernel."""
 
-import collections
 import itertools
-import re
 import runpy
 
 import pytest
-from processes import OLD_NVRTC, run
+from cubins import check_cubin, need_compiler
+from processes import run
 from support import BWD_BOTH, FWD_ROW, ROOT, SHIPPED, Guarded, needs, normals
 
 import cake_jit
-from cake_jit.jit import cache, compilers
-from cake_jit.jit.build import build
+from cake_jit.jit import cache
 from cake_jit.jit.entry import LOG
-from cake_jit.jit.program import Program
 from cake_jit.jit.resources import read_resources
 from cake_jit.ops.workload import every_combination
-
-ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a"]
-FAMILIES = list(dict.fromkeys(map(SHIPPED.family_of, SHIPPED.forms())))
-# The constant that sorts a family's forms into kinds. Without one, each form is a kind.
-KIND = {"gated_act": "format", "rms_norm": "format"}
-
-
-def need_compiler(arch):
-    try:
-        return compilers.find_cuda_compiler(arch)
-    except cake_jit.ToolchainError as error:
-        needs(False, f"a compiler: {error}")
-
-
-def check_cubin(entry):
-    log = entry.read(LOG).decode()
-    what = [entry.manifest[key] for key in ("name", "options", "params")]
-    assert entry.read("kernel.cubin").startswith(b"\x7fELF")
-    assert "spill stores" in log
-    used = {(each.stack_bytes, each.spill_bytes) for each in read_resources(log)}
-    assert used == {(0, 0)}, what
-    assert "warning" not in log, what
-    # ptxas files these under "info", as in "(C7515) Potential Performance Loss: ... serialized".
-    assert not re.findall(r"(?im)^.*(?:\(C\d{4}\)|performance loss).*", log), what
 
 
 def kernels_of(entry):
     resources = read_resources(entry.read(LOG).decode())
     return [each.kernel.removeprefix("gated_act_") for each in resources]
-
-
-def programs_to_compile(family, arch):
-    for record in records_to_compile(family, arch):
-        options = family.options_of(record.form).among(record.when)
-        yield Program(family, record.form, "cuda", options, record.params)
-        if family.name == "gated_gemm":  # wgmma has an instruction for each dtype
-            yield Program(family, record.form, "cuda", options | {"dtype": "fp16"}, record.params)
-
-
-def records_to_compile(family, arch):
-    """Those with a kernel: all for sm_90a, else those that name `arch` and one of each kind."""
-    chosen, kinds = [], collections.defaultdict(list)
-    for form, constants in family.forms.items():
-        records = [
-            record for layer in SHIPPED.layers(form, arch) for record in layer if not record.use
-        ]
-        chosen += [record for record in records if arch == "sm_90a" or arch in record.archs]
-        if records:
-            kind = constants[KIND[family.name]] if family.name in KIND else form
-            kinds[kind].append(max(records, key=lambda each: (arch in each.archs, each.min_size)))
-    # Each architecture takes another form of a kind, so that together they cover more.
-    return chosen + [records[ARCHS.index(arch) % len(records)] for records in kinds.values()]
-
-
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
-def test_the_routes_compile_without_spills(family, arch):
-    need_compiler(arch)
-    units = [program.units(arch)[1] for program in programs_to_compile(family, arch)]
-    assert units or arch != "sm_90a" or "cuda" not in family.backends
-    for entry in cache.obtain(units):
-        assert f"for '{arch}'" in entry.read(LOG).decode()
-        check_cubin(entry)
-
-
-@pytest.fixture(params=["nvrtc 12.8", "nvcc"])
-def compile_for_hopper(request, shared_cache, monkeypatch):
-    """Builds with a compiler other than the default, in a cache that has only that one's builds."""
-    name = request.param
-    monkeypatch.setenv("CAKE_JIT_CACHE_DIR", str(shared_cache / name))
-    monkeypatch.setenv("CAKE_JIT_COMPILER", name.split()[0])
-    monkeypatch.setenv("CAKE_JIT_NVRTC", str(OLD_NVRTC))
-    need_compiler("sm_90a")
-
-    def compile_all(programs):
-        units = [program.units("sm_90a")[1] for program in programs]
-        build(units)
-        entries = [cache.look_up(unit).entry for unit in units]
-        assert all(entry.manifest["compiler"].startswith(name) for entry in entries)
-        return entries
-
-    return compile_all
-
-
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
-def test_other_compilers_lose_no_performance_on_hopper(family, compile_for_hopper):
-    for entry in compile_for_hopper(programs_to_compile(family, "sm_90a")):
-        check_cubin(entry)
 
 
 @pytest.mark.parametrize("name", ["nvrtc", "nvcc"])

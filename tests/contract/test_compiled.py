@@ -1,0 +1,83 @@
+"""The shipped routes compile for every architecture, and for Hopper with every compiler."""
+
+import collections
+
+import pytest
+from contract.cases import FAMILIES
+from cubins import check_cubin, need_compiler
+from processes import OLD_NVRTC
+from support import SHIPPED
+
+from cake_jit.jit import cache
+from cake_jit.jit.build import build
+from cake_jit.jit.entry import LOG
+from cake_jit.jit.program import Program
+
+ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_107a", "sm_120a"]
+
+
+def programs_to_compile(family, arch):
+    """The first is also built for every other dtype, since instructions such as `wgmma` differ."""
+    for i, record in enumerate(records_to_compile(family, arch)):
+        choices = family.options_of(record.form)
+        options = choices.among(record.when)
+        variants = [options]
+        if i == 0 and arch == "sm_90a" and "dtype" in choices.by_name:
+            variants = [options | {"dtype": each} for each in choices.by_name["dtype"].values]
+        for each in variants:
+            if not family.broken_rule(record.form, "cuda", {**each, **record.params}):
+                yield Program(family, record.form, "cuda", each, record.params)
+
+
+def records_to_compile(family, arch):
+    """Those with a kernel: all for sm_90a, else those that name `arch` and one of each kind.
+
+    Forms of one format are a kind, and a form with no format is one by itself.
+    """
+    chosen, kinds = [], collections.defaultdict(list)
+    for form, constants in family.forms.items():
+        records = [
+            record for layer in SHIPPED.layers(form, arch) for record in layer if not record.use
+        ]
+        chosen += [record for record in records if arch == "sm_90a" or arch in record.archs]
+        if records:
+            kind = constants.get("format", form)
+            kinds[kind].append(max(records, key=lambda each: (arch in each.archs, each.min_size)))
+    # Each architecture takes another form of a kind, so that together they cover more.
+    return chosen + [records[ARCHS.index(arch) % len(records)] for records in kinds.values()]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_the_routes_compile_without_spills(family, arch):
+    need_compiler(arch)
+    units = [program.units(arch)[1] for program in programs_to_compile(family, arch)]
+    assert units or arch != "sm_90a" or "cuda" not in family.backends
+    for entry in cache.obtain(units):
+        assert f"for '{arch}'" in entry.read(LOG).decode()
+        check_cubin(entry)
+
+
+@pytest.fixture(params=["nvrtc 12.8", "nvcc"])
+def compile_for_hopper(request, shared_cache, monkeypatch):
+    """Builds with a compiler other than the default, in a cache that has only that one's builds."""
+    name = request.param
+    monkeypatch.setenv("CAKE_JIT_CACHE_DIR", str(shared_cache / name))
+    monkeypatch.setenv("CAKE_JIT_COMPILER", name.split()[0])
+    monkeypatch.setenv("CAKE_JIT_NVRTC", str(OLD_NVRTC))
+    need_compiler("sm_90a")
+
+    def compile_all(programs):
+        units = [program.units("sm_90a")[1] for program in programs]
+        build(units)
+        entries = [cache.look_up(unit).entry for unit in units]
+        assert all(entry.manifest["compiler"].startswith(name) for entry in entries)
+        return entries
+
+    return compile_all
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_other_compilers_lose_no_performance_on_hopper(family, compile_for_hopper):
+    for entry in compile_for_hopper(programs_to_compile(family, "sm_90a")):
+        check_cubin(entry)
