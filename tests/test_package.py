@@ -55,7 +55,9 @@ def test_type_checkers_and_the_lazy_loader_see_the_same_names():
 # Each may import itself and those on earlier lines.
 LAYERS = [
     ["errors", "scalars"],
-    ["settings", "textfile", "locks", "activation", "formats", "quantized"],
+    ["settings"],
+    ["locks"],
+    ["textfile", "activation", "formats", "quantized"],
     ["jit", "numerics"],
     ["routing"],
     ["ops"],

@@ -141,10 +141,10 @@ def _fit(given: Tensor, found: Tensor) -> tuple[float, float | None]:
     if isinstance(found, Tensor) and found.shape == given.shape and found.requires_grad:
         least, *_, most = found[0, :, 0].tolist()
         scale = float(f"{least / _MAGNITUDES[0]:.12g}")
-        for softcap in (None, most) if scale > 0 and most > 0 else ():
-            scaled = given * scale
+        scaled, is_increasing = given * scale, scale > 0 and most > 0
+        for softcap in (None, most):
             expected = scaled if softcap is None else softcap * (scaled / softcap).tanh()
-            if _agrees(found, expected, given, scale):
+            if is_increasing and _agrees(found, expected, given, scale):
                 return scale, softcap
     raise Refusal("it does more than scale and cap its logits")
 

@@ -13,6 +13,4 @@ class Context:
         self.model, self.options = model, options
         self.shapes = Shapes(model)
         self.planned: set[nn.Module] = set()  # so far; children come before their parents
-        self.fits: dict[
-            tuple[object, ...], Any
-        ] = {}  # by trace, which a model's layers have in common
+        self.fits: dict[object, Any] = {}  # by trace, which a model's layers have in common

@@ -90,7 +90,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     gating = fit_merged(trace(module, "_apply_gate"), max(width, 1), apply_gate)
     gate = GatePatch(module, replace(gating, match_eager=context.options.match_eager))
     how, dropped = f"gated_act in the experts, {gating}", None
-    if settings := " or ".join(context.options.of_fused_mlp()):
+    if settings := " or ".join(context.options.fused_mlp_settings()):
         how += "; precision and recompute do not apply"
         dropped = Dropped("the experts' GEMMs are not cake_jit's", f"it runs without {settings}")
 

@@ -1,4 +1,4 @@
-"""How a module says that it runs a slower way than was reported or asked for."""
+"""How a module says that it falls back from what was reported or asked for."""
 
 from typing import Any
 

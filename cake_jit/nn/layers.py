@@ -49,7 +49,7 @@ def why_unfused(module: nn.Module, anatomy: Anatomy, x: Tensor | None) -> str | 
 
 
 def unfused_without(options: Options) -> str:
-    dropped = " or ".join(options.of_fused_mlp())
+    dropped = " or ".join(options.fused_mlp_settings())
     return f"its layers are called, without {dropped}" if dropped else "its layers are called"
 
 

@@ -86,7 +86,7 @@ class DeferredHead(Overlay):
 
     def loss_function(self, logits: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         def fused(hidden: Tensor) -> Tensor:
-            return causal_loss(self._of_hidden, hidden, *args, **kwargs)
+            return causal_loss(self._from_hidden, hidden, *args, **kwargs)
 
         if self.hidden is not None:
             return sharding.call_gathered(self._module, fused, self.hidden)
@@ -94,7 +94,7 @@ class DeferredHead(Overlay):
             return causal_loss(cross_entropy, logits, *args, **kwargs)
         return self.patch.anatomy.loss_function(logits, *args, **kwargs)
 
-    def _of_hidden(self, hidden: Tensor, target: Tensor, **settings: Any) -> Tensor:
+    def _from_hidden(self, hidden: Tensor, target: Tensor, **settings: Any) -> Tensor:
         return linear_cross_entropy(
             hidden,
             self.weight,

@@ -72,7 +72,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     patch = MlpPatch(module, anatomy, options)
 
     details = str(anatomy.gating) + ("" if anatomy.scale == 1 else f", times {anatomy.scale:g}")
-    settings, unfused = options.of_fused_mlp(), why_unfused(module, anatomy, None)
+    settings, unfused = options.fused_mlp_settings(), why_unfused(module, anatomy, None)
     if unfused is None and context.planned.isdisjoint(layers.values()):
         if options.precision == "fp8":
             _expect_fp8(layers[anatomy.down].weight)

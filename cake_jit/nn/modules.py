@@ -134,7 +134,8 @@ class RMSNorm(nn.Module):
         return normalizing.in_pytorch(x, weight)
 
     def extra_repr(self) -> str:
-        return f"{self.width}, {self._normalizing()}" + ", no weight" * (self.weight is None)
+        text = f"{self.width}, {self._normalizing()}"
+        return f"{text}, no weight" if self.weight is None else text
 
     def _normalizing(self) -> Normalizing:
         return Normalizing(self.eps, self.weight_offset, self.round_before_weight)

@@ -18,7 +18,7 @@ class Options:
         check_precision(self.precision)
         expect_flags(recompute=self.recompute, match_eager=self.match_eager)
 
-    def of_fused_mlp(self) -> list[str]:
+    def fused_mlp_settings(self) -> list[str]:
         """The chosen settings that only `gated_mlp` has, as the report names them."""
         chosen = [] if self.precision == "native" else [self.precision]
         return [*chosen, "recompute"] if self.recompute else chosen

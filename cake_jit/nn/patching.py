@@ -43,7 +43,7 @@ def patch(
         loss: In training mode, compute a causal language model's loss without its logits. The
             output's `logits` is then None.
         reproducible: Run linear layers on `reproducible_linear`, which is for inference.
-        precision: `"native"`, or `"fp8"` for the products of the MLPs.
+        precision: `"native"`, or `"fp8"` for the GEMMs of the MLPs.
         recompute: Keep only an MLP's input for backward.
         match_eager: Round inside the activation wherever eager PyTorch would, rather than once.
         strict: Raise `CakeJitError` in place of any fallback: here if it is already certain, and
@@ -131,7 +131,7 @@ def _expect_inference(loss: bool, options: Options) -> None:
         if is_given:
             raise ValueError(
                 f"reproducible=True cannot be used with {setting}: "
-                "it has its own 16-bit products, and no gradients"
+                "it has its own 16-bit GEMMs, and no gradients"
             )
 
 

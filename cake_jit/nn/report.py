@@ -12,7 +12,7 @@ class PatchReport:
     Attributes:
         patched: How each patched module now runs.
         skipped: Why a module that looked like a candidate was left alone.
-        fallbacks: Why a module last ran a slower way than `patched` says, or without a setting
+        fallbacks: Why a module last took a slower path than `patched` says, or without a setting
             that was asked for. It grows while the model runs.
     """
 
@@ -33,7 +33,7 @@ class PatchReport:
 
 
 def _modules(count: int) -> str:
-    return f"{count} module{'s' * (count != 1)}"
+    return "1 module" if count == 1 else f"{count} modules"
 
 
 def _lines(notes: dict[str, str]) -> list[str]:

@@ -38,13 +38,12 @@ class Gated:
 
     def gradients(self, grad: Tensor, match_eager: bool) -> tuple[Tensor, Tensor]:
         slope, step = self._slope(), self._step
-        of_g = slope * step(grad * self._factor) if match_eager else slope * grad * self._factor
-        of_gate, of_up = step(of_g) * self._by.gate_scale, self._act * grad
-        if self._limit is None:
-            return of_gate, of_up
-        return of_gate.where(self._scaled <= self._limit, 0), of_up.where(
-            self._up.abs() <= self._limit, 0
-        )
+        g_grad = slope * step(grad * self._factor) if match_eager else slope * grad * self._factor
+        gate_grad, up_grad = step(g_grad) * self._by.gate_scale, self._act * grad
+        if self._limit is not None:
+            gate_grad = gate_grad.where(self._scaled <= self._limit, 0)
+            up_grad = up_grad.where(self._up.abs() <= self._limit, 0)
+        return gate_grad, up_grad
 
 
 # Each returns f(g), and a function for its slope.

@@ -40,13 +40,13 @@ def quantized_outputs(
     """The four of a `Quantized` of values of `shape`. If `stacked`, its first size is experts."""
     rows, cols = shape[1] if stacked else math.prod(shape[:-1]), shape[-1]
     codes, per_byte = FORMATS[format].codes, FORMATS[format].codes_per_byte
-    of_matrix = [
+    per_expert = [
         Buffer((rows // per_byte, cols), (1, rows // per_byte)),
         formats.scales_of(format, layout, rows, cols),
         formats.scales_of(format, layout, rows, cols, colwise=True),
     ]
     buffers = [Buffer((*shape[:-1], cols // per_byte), None)]
-    buffers += [each.stacked(shape[0]) if stacked else each for each in of_matrix]
+    buffers += [each.stacked(shape[0]) if stacked else each for each in per_expert]
     dtypes = [codes, codes, *[formats.scale_dtype(format, layout)] * 2]
     return [
         _Written(f"out.{name}", buffer.shape, dtype, buffer.strides)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from cake_jit.families.cross_entropy import weight_grad
 from cake_jit.families.cross_entropy.call import Settings
-from cake_jit.families.cross_entropy.gemm import linear_into, multiply_into, padded
 from cake_jit.families.cross_entropy.kernels import Kernels, group_named, new_finished, upstream
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import refuse_shape, without_autocast
 from cake_jit.ops.composite import CompositeOp
+from cake_jit.ops.gemm import linear_into, multiply_into, padded
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.views import as_matrix
 
@@ -120,9 +120,8 @@ def _forward(
                 kernels.fused(logits, None, stats.new_full((), _lift(settings)), stats[rows])
                 chunks.add(rows, logits)
             else:
-                kernels.stats(
-                    logits, stats[rows.start :] if rows.stop == len(targets) else stats[rows]
-                )
+                is_last = rows.stop == len(targets)  # a shard's last row of stats comes along
+                kernels.stats(logits, stats[rows.start :] if is_last else stats[rows])
     whole.finish(stats, len(weight), finished)
     return [*finished, *chunks.sums]
 

@@ -19,10 +19,8 @@ def cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
 ) -> Tensor:
-    z, targets = (
-        logits.double().reshape(-1, logits.shape[-1]) * logit_scale,
-        target.long().flatten(),
-    )
+    z = logits.double().reshape(-1, logits.shape[-1]) * logit_scale
+    targets = target.long().flatten()
     z = z if softcap is None else softcap * (z / softcap).tanh()
     losses = F.cross_entropy(
         z, targets, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing

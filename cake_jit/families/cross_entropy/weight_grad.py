@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.cross_entropy.call import Settings
-from cake_jit.families.cross_entropy.gemm import linear_into, multiply_into, padded
 from cake_jit.families.cross_entropy.kernels import Kernels, upstream
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.composite import CompositeOp
+from cake_jit.ops.gemm import linear_into, multiply_into, padded
 from cake_jit.ops.views import as_matrix, rows_of
 
 _SPARE = 8  # values at the buffer's end, since a tracer gives a size of 0 or 1 a graph of its own

@@ -138,7 +138,7 @@ def quantize(
     Args:
         x: BF16, FP16 or FP32 `[..., M, K]`.
         format: `"mxfp8"`, `"fp8_block"`, `"fp8_block_2d"`, `"fp8_row"` or `"fp8_tensor"`.
-        scale_layout: By default, the one that PyTorch's scaled matrix product reads.
+        scale_layout: By default, the one that PyTorch's scaled GEMM reads.
         rowwise: Quantize in blocks along each row.
         colwise: Quantize in blocks along each column.
         amax_floor: The least maximum that an FP32 scale is made for.

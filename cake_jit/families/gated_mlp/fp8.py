@@ -92,10 +92,8 @@ class Fp8Mlp:
                 merged: Tensor = gate
                 return merged
             gate, up = gate.tensor_split(2)
-        gate, up = (
-            torch.zeros_like(up) if gate is None else gate,
-            torch.zeros_like(gate) if up is None else up,
-        )
+        gate = torch.zeros_like(up) if gate is None else gate
+        up = torch.zeros_like(gate) if up is None else up
         zeros = [gate.new_zeros(padding, *gate.shape[1:])] if padding else []
         return torch.cat([gate, *zeros, up, *zeros])
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from cake_jit.families.gated_act import op as gated_act
 from cake_jit.families.gated_mlp import kernels
 from cake_jit.families.gated_mlp.call import Needs, Settings, Weights
+from cake_jit.ops.gemm import linear_into
 
 _WORTH_PADDING = 2**23
 
@@ -26,7 +27,7 @@ def forward(
     if hidden is None:
         hidden = _activate(settings, _project(x, weights, projected))
     if not kernels.down(hidden, weights.down_weight, weights.down_bias, out):
-        _linear(hidden, weights.down_weight, weights.down_bias, out)
+        linear_into(out, hidden, weights.down_weight, weights.down_bias)
 
 
 def backward(
@@ -90,18 +91,11 @@ def _gates_grad(
 def _project(x: Tensor, weights: Weights, projected: Tensor | None) -> Tensor:
     projected = new_projected(x, weights, len(x)) if projected is None else projected
     if weights.up_weight is None:
-        _linear(x, weights.gate_weight, weights.gate_bias, projected)
+        linear_into(projected, x, weights.gate_weight, weights.gate_bias)
     else:
-        _linear(x, weights.gate_weight, weights.gate_bias, projected[0])
-        _linear(x, weights.up_weight, weights.up_bias, projected[1])
+        linear_into(projected[0], x, weights.gate_weight, weights.gate_bias)
+        linear_into(projected[1], x, weights.up_weight, weights.up_bias)
     return projected
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    if bias is None:
-        torch.mm(x, weight.t(), out=out)
-    else:
-        torch.addmm(bias, x, weight.t(), out=out)
 
 
 def _activate(settings: Settings, projected: Tensor) -> Tensor:

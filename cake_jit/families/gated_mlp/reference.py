@@ -1,4 +1,4 @@
-"""The gated MLP's forward. Its products may add in any order, so it has a tolerance."""
+"""The gated MLP's forward. Its GEMMs may add in any order, so it has a tolerance."""
 
 from torch import Tensor
 from torch.nn.functional import linear
@@ -21,9 +21,7 @@ def gated_mlp(
     activation: Activation | str = "silu",
     match_eager: bool = False,
 ) -> Tensor:
-    gate, up = (
-        linear(x, gate_weight, gate_bias),
-        None if up_weight is None else linear(x, up_weight, up_bias),
-    )
+    gate = linear(x, gate_weight, gate_bias)
+    up = None if up_weight is None else linear(x, up_weight, up_bias)
     hidden = gated_act(gate, up, activation=activation, match_eager=match_eager)
     return linear(hidden, down_weight, down_bias)

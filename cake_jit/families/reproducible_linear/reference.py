@@ -17,8 +17,8 @@ def reproducible_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -
     for panels in zip(tokens.split(PANEL, 1), weight.detach().float().split(PANEL, 1), strict=True):
         a, b = map(_dealt, panels)
         chains = total.new_zeros(CHAINS, *total.shape)
-        for of_x, of_weight in zip(a, b, strict=True):
-            chains = fma(of_x[:, :, None], of_weight[:, None, :], chains)
+        for x_step, weight_step in zip(a, b, strict=True):
+            chains = fma(x_step[:, :, None], weight_step[:, None, :], chains)
         for chain in chains:
             total = total + chain
     total = total if bias is None else total + bias.detach().float()

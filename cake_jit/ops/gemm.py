@@ -1,4 +1,4 @@
-"""PyTorch's GEMMs, as `linear_cross_entropy` needs them."""
+"""PyTorch's GEMMs, into buffers."""
 
 import torch
 from torch import Tensor
@@ -6,16 +6,16 @@ from torch import Tensor
 from cake_jit.formats import ceil_div
 
 
-def padded(classes: int) -> int:
-    """Rows of logits that start at multiples of 16 bytes let cuBLAS take its fast kernels."""
-    return ceil_div(classes, 8) * 8
+def padded(width: int) -> int:
+    """Rows that start at multiples of 16 bytes let cuBLAS take its fast kernels."""
+    return ceil_div(width, 8) * 8
 
 
-def linear_into(out: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def linear_into(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     if bias is None:
-        torch.mm(hidden, weight.t(), out=out)
+        torch.mm(x, weight.t(), out=out)
     else:
-        torch.addmm(bias, hidden, weight.t(), out=out)
+        torch.addmm(bias, x, weight.t(), out=out)
 
 
 def multiply_into(out: Tensor, a: Tensor, b: Tensor, add: bool, most_widened: int = 0) -> None:
