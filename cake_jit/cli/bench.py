@@ -1,15 +1,23 @@
 """`cake-jit bench`"""
 
+from __future__ import annotations
+
 import argparse
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cake_jit.cli import common, measuring
-from cake_jit.errors import CakeJitError
+from cake_jit.errors import CakeJitError, unknown
 from cake_jit.routing.table import current_table
+from cake_jit.settings import log
 from cake_jit.tuning import ledger
 from cake_jit.tuning.ledger import Measurement
+
+if TYPE_CHECKING:
+    from cake_jit.tuning.op_bench import OpSubject
+    from cake_jit.tuning.subject import Subject
 
 _FORM_WIDTH = 35
 _ROW = "{} {:>12} {:>11} {:>7} {:>8} {:>11} {:>9} {}"
@@ -18,6 +26,13 @@ _COLUMNS = ["form", "shape", "time (us)", "spread", "GB/s", "floor (us)", "of fl
 
 def configure(parser: argparse.ArgumentParser) -> None:
     measuring.add_arguments(parser)
+    for flag, metavar, help in [
+        ("--op", "GLOB", "public ops to time with all their launches, such as '*norm*'"),
+        ("--family", "NAME", "take all its forms and ops"),
+        ("--peer", "GLOB", "peers to time in the same run, such as Liger or '*'"),
+    ]:
+        help += "; may be repeated"
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=help)
     parser.add_argument("--rounds", type=common.positive, default=25, help="default: 25")
     parser.add_argument(
         "--against", type=Path, metavar="FILE", help="fail on a regression from this ledger"
@@ -35,12 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     earlier = ledger.standings(ledger.read(args.against)) if args.against else []
     baseline = {each.record.contest: each for each in earlier}
-    shapes = measuring.shapes(args, measuring.subjects(args, current_table()))
+    shapes = measuring.shapes(args, _subjects(args))
     subjects = list(shapes)
 
     from cake_jit.ops.workload import spell_shape
     from cake_jit.tuning import bench, timer
-    from cake_jit.tuning.subject import is_out_of_memory
+    from cake_jit.tuning.peers import Peers
+    from cake_jit.tuning.subject import Subject, is_out_of_memory
 
     width = max(_FORM_WIDTH, *(len(measuring.label(each)) for each in subjects))
 
@@ -52,40 +68,73 @@ def run(args: argparse.Namespace) -> int:
     if not args.json:
         print(f"{hardware}: {timer.method(subjects[0].device)}")
     show(*_COLUMNS)
-    results, skipped = [], []
-    for subject in subjects:
-        for shape in shapes[subject]:
-            try:
-                (result,) = bench.bench(subject, shape, args.rounds)
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                if args.shape:
-                    raise CakeJitError(f"{spell_shape(shape)} does not fit in memory") from None
-                skipped.append(
-                    {
-                        "operation": subject.form,
-                        "options": subject.options,
-                        "workload": spell_shape(shape),
-                    }
-                )
-                show(measuring.label(subject), spell_shape(shape), "no memory", *[""] * 5)
-                continue
-            measuring.save(args, [result])
-            standing = baseline.get(result.contest)
-            old = standing.routed if standing else None
-            comparison = _compare(result, old, args.tolerance / 100)
-            results.append(result.to_json() | comparison)
-            show(measuring.label(subject), *_cells(result, comparison))
+    results, skipped, peers = [], [], Peers(args.peer)
+    for subject, shape in [(each, shape) for each in subjects for shape in shapes[each]]:
+        label, workload = measuring.label(subject), spell_shape(shape)
+        try:
+            if isinstance(subject, Subject):
+                *theirs, ours = bench.bench(subject, shape, args.rounds, peers)
+            else:
+                *theirs, ours = subject.bench(shape, args.rounds, peers)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if args.shape:
+                raise CakeJitError(f"{workload} does not fit in memory") from None
+            skipped.append(
+                {"operation": subject.operation, "options": subject.options, "workload": workload}
+            )
+            show(label, workload, "no memory", *[""] * 5)
+            continue
+        measuring.save(args, [*theirs, ours])
+        standing = baseline.get(ours.contest)
+        comparison = _compare(ours, standing.routed if standing else None, args.tolerance / 100)
+        results += [ours.to_json() | comparison, *(each.to_json() for each in theirs)]
+        show(label, *_cells(ours, comparison))
+        for each in theirs:
+            show("", *_cells(each, {}))
 
+    for glob in sorted(peers.unmatched):
+        log.warning("none of these workloads has a peer that matches %r", glob)
     if args.against and not any("change" in each for each in results):
         raise CakeJitError(f"{args.against} has no measurement of these workloads on {hardware}")
     regressions = sum(each.get("regression", False) for each in results)
     if args.json:
-        common.print_json({"results": results, "skipped": skipped, "regressions": regressions})
+        outcome = {"results": results, "skipped": skipped, "regressions": regressions}
+        common.print_json(outcome | {"peers_left_out": peers.left_out})
     elif args.against:
         print(f"regressions against {args.against}: {regressions}")
     return 1 if regressions else 0
+
+
+def _subjects(args: argparse.Namespace) -> list[Subject | OpSubject]:
+    """With no choice of forms, ops or families, they are all the forms."""
+    table = current_table()
+    families = {family.name: family for family in map(table.family_of, table.forms())}
+    for name in set(args.family) - families.keys():
+        raise ValueError(unknown("family", name, families))
+    args.form = [*(args.form or []), *(f"{name}.*" for name in args.family)]
+    if args.op and args.option and not args.form:
+        raise ValueError("--option is for forms; an op is timed with each of its own options")
+    forms = measuring.subjects(args, table) if args.form or not args.op else []
+    if not (args.op or args.family):
+        return [*forms]
+
+    from cake_jit.tuning.op_bench import OpSubject
+    from cake_jit.tuning.subject import benchmarks_of
+
+    found = [(name, each) for name, family in families.items() for each in benchmarks_of(family)]
+    names = dict.fromkeys(each.op.__name__ for _, each in found)
+    for glob in args.op:
+        if not any(fnmatchcase(name, glob) for name in names):
+            raise ValueError(unknown("op", glob, names))
+    ops = [
+        OpSubject(each, pass_, measuring.device_of(args))
+        for family, each in found
+        if family in args.family or any(fnmatchcase(each.op.__name__, glob) for glob in args.op)
+        for pass_ in each.passes
+    ]
+    return [*forms, *ops]
 
 
 def _percent(text: str) -> float:
@@ -98,19 +147,15 @@ def _compare(new: Measurement, old: Measurement | None, tolerance: float) -> dic
     if old is None:
         return {}
     change = new.microseconds / old.microseconds - 1
-    return {"change": change, "regression": change > max(tolerance, old.spread)}
+    return {"change": change, "regression": change > max(tolerance, old.spread or 0)}
 
 
 def _cells(result: Measurement, comparison: dict[str, Any]) -> list[str]:
     verdict = " REGRESSION" if comparison.get("regression") else ""
     notes = [f"{comparison['change']:+.1%}{verdict}"] if comparison else []
     notes += [f"({result.implementation})"] if result.implementation != ledger.OURS else []
-    return [
-        result.workload,
-        f"{result.microseconds:.2f}",
-        f"{result.spread:.1%}",
-        f"{result.gigabytes_per_second:.1f}",
-        f"{result.floor_microseconds:.2f}",
-        f"{result.share_of_floor:.1%}",
-        " ".join(notes),
-    ]
+    figures = result.figures()
+    notes += [figures[name] for name in ("speedup", "tflops") if figures[name]]
+    notes += [f"{name} {figures[name]}" for name in ("peak", "held") if figures[name]]
+    columns = [figures[name] for name in ("time", "spread", "bandwidth", "floor", "share")]
+    return [result.workload, *columns, " ".join(notes)]

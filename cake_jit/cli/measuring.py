@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from cake_jit.cli import common
 from cake_jit.jit.choices import assignments
@@ -15,8 +15,13 @@ from cake_jit.settings import log
 from cake_jit.tuning import ledger
 
 if TYPE_CHECKING:
+    import torch
+
     from cake_jit.ops.workload import Shape
+    from cake_jit.tuning.op_bench import OpSubject
     from cake_jit.tuning.subject import Subject
+
+AnySubject = TypeVar("AnySubject", bound="Subject | OpSubject")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,17 +43,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def device_of(args: argparse.Namespace) -> torch.device:
+    import torch
+
+    arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)
+
+
 def subjects(args: argparse.Namespace, table: Table, all_options: bool = False) -> list[Subject]:
     families = {form: table.family_of(form) for form in table.matching(args.form or "*")}
     choices = {form: family.options_of(form) for form, family in families.items()}
     variants = common.option_variants(args.option, list(choices.values()))
 
-    import torch
-
     from cake_jit.tuning.subject import Subject
 
-    arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    device = torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)
+    device = device_of(args)
     forms = [
         form
         for form, family in families.items()
@@ -66,13 +75,13 @@ def subjects(args: argparse.Namespace, table: Table, all_options: bool = False) 
 
 
 def shapes(
-    args: argparse.Namespace, subjects: Sequence[Subject], for_tuning: bool = False
-) -> dict[Subject, list[Shape]]:
+    args: argparse.Namespace, subjects: Sequence[AnySubject], for_tuning: bool = False
+) -> dict[AnySubject, list[Shape]]:
     """What to measure each at. Those that no `--shape` suits are left out."""
     own = {subject: subject.shapes(for_tuning) for subject in subjects}
     if not args.shape:
         return own
-    chosen: dict[Subject, list[Shape]] = {subject: [] for subject in subjects}
+    chosen: dict[AnySubject, list[Shape]] = {subject: [] for subject in subjects}
     for shape in args.shape:
         suited = [each for each in subjects if len(shape) in map(len, own[each])]
         for subject in suited or subjects:  # whose families then take it, or say what is wrong
@@ -80,9 +89,11 @@ def shapes(
     return {subject: each for subject, each in chosen.items() if each}
 
 
-def label(subject: Subject) -> str:
-    """Its form, and its options that are not the defaults."""
-    return " ".join([subject.form, *assignments(subject.family.options.changed(subject.options))])
+def label(subject: Subject | OpSubject) -> str:
+    """Its form or op, and its options that are not the defaults."""
+    family = getattr(subject, "family", None)
+    options = family.options.changed(subject.options) if family else subject.options
+    return " ".join([subject.operation, *assignments(options)])
 
 
 def save(args: argparse.Namespace, measurements: Sequence[ledger.Measurement]) -> None:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from cake_jit.jit.family import Value
 from cake_jit.ops.op import Op
 
 Shape = tuple[int, ...]
+Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class Workload:
     tolerance: float = 0  # each output's largest relative error by norm; 0 is bit for bit
     torch: Callable[[], object] | None = None  # does the same work PyTorch's way
     workspace: Tensor | None = None  # one of `inputs` that is our cost, and no part of the floor
+    flops: int | None = None
+    in_place: Sequence[Tensor] = ()  # those of `outputs` that the call also reads
+    peers: Mapping[str, Function] = field(default_factory=dict)  # each takes copies of `inputs`
+    _initial: Sequence[Tensor] = field(init=False, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -56,6 +61,18 @@ class Workload:
             raise ValueError(f"tolerance must be a finite number from 0, got {self.tolerance!r}")
         if self.torch is not None and not callable(self.torch):
             raise TypeError(f"torch must be a function or None, got {type(self.torch).__name__}")
+        if self.flops is not None and (type(self.flops) is not int or self.flops < 0):
+            raise ValueError(f"flops must be an integer from 0, got {self.flops!r}")
+        if not isinstance(self.peers, Mapping) or not all(map(callable, self.peers.values())):
+            raise TypeError("peers must be a dict of names and functions")
+        if not all(is_among(each, self.outputs) for each in self.in_place):
+            raise ValueError("in_place must be a list of tensors that are among the outputs")
+        object.__setattr__(self, "_initial", [each.clone() for each in self.in_place])
+
+    def restore(self) -> None:
+        """Gives the in-place outputs the values that they began with."""
+        for tensor, initial in zip(self.in_place, self._initial, strict=True):
+            tensor.copy_(initial)
 
     @property
     def arguments(self) -> tuple[Any, ...]:
@@ -64,12 +81,17 @@ class Workload:
     @property
     def bytes_moved(self) -> int:
         tensors = [each for each in self.arguments if isinstance(each, Tensor)]
+        tensors += [each for each in self.in_place if not is_among(each, self.inputs)]
         return sum(each.nbytes for each in tensors if each is not self.workspace)
 
     @property
     def dtype(self) -> str:
         first = next(each for each in self.arguments if isinstance(each, Tensor))
         return str(first.dtype).removeprefix("torch.")
+
+
+def is_among(tensor: Tensor, others: Sequence[Any]) -> bool:
+    return any(tensor is each for each in others)
 
 
 def spell_shape(shape: Shape) -> str:

@@ -1,18 +1,22 @@
-"""Times a form's route beside the floor."""
+"""Times a form's route beside the floor and its peers."""
 
-from collections.abc import Mapping
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from cake_jit.jit import host
 from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
-from cake_jit.ops.workload import Shape, Workload, spell_shape
+from cake_jit.ops.workload import Function, Shape, Workload, spell_shape
 from cake_jit.routing.devices import target_of
 from cake_jit.routing.record import TORCH
 from cake_jit.routing.table import current_table
 from cake_jit.tuning import ledger, race, timer
 from cake_jit.tuning.ledger import Measurement
+from cake_jit.tuning.peers import Peers
 from cake_jit.tuning.subject import Subject
 from cake_jit.tuning.timer import Call, Timing
 
@@ -22,26 +26,36 @@ def subject_of(form: str, device: torch.device) -> Subject:
 
 
 def bench(
-    subject: Subject,
-    shape: Shape,
-    rounds: int,
-    workload: Workload | None = None,
-    peers: Mapping[str, Call] = {},
+    subject: Subject, shape: Shape, rounds: int, peers: Peers | None = None
 ) -> list[Measurement]:
     """Each peer's measurement, then the route's."""
-    target, workload = target_of(subject.device), workload or subject.workload(shape)
-    spans = current_table().spans(subject.form, target.arch, subject.options)
+    device, workload = subject.device, subject.workload(shape)
+    spans = current_table().spans(subject.form, target_of(device).arch, subject.options)
     program = spans.at(workload.size).program
     if program is None:
         subject.check_torch(workload)
-    ours = race.call_of(program, workload, subject.device)
-    calls: list[Call] = [timer.copy_of(workload.bytes_moved, subject.device), *peers.values(), ours]
-    floor, *timings = timer.time_calls(calls, subject.device, rounds)
-    runners: list[Program | str] = [*peers, program or TORCH]
-    return [
+
+    def bind(peer: Function) -> Call:
+        copies = [each.clone() if torch.is_tensor(each) else each for each in workload.inputs]
+        return functools.partial(peer, *copies)
+
+    theirs = peers.calls(workload.peers, bind) if peers else {}
+    calls = [*theirs.values(), race.call_of(program, workload, device)]
+    floor, timings = timer.time_with_floor(calls, workload.bytes_moved, device, rounds)
+    runners: list[Program | str] = [*theirs, program or TORCH]
+    return with_speedups(
         measurement(subject, shape, workload, runner, timing, floor)
         for runner, timing in zip(runners, timings, strict=True)
-    ]
+    )
+
+
+def with_speedups(measurements: Iterable[Measurement]) -> list[Measurement]:
+    """They are of one run, and ours is the last."""
+    *peers, ours = measurements
+    for index, peer in enumerate(peers):
+        speedup = round(peer.microseconds / ours.microseconds, 4)
+        peers[index] = dataclasses.replace(peer, speedup=speedup)
+    return [*peers, ours]
 
 
 def measurement(
@@ -55,23 +69,37 @@ def measurement(
     """`runner` is a program of ours, or the name of PyTorch's way or of a peer."""
     program = runner if isinstance(runner, Program) else None
     name = program.form if program else str(runner)
-    return Measurement(
+    return timed(
+        subject.device,
+        timing,
+        floor,
         operation=subject.form,
         workload=spell_shape(shape),
         dtype=workload.dtype,
         options=subject.options,
-        hardware=hardware(subject.device),
-        arch=target_of(subject.device).arch,
         implementation=ledger.OURS if name == subject.form else name,
         hash=program.hash if program else "",
         kernel_hash=kernel_hash(program) if program else "",
         params=program.params if program else {},
         size=workload.size,
         bytes=workload.bytes_moved,
+        flops=workload.flops,
+    )
+
+
+def timed(
+    device: torch.device, timing: Timing, floor: Timing | None = None, **fields: Any
+) -> Measurement:
+    """`fields` say what ran. By default it is ours, in BF16, under the timer's method."""
+    usual = {"implementation": ledger.OURS, "dtype": "bfloat16", "method": timer.method(device)}
+    fields = usual | fields
+    return Measurement(
+        hardware=hardware(device),
+        arch=target_of(device).arch,
         microseconds=round(timing.microseconds, 3),
         spread=round(timing.spread, 4),
-        floor_microseconds=round(floor.microseconds, 3),
-        method=timer.method(subject.device),
+        floor_microseconds=round(floor.microseconds, 3) if floor else None,
+        **fields,
     )
 
 

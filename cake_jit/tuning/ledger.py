@@ -19,8 +19,11 @@ MAX_BYTES = 256 << 20
 MAX_LINE = 16 << 10
 OURS = "cake_jit"
 
-_TYPES: dict[str, Any] = {"microseconds": float, "spread": float, "floor_microseconds": float}
-_TYPES |= {"size": int, "bytes": int, "options": dict, "params": dict}
+_REQUIRED = ["operation", "workload", "dtype", "hardware", "arch", "implementation"]
+_REQUIRED += ["microseconds", "method", "date"]
+_TYPES: dict[str, Any] = {"options": dict, "params": dict}
+_TYPES |= dict.fromkeys(["microseconds", "spread", "floor_microseconds", "speedup"], float)
+_TYPES |= dict.fromkeys(["size", "bytes", "flops", "peak_bytes", "held_bytes"], int)
 
 
 def now() -> str:
@@ -29,7 +32,9 @@ def now() -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Measurement:
-    operation: str  # a form
+    """A figure that was not measured is None, and is left out of the line."""
+
+    operation: str  # a form, or a public op
     workload: str  # a shape, such as 4096x7168
     dtype: str
     options: Mapping[str, Value] = field(default_factory=dict)
@@ -39,11 +44,15 @@ class Measurement:
     hash: str = ""  # of cake_jit's program
     kernel_hash: str = ""  # of the code that it ran on the device; version 1 has none
     params: Mapping[str, Value] = field(default_factory=dict)
-    size: int
-    bytes: int
+    size: int = 0
+    bytes: int | None = None
+    flops: int | None = None
     microseconds: float
-    spread: float
-    floor_microseconds: float
+    spread: float | None = None
+    floor_microseconds: float | None = None
+    speedup: float | None = None  # of a peer: its time over ours in the same run
+    peak_bytes: int | None = None  # the most that the call had allocated at once
+    held_bytes: int | None = None  # what forward left allocated
     method: str
     date: str = field(default_factory=now)
 
@@ -73,16 +82,38 @@ class Measurement:
         return bool(self.hash) or self.implementation in (OURS, TORCH)
 
     @property
-    def share_of_floor(self) -> float:
-        return self.floor_microseconds / self.microseconds
+    def share_of_floor(self) -> float | None:
+        return self.floor_microseconds and self.floor_microseconds / self.microseconds
 
     @property
-    def gigabytes_per_second(self) -> float:
-        return self.bytes / self.microseconds / 1000
+    def gigabytes_per_second(self) -> float | None:
+        return self.bytes and self.bytes / self.microseconds / 1000
+
+    def figures(self, share: str = ".1%") -> dict[str, str]:
+        """As text, which is empty for one that is unknown."""
+        formats = {
+            "time": (self.microseconds, "{:.2f}"),
+            "spread": (self.spread, "{:.1%}"),
+            "bandwidth": (self.gigabytes_per_second, "{:.1f}"),
+            "floor": (self.floor_microseconds, "{:.2f}"),
+            "share": (self.share_of_floor, f"{{:{share}}}"),
+            "tflops": (self.flops and self.flops / self.microseconds / 1e6, "{:.1f} TFLOP/s"),
+            "speedup": (self.speedup, "{:.2f}x"),
+            "peak": _memory(self.peak_bytes),
+            "held": _memory(self.held_bytes),
+        }
+        return {n: "" if value is None else f.format(value) for n, (value, f) in formats.items()}
 
     def to_json(self) -> dict[str, Any]:
-        share = round(self.share_of_floor, 4)
-        return {"version": FORMAT_VERSION, **dataclasses.asdict(self), "share_of_floor": share}
+        share = self.share_of_floor and round(self.share_of_floor, 4)
+        line = {"version": FORMAT_VERSION, **dataclasses.asdict(self), "share_of_floor": share}
+        return {name: value for name, value in line.items() if value is not None}
+
+
+def _memory(size: int | None) -> tuple[float | None, str]:
+    if size and size >= 2**30:
+        return size / 2**30, "{:.1f} GiB"
+    return size and size / 2**20, "{:.0f} MiB"
 
 
 @dataclass(frozen=True)
@@ -153,7 +184,7 @@ def read_existing(paths: Iterable[Path | None]) -> list[Measurement]:
 
 def append(path: Path, measurements: Sequence[Measurement]) -> None:
     def choose(text: str) -> str:
-        if text.strip() and not (text.lstrip()[0] == "{" and '"floor_microseconds"' in text):
+        if text.strip() and not (text.lstrip()[0] == "{" and '"microseconds"' in text):
             raise ValueError(f"{path} is not a ledger, so nothing was added to it")
         return _lines(measurements)
 
@@ -184,9 +215,7 @@ def _parse(line: str) -> Measurement:
         raise ValueError("must be a JSON object with a version; mend the line or delete it")
     textfile.check_version(fields.pop("version"), FORMAT_VERSION)
     fields.pop("share_of_floor", None)
-    optional = ("options", "hash", "kernel_hash", "params")
-    names = [each.name for each in dataclasses.fields(Measurement) if each.name not in optional]
-    textfile.expect_keys(fields, names, optional)
+    textfile.expect_keys(fields, _REQUIRED, [each.name for each in dataclasses.fields(Measurement)])
     for name, value in fields.items():
         if not _is_valid(name, value):
             raise ValueError(f"{name} cannot be {value!r}")

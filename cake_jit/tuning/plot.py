@@ -19,10 +19,9 @@ def plot(title: str, standings: Sequence[Standing]) -> str:
     series = _series(standings)
     sizes = [math.log2(max(1, each.record.size)) for each in standings]
     low, high = math.floor(min(sizes) - 0.3), math.ceil(max(sizes) + 0.3)
-    step = _tick_step(max(speed for points in series.values() for _, speed, _ in points))
-    ticks = (
-        math.ceil(max(speed for points in series.values() for _, speed, _ in points) / step) or 1
-    )
+    fastest = max(speed for points in series.values() for _, speed, _ in points)
+    step = _tick_step(fastest)
+    ticks = math.ceil(fastest / step) or 1
 
     def x(exponent: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * (exponent - low) / (high - low), 1)
@@ -51,9 +50,9 @@ def plot(title: str, standings: Sequence[Standing]) -> str:
         points = [
             (x(math.log2(max(1, size))), y(speed), text) for size, speed, text in series[name]
         ]
-        stroke = f'stroke="{colour}" stroke-width="2"' + ' stroke-dasharray="5 4"' * (
-            name == "floor"
-        )
+        stroke = f'stroke="{colour}" stroke-width="2"'
+        if name == "floor":
+            stroke += ' stroke-dasharray="5 4"'
         line = " ".join(f"{px},{py}" for px, py, _ in points)
         parts.append(f'<polyline points="{line}" fill="none" {stroke}/>')
         parts += [
@@ -77,9 +76,12 @@ def _series(standings: Sequence[Standing]) -> dict[str, list[tuple[int, float, s
     for standing in standings:
         ours = standing.of(OURS) or standing.record
         times = {each.implementation: each.microseconds for each in standing.entrants}
-        for name, microseconds in {**times, "floor": ours.floor_microseconds}.items():
+        if ours.floor_microseconds:
+            times["floor"] = ours.floor_microseconds
+        for name, microseconds in times.items():
             text = f"{name}, {ours.workload}: {microseconds:.2f} \N{MICRO SIGN}s"
-            series.setdefault(name, []).append((ours.size, ours.bytes / microseconds / 1000, text))
+            speed = (ours.bytes or 0) / microseconds / 1000
+            series.setdefault(name, []).append((ours.size, speed, text))
     return series
 
 

@@ -48,20 +48,22 @@ class Judge:
         ]
 
     def accepts(self, program: Program, device: torch.device) -> bool:
-        run, tolerance = call_of(program, self._workload, device), self._workload.tolerance
+        workload, tolerance = self._workload, self._workload.tolerance
         pairs = [
             (_flat(actual), _flat(expected))
-            for actual, expected in zip(self._workload.outputs, self._expected, strict=True)
+            for actual, expected in zip(workload.outputs, self._expected, strict=True)
         ]
-        if tolerance:
-            for actual, expected in pairs:
+        if not tolerance:
+            pairs = [(actual.view(torch.uint8), each.view(torch.uint8)) for actual, each in pairs]
+        for actual, expected in pairs:  # so that what is left unwritten shows
+            if tolerance:
                 actual.copy_(_unwritten(actual.dtype, expected))
-            run()
+            else:
+                torch.bitwise_not(expected, out=actual)
+        workload.restore()
+        call_of(program, workload, device)()
+        if tolerance:
             return all(_is_close(actual, expected, tolerance) for actual, expected in pairs)
-        pairs = [(actual.view(torch.uint8), each.view(torch.uint8)) for actual, each in pairs]
-        for actual, expected in pairs:
-            torch.bitwise_not(expected, out=actual)  # so that a byte left unwritten shows
-        run()
         return all(torch.equal(actual, expected) for actual, expected in pairs)
 
 
@@ -95,10 +97,7 @@ def race(
 ) -> tuple[Timing, list[Timing]]:
     """The floor's timing and each candidate's, taken in turns."""
     calls = [call_of(each, workload, device) for each in candidates]
-    floor, *timings = timer.time_calls(
-        [timer.copy_of(workload.bytes_moved, device), *calls], device, rounds
-    )
-    return floor, timings
+    return timer.time_with_floor(calls, workload.bytes_moved, device, rounds)
 
 
 def rounds_for(microseconds: float, device: torch.device) -> int:

@@ -22,7 +22,7 @@ table { border-collapse: collapse; white-space: nowrap; font-size: 13px; width: 
 th, td { padding: .25rem .4rem; border-bottom: 1px solid #e5e7eb; text-align: left }
 td:is(:nth-child(1), :nth-child(3), :nth-child(8), :nth-child(9)) {
   white-space: pre-line; overflow-wrap: anywhere; min-width: 8.5rem }
-td:nth-child(1) { min-width: 17rem }
+td:nth-child(1) { min-width: 14rem }
 :is(th, td):nth-child(n+4):nth-child(-n+7) { text-align: right; font-variant-numeric: tabular-nums }
 """
 _COLUMNS = [
@@ -58,7 +58,8 @@ their defaults.</p>
 
 def _section(hardware: str, standings: list[Standing], defaults: Defaults) -> str:
     methods = "; ".join(dict.fromkeys(each.record.method for each in standings))
-    operations = groupby(standings, key=lambda each: each.record.contest[:-1])
+    of_forms = [each for each in standings if "." in each.record.operation]
+    operations = groupby(of_forms, key=lambda each: each.record.contest[:-1])
     groups = [list(group) for _, group in operations]
     plots = [plot(_operation(group[0].record, defaults), group) for group in groups]
     rows = "".join(_row("td", _cells(each, defaults)) for each in standings)
@@ -92,10 +93,7 @@ def _cells(standing: Standing, defaults: Defaults) -> list[str]:
         _operation(record, defaults),
         record.workload,
         _name(record),
-        f"{record.microseconds:.2f}",
-        f"{record.spread:.1%}",
-        f"{record.gigabytes_per_second:.1f}",
-        f"{record.share_of_floor:.1%}",
+        *(record.figures()[name] for name in ("time", "spread", "bandwidth", "share")),
         "\n".join(map(rival, standing.entrants[1:])),
         rival(displaced) if displaced else "",
         record.date[:10],

@@ -16,6 +16,7 @@ from cake_jit.errors import CakeJitError, RouteError
 from cake_jit.jit.choices import assignments
 from cake_jit.jit.family import Family, Value
 from cake_jit.jit.program import Program
+from cake_jit.ops.benchmark import Benchmark
 from cake_jit.ops.workload import Shape, Workload, every_combination
 from cake_jit.routing.record import TORCH
 
@@ -43,6 +44,10 @@ class Subject:
             self.require_kernel()
         self._module = self._guarded("loading it", _workloads_module, family)
 
+    @property
+    def operation(self) -> str:
+        return self.form
+
     def require_kernel(self) -> None:
         if self.device.type not in self.family.backends:
             raise RouteError(f"{self.family.name} has no {self.device.type} kernel")
@@ -61,6 +66,7 @@ class Subject:
         return workload
 
     def reference(self, workload: Workload) -> Sequence[Tensor]:
+        workload.restore()
         expected = self._guarded("`reference`", workload.reference)
 
         def kinds(tensors: Sequence[Tensor]) -> list[object]:
@@ -142,6 +148,14 @@ class Subject:
 
     def _error(self, message: str) -> RouteError:
         return RouteError(f"{self.family.workloads} of {self.family.folder}: {message}")
+
+
+def benchmarks_of(family: Family) -> Sequence[Benchmark]:
+    """Only the shipped families have public ops."""
+    if not (family.workloads or "").startswith("cake_jit."):
+        return []
+    benchmarks: Sequence[Benchmark] = _workloads_module(family).get("BENCHMARKS", [])
+    return benchmarks
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -28,11 +28,14 @@ def method(device: torch.device) -> str:
     return "median wall time, caches flushed before each call"
 
 
-def copy_of(total_bytes: int, device: torch.device) -> Call:
-    """The floor: a copy that reads and writes `total_bytes` between them."""
+def time_with_floor(
+    calls: Sequence[Call], total_bytes: int, device: torch.device, rounds: int
+) -> tuple[Timing, list[Timing]]:
+    """The floor, which comes first, is a copy that reads and writes `total_bytes` between them."""
     source = torch.randint(256, (total_bytes // 2,), dtype=torch.uint8, device=device)
     target = torch.empty_like(source)
-    return lambda: target.copy_(source)
+    floor, *timings = time_calls([lambda: target.copy_(source), *calls], device, rounds)
+    return floor, timings
 
 
 def time_calls(calls: Sequence[Call], device: torch.device, rounds: int) -> list[Timing]:
@@ -41,10 +44,10 @@ def time_calls(calls: Sequence[Call], device: torch.device, rounds: int) -> list
         call()
     sequence = list(calls) * rounds
     samples = _gpu_samples(sequence, device) if device.type == "cuda" else _cpu_samples(sequence)
-    return [_summary(samples[i :: len(calls)]) for i in range(len(calls))]
+    return [summary(samples[i :: len(calls)]) for i in range(len(calls))]
 
 
-def _summary(samples: list[float]) -> Timing:
+def summary(samples: list[float]) -> Timing:
     low, median, high = statistics.quantiles(samples * 2, method="inclusive")
     return Timing(median, (high - low) / median if median else 0.0)
 

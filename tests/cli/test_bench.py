@@ -63,6 +63,10 @@ def test_table():
         (["--shape", "big"], 2, "must be like 4096x7168"),
         (["--form", BWD_ROW.name, "--shape", "4x33"], 1, "K a multiple of 32"),
         (["--form", "mxfp8_fwd_rwo"], 1, "did you mean"),
+        (["--op", "rms_nrom"], 1, "did you mean 'rms_norm'"),
+        (["--family", "rms_nrom"], 1, "did you mean 'rms_norm'"),
+        (["--op", "rms_norm", "--shape", "4"], 1, "shape must be like 4096x4096"),
+        (["--op", "rms_norm", "--option", "dtype=fp16"], 1, "--option is for forms"),
         (["--device", "tpu"], 1, "device must be"),
         (
             [f"--form={FWD_ROW.name}", "--device=cpu", "--shape=2000000000x2000000000"],

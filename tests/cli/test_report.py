@@ -58,20 +58,23 @@ def inspect(folder, width):
 @pytest.mark.parametrize("width", [390, 1280])
 def test_the_page(tmp_path, width):
     shipped = ROOT / "routes/gated_act.jsonl"
-    odd = dataclasses.replace(ledger.read(shipped)[0], hardware=HOSTILE, implementation="<b>&")
+    odd = dataclasses.replace(
+        ledger.read(FIXTURES / "ledger_v2.jsonl")[0], hardware=HOSTILE, implementation="<b>&"
+    )
     ledger.append(tmp_path / "odd.jsonl", [odd])
     cli("report", shipped, tmp_path / "odd.jsonl", "-o", tmp_path / "report.html")
 
     measurements = [*ledger.read(shipped), odd]
     contests = {each.contest for each in measurements}
+    of_forms = [each.contest for each in measurements if "." in each.operation]
     seen = inspect(tmp_path, width)
     assert seen.pop("headings") == [GPU, HOSTILE, "AMD EPYC (x86-64-v3), 2 threads"]
     assert bool(seen.pop("hidden")) == (width == 390)  # on a phone, the table scrolls
     assert seen == {
         "title": "cake_jit measurements",
         "rows": len(contests),
-        "plots": len({contest[:-1] for contest in contests}),
-        "points": len(measurements) + len(contests),  # each has its floor
+        "plots": len({contest[:-1] for contest in of_forms}),
+        "points": len(of_forms) + len(set(of_forms)),  # each has its floor
         "clipped": [],
         "overflow": False,
         "foreign": 0,
@@ -85,7 +88,7 @@ def test_every_cell_of_the_shipped_ledgers_is_in_view_on_a_laptop(tmp_path):
 
 
 def test_only_options_that_differ_from_the_defaults_are_named(tmp_path):
-    usual = ledger.read(ROOT / "routes/gated_act.jsonl")[0]
+    usual = ledger.read(FIXTURES / "ledger_v2.jsonl")[0]
     changed = {**usual.options, "dtype": "fp16", "weighted": True}
     measurements = [
         usual,

@@ -369,6 +369,8 @@ def test_ddp_fsdp2_and_tensor_parallelism():
     ]
 
 
-def test_the_benchmark():
+def test_the_benchmark(tmp_path):
     script = [sys.executable, ROOT / "scripts/bench_model.py", "--tiny", "--rounds=1"]
-    assert run(*script, env={"OMP_NUM_THREADS": 1}).stdout.count("| Patched") == 5
+    output = run(*script, "--ledger", tmp_path / "l.jsonl", env={"OMP_NUM_THREADS": 1}).stdout
+    assert output.count("mean loss") == 3
+    assert (tmp_path / "l.jsonl").read_text().count('"speedup"') == 4 + 2

@@ -1,10 +1,10 @@
 """The docs' figures are the stored measurements, and the ops that they name exist."""
 
+import json
 import operator
 import re
 import shutil
 import sys
-import textwrap
 
 import pytest
 import torch
@@ -32,44 +32,53 @@ def test_the_figures_are_the_stored_measurements():
     update_docs(ROOT, "--check")
 
 
-@pytest.mark.parametrize("page", ["README.md", LAYERS])
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md", LAYERS])
 def test_no_table_of_figures_is_kept_by_hand(page):
-    rest = re.sub(
-        r"(?s)<!-- generated: [\w. ]+ -->\n.*?<!-- end -->", "", (ROOT / page).read_text()
-    )
+    rest = re.sub(r"(?s)<!-- generated:.*?<!-- end -->", "", (ROOT / page).read_text())
     assert re.findall(r"(?m)^\|.*\d.*", re.sub(r"[A-Z]+\d+", "", rest)) == []  # FP8 is no figure
 
 
 @pytest.mark.parametrize(
     ("file", "before", "stale"),
     [
-        ("README.md", "| RMSNorm backward | ", "README.md"),
-        ("docs/performance.md", "| 4096 x 2048 | ", "docs/performance.md"),
-        (LAYERS, "| with backward, 1024 | ", LAYERS),
-        ("docs/layers.json", '"with backward, 1024 | ', LAYERS),
+        ("README.md", "| 4096 x 7168 | ", "README.md"),
+        (LAYERS, "| 8192 x 4096 | ", LAYERS),
+        ("docs/performance.jsonl", '"microseconds": ', "README.md"),
     ],
 )
 def test_a_falsified_figure_is_found(copy, file, before, stale):
-    (copy / file).write_text((copy / file).read_text().replace(before, f"{before}1", 1))
+    (copy / file).write_text((copy / file).read_text().replace(before, f"{before}1"))
     assert f"{stale} is out of date" in update_docs(copy, "--check", status=1).stderr
 
 
-def test_what_a_benchmark_saves_reaches_the_docs(copy):
-    code = """
-        import argparse, tables
-
-        def training():
-            tables.heading("A step", "Model", "Speed", "Note")
-            tables.row("Patched", "7.01x", "")
-            tables.row('Patched, `precision="fp8"`', "8.02x", 3)
-
-        tables.run([training], argparse.Namespace(part=None, save=True), "a test")
-    """
-    (copy / "scripts/bench_model.py").write_text(textwrap.dedent(code))
-    printed = run(sys.executable, copy / "scripts/bench_model.py").stdout
+def test_a_new_page_declares_its_own_table(copy):
+    line = {"version": 2, "operation": "new", "dtype": "", "hardware": "H100", "arch": "sm_90a"}
+    line |= {"method": "", "date": "", "implementation": "cake_jit", "microseconds": 20}
+    lines = [
+        line | {"workload": "1x2", "floor_microseconds": 15},
+        line | {"workload": "1x2", "implementation": "Peer", "microseconds": 300, "speedup": 14},
+        line | {"workload": "3x4", "flops": 10**8},
+        line | {"workload": "3x4", "hardware": "another"},
+    ]
+    (copy / "routes/new.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    marker = "<!-- generated: operation=new workload=3x*|* show=time,share,tflops,speedup -->"
+    (copy / "docs/new.md").write_text(f"{marker}\n<!-- end -->")
     update_docs(copy)
-    assert printed[printed.index("|") :] in (copy / LAYERS).read_text()
-    assert "| 7.01, 8.02 | unpatched |" in (copy / "README.md").read_text()
+    assert (copy / "docs/new.md").read_text().splitlines()[1:-1] == [
+        "| Workload | cake_jit | Peer |",
+        "| --- | ---: | ---: |",
+        "| 3 x 4 | 20.0 (5.0 TFLOP/s) |  |",
+        "| 1 x 2 | 20.0 (75%) | 300 (14.00x) |",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("marker", "words"),
+    [("operation=nothing", "no measurement matches"), ("op=rms_norm", "op is not one of")],
+)
+def test_a_bad_marker_is_named(copy, marker, words):
+    (copy / "docs/new.md").write_text(f"<!-- generated: {marker} -->\n<!-- end -->")
+    assert f"new.md has a bad marker: {words}" in update_docs(copy, status=1).stderr
 
 
 def exists(owner, name):

@@ -1,4 +1,4 @@
-"""The demo, the example and the peer benchmark run."""
+"""The demo, the example and the measuring script run."""
 
 import importlib.util
 import os
@@ -7,9 +7,10 @@ import shutil
 import sys
 
 import pytest
-import torch
 from processes import run, script
 from support import ROOT, needs
+
+from cake_jit.tuning import ledger
 
 SCRIPTS = ROOT / "scripts"
 
@@ -33,15 +34,22 @@ def test_a_real_models_tensors(device):
     assert max(errors) < 100 * 2**-4 / 3**0.5  # the worst RMS of rounding to three mantissa bits
 
 
-def test_peer_benchmark():
-    needs(importlib.util.find_spec("torchao"), "torchao")
-    if torch.__version__ < "2.13":
-        pytest.skip("Inductor cannot compile torchao's MXFP8 for the CPU in this torch")
-    parts = ["--part=kernels", "--part=scaled", "--part=host"]
-    command = [SCRIPTS / "bench_peers.py", *parts, "--shape=128x128", "--rounds=1", "--device=cpu"]
-    output = run(sys.executable, *command).stdout
-    assert re.search(r"\| fwd both \| 128 x 128 \| [\d.]+ \| [\d.]+ \|  \| [\d.]+ \|", output)
-    assert "backward both, `out=`" in output
+def test_measure_merges_each_family_and_goes_on_after_a_failure(tmp_path):
+    shipped = tmp_path / "reproducible_linear.jsonl"
+    before = ledger.read(shutil.copy(ROOT / "routes" / shipped.name, shipped))
+    command = [SCRIPTS / "measure", "--family=rms_norm", "--family=reproducible_linear"]
+    command += ["--into", tmp_path, "--shape=2x8x64", "--rounds=1", "--device=cpu", "--peer=eager"]
+    result = run(*command, env={"PYTHON": sys.executable}, status=1)
+    assert "not measured in full: rms_norm" in result.stderr  # which takes two sizes
+    after = ledger.read(shipped)
+    assert [each for each in before if each not in after] == []
+    added = [each for each in after if each not in before]
+    assert sorted((each.operation, each.is_routable) for each in added) == [
+        ("reproducible_linear", False),
+        ("reproducible_linear", True),
+        ("reproducible_linear.narrow", True),
+        ("reproducible_linear.tiled", True),
+    ]
 
 
 @pytest.mark.parametrize("status", [0, 1])

@@ -9,16 +9,12 @@ from cake_jit.tuning import ledger
 V1 = FIXTURES / "ledger_v1.jsonl"
 
 
-def test_version_1_loads_whole():
-    lines = [json.loads(line) for line in V1.read_text().splitlines()]
-    for line, measurement in zip(lines, ledger.read(V1), strict=True):
+@pytest.mark.parametrize("file", [V1, FIXTURES / "ledger_v2.jsonl"])
+def test_every_version_loads_whole(file):
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    for line, measurement in zip(lines, ledger.read(file), strict=True):
         assert (line | {"version": 2}).items() <= measurement.to_json().items()
-
-
-def test_version_2_loads_whole():
-    line = json.loads((FIXTURES / "ledger_v2.jsonl").read_text())
-    (measurement,) = ledger.read(FIXTURES / "ledger_v2.jsonl")
-    assert line.items() <= measurement.to_json().items()
+        assert None not in measurement.to_json().values()
 
 
 def test_the_record_and_what_it_displaced():
@@ -63,6 +59,7 @@ def test_a_file_that_an_editor_saved_is_added_to(tmp_path, encoding):
         ({"microseconds": 0}, "microseconds cannot be 0"),
         ({"microseconds": float("nan")}, "microseconds cannot be nan"),
         ({"size": "big"}, "size cannot be 'big'"),
+        ({"flops": 1.5}, "flops cannot be 1.5"),
         ({"params": {"a": []}}, "params cannot be"),
         ({"hardwear": "x"}, "did you mean 'hardware'"),
         ({"method": "x" * 20_000}, "longer than the limit"),

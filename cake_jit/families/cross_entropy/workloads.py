@@ -2,10 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
-from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes
+from cake_jit.ops.benchmark import BOTH, Benchmark, compiled, external
+from cake_jit.ops.workload import Function, Shape, Workload, every_combination, expect_sizes
 
 _SOFTCAP = 30.0
 _REFERENCE_ROWS = 256  # at a time, since they are float64
@@ -96,3 +99,39 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     )
     kept = [72, 110, 224] if form.endswith("fused") and size > 32768 else [224]
     return [each | {"kept_kib": kib} for each in found for kib in kept]
+
+
+def _logits(normal: Function, rows: int, classes: int) -> dict[str, Tensor]:
+    logits = normal(rows, classes)
+    return {"logits": logits, "target": torch.randint(classes, (rows,), device=logits.device)}
+
+
+def _projection(normal: Function, rows: int, width: int, classes: int) -> dict[str, Tensor]:
+    hidden, weight = normal(rows, width), normal(classes, width) * width**-0.5
+    target = torch.randint(classes, (rows,), device=hidden.device)
+    return {"hidden": hidden, "weight": weight, "target": target}
+
+
+_LIGER = "liger_kernel.transformers.functional"
+_PEERS = {
+    "Liger": lambda x, y: external(f"{_LIGER}:liger_cross_entropy")(x, y, in_place=True),
+    "torch.compile": compiled(lambda x, y: functional.cross_entropy(x.float(), y), dynamic=True),
+}
+_LINEAR_PEERS = {
+    "eager": lambda x, weight, y: functional.cross_entropy(functional.linear(x, weight), y),
+    "Liger": external(f"{_LIGER}:liger_fused_linear_cross_entropy"),
+}
+_SHAPES = [(8192, 2**power) for power in range(12, 18)]
+BENCHMARKS = [
+    Benchmark(cross_entropy, _logits, _SHAPES, [BOTH]),
+    Benchmark(cross_entropy, _logits, _SHAPES, [BOTH], {"inplace": True}, _PEERS),
+    Benchmark(cross_entropy, _logits, _SHAPES, [BOTH], {"softcap": _SOFTCAP}),
+    Benchmark(
+        linear_cross_entropy,
+        _projection,
+        [(8192, 896, 32000), (8192, 4096, 128256)],
+        [BOTH],
+        peers=_LINEAR_PEERS,
+        flops=lambda rows, width, classes: 2 * rows * width * classes,
+    ),
+]

@@ -1,18 +1,27 @@
 """Workloads and candidates of the `gated_act` family. A shape is M x K."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation
-from cake_jit.families.gated_act import reference
-from cake_jit.families.gated_act.op import op_for
+from cake_jit.families.gated_act import op, peers, reference
+from cake_jit.families.gated_act.dequantize import dequantize
 from cake_jit.families.gated_act.plan import Settings
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
+from cake_jit.ops.benchmark import BACKWARD, FORWARD, Benchmark
 from cake_jit.ops.op import Op
-from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes, normals
+from cake_jit.ops.workload import (
+    Function,
+    Shape,
+    Workload,
+    every_combination,
+    expect_sizes,
+    normals,
+)
 from cake_jit.routing.table import current_table
 
 _DECODE: list[Shape] = [(1, 14336), (16, 14336), (256, 14336)]
@@ -53,7 +62,9 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
         result = getattr(reference, function)(x, **keywords, **summed)
         return [*(result if "quantize" in function else [result]), *summed.values()]
 
-    return Workload.of(*planned(function, x, keywords), expected)
+    is_plain = not current_table().family_of(form).options.changed(options)
+    rivals = peers.of_form(form, shape) if is_plain else {}
+    return Workload.of(*planned(function, x, keywords), expected, peers=rivals)
 
 
 def planned(function: str, x: Tensor, keywords: dict[str, Any]) -> tuple[Op, tuple[Any, ...]]:
@@ -61,8 +72,8 @@ def planned(function: str, x: Tensor, keywords: dict[str, Any]) -> tuple[Op, tup
     stage = _STAGES[function]
     settings = {name: value for name, value in keywords.items() if name in Settings._fields}
     settings["sums_rows"] = stage == "bwd" and "row_weights" in keywords
-    op = op_for(stage, quantizes="quantize" in function)
-    return op, (x, *map(keywords.get, op.plan.signature.names[1:-1]), Settings(**settings))
+    found = op.op_for(stage, quantizes="quantize" in function)
+    return found, (x, *map(keywords.get, found.plan.signature.names[1:-1]), Settings(**settings))
 
 
 def arguments(
@@ -175,3 +186,39 @@ def _large_tiles(form: str) -> list[dict[str, Value]]:
         for rows, cols, each in shapes
         for more in settings
     ]
+
+
+def _gated(normal: Function, m: int, k: int, name: str = "x") -> dict[str, Tensor]:
+    return {name: normal(m, 2 * k)}
+
+
+def _with_grad(normal: Function, m: int, k: int, name: str = "x") -> dict[str, Tensor]:
+    return {name: normal(m, 2 * k), "grad_output": normal(m, k)}
+
+
+def _quantized(normal: Function, m: int, k: int) -> dict[str, Tensor]:
+    values, _, scales, _ = op.quantize(normal(m, k))
+    return {"values": values, "scales": scales}
+
+
+def _experts(normal: Function, experts: int, rows: int, live: int, k: int) -> dict[str, Tensor]:
+    x = normal(experts, rows, 2 * k)
+    return {"x": x, "counts": x.new_full([experts], live, dtype=torch.int32)}
+
+
+_ONE = _LARGE[:1]
+_WIDTHS = [(8192, k) for k in (431, 2048, 4096, 8192, 16384, 32768)]
+_FP8: list[dict[str, Any]] = [{"format": "fp8_block"}, {"format": "fp8_row"}]
+_FP8 += [{"format": "fp8_block", "colwise": True}]
+BENCHMARKS = [
+    Benchmark(op.gated_act, _gated, _WIDTHS, [FORWARD, BACKWARD], peers={"Liger": peers.liger}),
+    Benchmark(op.gated_act, _experts, [(32, 1024, 1024, 2048), (32, 1024, 102, 2048)]),
+    Benchmark(op.quantize, lambda normal, m, k: {"x": normal(m, k)}, _ONE),
+    Benchmark(dequantize, _quantized, _ONE),
+    Benchmark(op.silu_and_mul_mxfp8_quantize, partial(_gated, name="gated_input"), _ONE),
+    Benchmark(
+        op.silu_and_mul_mxfp8_quantize_backward, partial(_with_grad, name="gated_input"), _ONE
+    ),
+]
+for _op, _inputs in (op.gated_act_quantize, _gated), (op.gated_act_quantize_backward, _with_grad):
+    BENCHMARKS += [Benchmark(_op, _inputs, _ONE, options=o, peers=peers.fp8(**o)) for o in _FP8]

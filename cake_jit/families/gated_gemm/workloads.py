@@ -41,7 +41,8 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
 
     inputs = (grad, weight, gate, up, *adjustments(by))
     outputs = [torch.empty_like(gate) for _ in range(3)]
-    return Workload(tokens, inputs, outputs, expected, gated_mlp.TOLERANCE, general)
+    flops = 2 * tokens * hidden * width
+    return Workload(tokens, inputs, outputs, expected, gated_mlp.TOLERANCE, general, flops=flops)
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.reproducible_linear import reference
-from cake_jit.families.reproducible_linear.op import reproducible_linear
+from cake_jit.families.reproducible_linear.op import LINEAR, reproducible_linear
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
+from cake_jit.ops.benchmark import Benchmark
 from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes, normals
 
 _REFERENCE_PRODUCTS = 2**31  # beyond this many, the CPU's kernel stands in for the reference
@@ -28,9 +29,7 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
             return [reference.reproducible_linear(x, weight)]
         return [reproducible_linear(x.cpu(), weight.cpu()).to(device)]
 
-    return Workload(
-        tokens, (x, weight, None), [torch.empty(tokens, features, device=device)], expected
-    )
+    return Workload.of(LINEAR, (x, weight, None), expected, flops=2 * tokens * features * depth)
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
@@ -70,3 +69,15 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
         for tile in fitting
         for each in (1, 2)
     ]
+
+
+_WEIGHTS = [(4096, 4096), (14336, 4096), (4096, 14336)]
+BENCHMARKS = [
+    Benchmark(
+        reproducible_linear,
+        lambda normal, m, n, k: {"x": normal(m, k), "weight": normal(n, k)},
+        [(m, *weight) for weight in _WEIGHTS for m in (1, 2, 4, 16, 32, 64, 512, 4096)],
+        peers={"eager": lambda x, weight: x.float() @ weight.float().t()},
+        flops=lambda m, n, k: 2 * m * n * k,
+    )
+]

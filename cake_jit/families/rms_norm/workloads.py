@@ -6,18 +6,26 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.gated_act.reference import quantize
-from cake_jit.families.rms_norm import reference
-from cake_jit.families.rms_norm.op import BACKWARD, NORM, Settings
+from cake_jit.families.rms_norm import op, reference
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
-from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes, normals
+from cake_jit.ops.benchmark import BACKWARD, FORWARD, Benchmark, compiled, external
+from cake_jit.ops.workload import (
+    Function,
+    Shape,
+    Workload,
+    every_combination,
+    expect_sizes,
+    normals,
+)
 from cake_jit.routing.table import current_table
 
 _EPS = 1e-6
+_SHAPES: list[Shape] = [(4096, 4096), (4096, 8192), (4096, 16384)]
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
-    return [(4096, width) for width in ((4096, 8192, 16384) if device.type == "cuda" else (4096,))]
+    return _SHAPES if device.type == "cuda" else _SHAPES[:1]
 
 
 def tuning_shapes(form: str, device: torch.device) -> list[Shape]:
@@ -54,8 +62,8 @@ def _forward(
             results[:1] = quantize(results[0], format=format, scale=scale)[::2]
         return results
 
-    settings = Settings(_EPS, 0.0, rounds, round_sum, format)
-    return Workload.of(NORM, (x, residual, weight, scale, settings), expected)
+    settings = op.Settings(_EPS, 0.0, rounds, round_sum, format)
+    return Workload.of(op.NORM, (x, residual, weight, scale, settings), expected)
 
 
 def _backward(x: Tensor, sum_grad: Tensor | None, weight: Tensor | None, grad: Tensor) -> Workload:
@@ -67,8 +75,8 @@ def _backward(x: Tensor, sum_grad: Tensor | None, weight: Tensor | None, grad: T
         grads = [x_grad if sum_grad is None else x_grad + sum_grad, *weight_grad]
         return [each.to(like) for each, like in zip(grads, (x, weight), strict=False)]
 
-    args = (x, sum_grad, weight, grad, Settings(_EPS, 0.0, False), weight is not None)
-    return Workload.of(BACKWARD, args, expected, tolerance=max(torch.finfo(x.dtype).eps, 1e-5))
+    args = (x, sum_grad, weight, grad, op.Settings(_EPS, 0.0, False), weight is not None)
+    return Workload.of(op.BACKWARD, args, expected, tolerance=max(torch.finfo(x.dtype).eps, 1e-5))
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
@@ -86,3 +94,26 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     )
     hints = every_combination(evict_first_mib=[32, 64], row_ahead=[False, True])
     return [share | hint for share in shares for hint in hints]
+
+
+def _inputs(normal: Function, rows: int, width: int) -> dict[str, Tensor]:
+    return {"x": normal(rows, width), "weight": normal(width)}
+
+
+def _with_residual(normal: Function, rows: int, width: int) -> dict[str, Tensor]:
+    return _inputs(normal, rows, width) | {"residual": normal(rows, width)}
+
+
+def _eager(x: Tensor, weight: Tensor) -> Tensor:
+    wide = x.float()
+    return (wide * (wide.square().mean(-1, keepdim=True) + _EPS).rsqrt() * weight).to(x.dtype)
+
+
+_liger = external("liger_kernel.ops.rms_norm:LigerRMSNormFunction.apply")
+_PEERS = {"Liger": lambda x, weight: _liger(x, weight, _EPS), "torch.compile": compiled(_eager)}
+BENCHMARKS = [
+    Benchmark(op.rms_norm, _inputs, _SHAPES, [FORWARD, BACKWARD], peers=_PEERS),
+    Benchmark(op.add_rms_norm, _with_residual, _SHAPES, [FORWARD, BACKWARD]),
+    Benchmark(op.rms_norm_quantize, _inputs, _SHAPES),
+    Benchmark(op.add_rms_norm_quantize, _with_residual, _SHAPES),
+]

@@ -1,0 +1,36 @@
+"""What a family lists in its `BENCHMARKS`, so that `cake-jit bench --op` times its public ops."""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cake_jit.ops.workload import Function, Shape
+
+FORWARD, BACKWARD, BOTH = "forward", "backward", "forward+backward"
+
+
+class Benchmark(NamedTuple):
+    """`op(**inputs(normal, *shape), **options)`, with all its launches."""
+
+    op: Function
+    inputs: Callable[..., Mapping[str, Tensor]]  # `normal(*size)` draws BF16 on the device
+    shapes: Sequence[Shape]  # the cheapest first
+    passes: Sequence[str] = (FORWARD,)
+    options: Mapping[str, Any] = {}
+    peers: Mapping[str, Function] = {}  # each takes the inputs in order, without the options
+    flops: Callable[..., int] | None = None  # of forward, from a shape; backward has twice as many
+
+
+def external(name: str) -> Function:
+    """A peer's "module:function", which is imported when it is called."""
+    return lambda *args, **keywords: pkgutil.resolve_name(name)(*args, **keywords)
+
+
+def compiled(function: Function, dynamic: bool = False) -> Function:
+    """`torch.compile`, put off until the first call, since importing it takes seconds."""
+    compile = functools.cache(lambda: torch.compile(function, dynamic=dynamic))
+    return lambda *args: compile()(*args)

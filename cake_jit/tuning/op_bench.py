@@ -1,0 +1,113 @@
+"""Times a public op as a user calls it, beside the floor and its peers."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch import config as autograd_compiler
+from torch.utils._pytree import tree_leaves
+
+from cake_jit.jit.family import Value
+from cake_jit.ops.benchmark import BACKWARD, BOTH, FORWARD, Benchmark
+from cake_jit.ops.workload import Function, Shape, normals, spell_shape
+from cake_jit.tuning import bench, timer
+from cake_jit.tuning.ledger import OURS, Measurement
+from cake_jit.tuning.peers import Peers
+
+_CPU_ROWS = 32
+_FLOPS_OVER_FORWARD = {FORWARD: 1, BACKWARD: 2, BOTH: 3}
+
+
+class OpSubject:
+    """One pass of a benchmark, on a device."""
+
+    def __init__(self, benchmark: Benchmark, pass_: str, device: torch.device) -> None:
+        self._benchmark, self._pass, self.device = benchmark, pass_, device
+        self.operation = benchmark.op.__name__
+        options = {"pass": pass_, **benchmark.options}
+        self.options = {n: v if isinstance(v, Value) else str(v) for n, v in options.items()}
+
+    def shapes(self, for_tuning: bool = False) -> list[Shape]:
+        shapes = list(self._benchmark.shapes)
+        rows, *rest = shapes[0]
+        return shapes if self.device.type == "cuda" else [(min(rows, _CPU_ROWS), *rest)]
+
+    def bench(self, shape: Shape, rounds: int, peers: Peers) -> list[Measurement]:
+        """Each peer's measurement, then ours."""
+        benchmark, like = self._benchmark, self._benchmark.shapes[0]
+        if len(shape) != len(like):
+            raise ValueError(f"shape must be like {spell_shape(like)}, got {spell_shape(shape)}")
+        inputs = benchmark.inputs(normals(self.device, torch.bfloat16), *shape)
+
+        def op(*tensors: Tensor) -> Any:
+            return benchmark.op(**dict(zip(inputs, tensors, strict=True)), **benchmark.options)
+
+        bind = functools.partial(_Pass, self._pass, list(inputs.values()))
+        ours = bind(op)
+        # A compiled backward can be repeated only if it leaves its saved tensors alone.
+        with autograd_compiler.patch(donated_buffer=self._pass != BACKWARD):
+            calls = peers.calls(benchmark.peers, bind) | {OURS: ours}
+            moved = ours.bytes_moved()
+            floor, timings = timer.time_with_floor(list(calls.values()), moved, self.device, rounds)
+            memories = [_memory(call, self.device) for call in calls.values()]
+        flops = benchmark.flops(*shape) if benchmark.flops else 0
+        shared = {
+            "operation": self.operation,
+            "workload": spell_shape(shape),
+            "options": self.options,
+            "size": math.prod(shape),
+            "bytes": moved,
+            "flops": flops * _FLOPS_OVER_FORWARD[self._pass] or None,
+        }
+        return bench.with_speedups(
+            bench.timed(self.device, timing, floor, implementation=name, **shared, **memory)
+            for name, timing, memory in zip(calls, timings, memories, strict=True)
+        )
+
+
+class _Pass:
+    """Runs one pass of a function, on its own copy of the inputs."""
+
+    def __init__(self, name: str, inputs: Sequence[Tensor], function: Function) -> None:
+        self._name, self._function = name, function
+        self._inputs = [each.clone() for each in inputs]
+        floats = [each for each in self._inputs if each.is_floating_point()]
+        self._leaves = [] if name == FORWARD else [each.requires_grad_() for each in floats]
+        self._outputs = self.forward()
+        # The gradient of a loss is 1.
+        self._grads: list[Any] = []
+        if name != FORWARD:
+            self._grads = [torch.randn_like(each) if each.dim() else None for each in self._outputs]
+
+    def forward(self) -> list[Tensor]:
+        return tree_leaves(self._function(*self._inputs))
+
+    def __call__(self) -> Sequence[Tensor]:
+        if self._name == FORWARD:
+            return self.forward()
+        again = self._name == BACKWARD
+        outputs = self._outputs if again else self.forward()
+        return torch.autograd.grad(outputs, self._leaves, self._grads, retain_graph=again)
+
+    def bytes_moved(self) -> int:
+        """Each input, output and gradient once."""
+        outputs = self._outputs if self._name == BOTH else []
+        tensors = [*self._inputs, *outputs, *self._grads, *self()]
+        return sum(each.nbytes for each in tensors if each is not None)
+
+
+def _memory(call: Any, device: torch.device) -> dict[str, int]:
+    if device.type != "cuda":
+        return {}
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    peak = torch.cuda.max_memory_allocated(device) - before
+    before = torch.cuda.memory_allocated(device)
+    outputs = call.forward()
+    held = torch.cuda.memory_allocated(device) - before
+    del outputs
+    return {"peak_bytes": peak, "held_bytes": max(held, 0)}
