@@ -74,7 +74,7 @@ struct Gelu {
 
 // For `ActivationKind<activation_named(config::activation)>`.
 CAKE_INLINE constexpr int activation_named(const char* name) {
-  return same(name, "silu") ? 0 : same(name, "gelu_tanh") ? 1 : 2;
+  return look_up<int>("activation", name, {{"silu", 0}, {"gelu_tanh", 1}, {"gelu", 2}});
 }
 template <int kIndex>
 using ActivationKind = If<kIndex == 0, Silu, If<kIndex == 1, GeluTanh, Gelu>>;
@@ -102,12 +102,12 @@ class GatedActivation {
   CAKE_KERNEL_INLINE Real forward(Curve<Real> f, Real up) const { return f.value * factor(up); }
 
   CAKE_KERNEL_INLINE Gradients backward(Curve<Real> f, Real gate, Real up, Real grad) const {
-    const Real of_gate =
+    const Real gate_grad =
         kMatchEager ? f.slope * step(grad * factor(up)) : f.slope * grad * factor(up);
     if constexpr (!kAdjusted)
-      return {of_gate, f.value * grad};
+      return {gate_grad, f.value * grad};
     else
-      return {within_limit(scaled(gate), step(of_gate) * by_.gate_scale),
+      return {within_limit(scaled(gate), step(gate_grad) * by_.gate_scale),
               within_limit(Math::abs(up), f.value * grad)};
   }
 

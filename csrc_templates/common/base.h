@@ -2,9 +2,11 @@
 #pragma once
 
 #ifdef __CUDACC__
+#define CAKE_HOST_DEVICE __host__ __device__
 #define CAKE_INLINE __host__ __device__ __forceinline__
 #define CAKE_DEVICE __device__ __forceinline__
 #else
+#define CAKE_HOST_DEVICE
 #define CAKE_INLINE inline __attribute__((always_inline))
 #endif
 
@@ -19,13 +21,23 @@ using i64 = long long;
 constexpr int kWarpSize = 32;
 
 template <class T>
-CAKE_INLINE constexpr T lesser(T a, T b) {
+CAKE_INLINE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-CAKE_INLINE constexpr T greater(T a, T b) {
+CAKE_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
+}
+
+// Other names for min and max, which users' families may call.
+template <class T>
+CAKE_INLINE constexpr T lesser(T a, T b) {
+  return min(a, b);
+}
+template <class T>
+CAKE_INLINE constexpr T greater(T a, T b) {
+  return max(a, b);
 }
 
 template <class T, class U>
@@ -42,8 +54,26 @@ CAKE_INLINE constexpr bool is_power_of_two(int n) { return n > 0 && (n & (n - 1)
 
 // Compares names, such as the value of an option.
 CAKE_INLINE constexpr bool same(const char* a, const char* b) {
-  while (*a && *a == *b) ++a, ++b;
-  return *a == *b;
+  int i = 0;
+  while (a[i] && a[i] == b[i]) ++i;
+  return a[i] == b[i];
+}
+
+template <class T>
+struct Named {
+  const char* name;
+  T value;
+};
+
+// Not constexpr, so a kernel that gets here does not compile. In a binding it raises a ValueError.
+[[noreturn]] CAKE_HOST_DEVICE void unknown_name(const char* kind, const char* name);
+
+template <class T, int N>
+CAKE_INLINE constexpr T look_up(const char* kind, const char* name, const Named<T> (&table)[N]) {
+  for (const Named<T>& each : table) {
+    if (same(each.name, name)) return each.value;
+  }
+  unknown_name(kind, name);
 }
 
 template <bool kCondition, class Then, class Else>

@@ -29,7 +29,7 @@ CAKE_INLINE Bits<kDtype> narrow(float x) {
     // Adding 1/2 leaves the last mantissa bit worth 2^-24, which is the subnormals' step.
     const int subnormal = bits_of(float_from(magnitude) + 0.5f) - bits_of(0.5f);
     const int normal = ((magnitude + 0xFFFu + (magnitude >> 13 & 1)) >> 13) - ((127 - 15) << 10);
-    const int code = magnitude < (127 - 14) << 23 ? subnormal : lesser(normal, 0x7C00);
+    const int code = magnitude < (127 - 14) << 23 ? subnormal : min(normal, 0x7C00);
     return x == x ? code | (bits >> 16 & 0x8000) : 0x7FFF;
   } else {
     return bits;
@@ -66,8 +66,8 @@ struct CpuMath {
   static CAKE_INLINE float abs(float x) { return __builtin_fabsf(x); }
 
   // These two keep a NaN.
-  static CAKE_INLINE float min(float x, float bound) { return lesser(x, bound); }
-  static CAKE_INLINE float max(float x, float bound) { return greater(x, bound); }
+  static CAKE_INLINE float min(float x, float bound) { return cake::min(x, bound); }
+  static CAKE_INLINE float max(float x, float bound) { return cake::max(x, bound); }
 
   static CAKE_INLINE float if_at_most(float x, float bound, float then, float otherwise) {
     return x <= bound ? then : otherwise;

@@ -8,7 +8,8 @@ namespace cake {
 enum class Dtype { kBf16, kFp16, kFp32 };
 
 CAKE_INLINE constexpr Dtype dtype_named(const char* name) {
-  return same(name, "bf16") ? Dtype::kBf16 : same(name, "fp16") ? Dtype::kFp16 : Dtype::kFp32;
+  return look_up<Dtype>("dtype", name,
+                        {{"bf16", Dtype::kBf16}, {"fp16", Dtype::kFp16}, {"fp32", Dtype::kFp32}});
 }
 
 CAKE_INLINE constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::kFp32 ? 4 : 2; }

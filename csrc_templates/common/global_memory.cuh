@@ -1,7 +1,6 @@
 // How a kernel reaches global memory, for each `Fit` of a call.
 #pragma once
 
-#include "common/ptx.cuh"
 #include "common/run.cuh"
 
 namespace cake {
@@ -17,39 +16,32 @@ CAKE_DEVICE void store_some_bytes(u8* to, Words<N> v, u32 mask) {
   }
 }
 
-// Whether the kernel may overwrite what it loads, as one that works in place does. Only read-only
-// data may take the non-coherent path.
-enum class Access { kReadOnly, kReadWrite };
+// Zeros unless `live`. A load may be given a cache policy.
+template <Access kAccess, Dtype kDtype, int N, class... Policy>
+CAKE_DEVICE Run<kDtype, N> load_run_if(bool live, const Bits<kDtype>* values, Policy... policy) {
+  if constexpr (sizeof(Run<kDtype, N>) > 16) {
+    const auto first = load_run_if<kAccess, kDtype, N / 2>(live, values, policy...);
+    return join(first, load_run_if<kAccess, kDtype, N / 2>(live, values + N / 2, policy...));
+  } else {
+    return {ptx::load_if<kAccess, sizeof(Run<kDtype, N>)>(live, values, policy...)};
+  }
+}
 
 // Every access is whole and naturally aligned. `room` is what is left of the row: values for a
-// load, and bytes for a store. A load may be given a cache policy.
+// load, and bytes for a store.
 template <Fit kFit, Access kAccess = Access::kReadOnly>
 struct GlobalMemory {
   // The caller keeps a load inside its row.
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int, Policy... policy) {
-    constexpr int kWords = Run<kDtype, N>::kWords;
-    if constexpr (kWords > 4) {
-      const auto first = load<kDtype, N / 2>(values, N, policy...);
-      return join(first, load<kDtype, N / 2>(values + N / 2, N, policy...));
-    } else if constexpr (kAccess == Access::kReadWrite) {
-      return {ptx::load_if(true, reinterpret_cast<const Words<kWords>*>(values), policy...)};
-    } else {
-      return {ptx::load_read_only(reinterpret_cast<const Words<kWords>*>(values), policy...)};
-    }
+    return load_run_if<kAccess, kDtype, N>(true, values, policy...);
   }
 
   // Zeros if there is no room.
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load_or_zero(const Bits<kDtype>* values, int room,
                                                  Policy... policy) {
-    constexpr int kWords = Run<kDtype, N>::kWords;
-    if constexpr (kWords > 4) {
-      const auto first = load_or_zero<kDtype, N / 2>(values, room, policy...);
-      return join(first, load_or_zero<kDtype, N / 2>(values + N / 2, room, policy...));
-    } else {
-      return {ptx::load_if(room > 0, reinterpret_cast<const Words<kWords>*>(values), policy...)};
-    }
+    return load_run_if<Access::kReadWrite, kDtype, N>(room > 0, values, policy...);
   }
 
   template <int N>
@@ -85,10 +77,8 @@ struct SpreadMemory {
     Run<kDtype, N> run;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const bool live = i * kStep < room;
-      const u32 value = kAccess == Access::kReadOnly
-                            ? ptx::load_read_only_if(live, values + i * kStep)
-                            : ptx::load_if(live, values + i * kStep);
+      const u32 value =
+          ptx::load_if<kAccess, sizeof *values>(i * kStep < room, values + i * kStep).word[0];
       run.word[i / kPerWord] = i % kPerWord ? __byte_perm(run.word[i / 2], value, 0x5410) : value;
     }
     return run;
@@ -113,7 +103,7 @@ struct GlobalMemory<Fit::kAny, kAccess> {
     if (room < N || u64(values) % alignof(Run<kDtype, N>) != 0) {
       return SpreadMemory<1, kAccess>::template load<kDtype, N>(values, room);
     }
-    return GlobalMemory<Fit::kAligned, kAccess>::template load<kDtype, N>(values, room, policy...);
+    return load_run_if<kAccess, kDtype, N>(true, values, policy...);
   }
 
   template <Dtype kDtype, int N, class... Policy>
@@ -125,7 +115,7 @@ struct GlobalMemory<Fit::kAny, kAccess> {
   template <int N>
   static CAKE_DEVICE void store(u8* to, Words<N> v, int room) {
     if (room < 4 * N) {
-      store_some_bytes(to, v, (1u << greater(room, 0)) - 1);
+      store_some_bytes(to, v, (1u << max(room, 0)) - 1);
     } else if (u64(to) % alignof(Words<N>) == 0) {
       *reinterpret_cast<Words<N>*>(to) = v;
     } else {

@@ -9,8 +9,8 @@
 #include <string>
 
 #include "common/base.h"
-#include "common/cuda_driver.h"
-#include "common/errors.h"
+#include "common/binding/cuda_driver.h"
+#include "common/binding/errors.h"
 
 namespace cake {
 

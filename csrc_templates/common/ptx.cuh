@@ -1,7 +1,7 @@
 // Named wrappers for the PTX that the kernels use. A `bf16x2` is two BF16 values in one register.
 #pragma once
 
-#include "common/base.h"
+#include "common/elements.h"
 
 namespace cake::ptx {
 
@@ -133,56 +133,80 @@ struct alignas(4 * N < 16 ? 4 * N : 16) Words {
   u32 word[N];
 };
 
-// How long the L2 keeps the lines that an access brings in.
+// How long the L2 keeps the lines that an access brings in. Without a hint, the bits are not used.
+template <bool kHasHint>
 struct CachePolicy {
-  u64 bits;
+  u64 bits = 0;
 };
 
-CAKE_DEVICE CachePolicy evict_first_if(bool first) {
+template <bool kHasHint = true>
+CAKE_DEVICE CachePolicy<kHasHint> evict_first_if(bool first) {
+  if (!kHasHint) return {};
   u64 early, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(early));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
   return {first ? early : normal};
 }
 
-// These take the non-coherent path, so no thread may write the data while the kernel runs.
-template <class... Policy>
-CAKE_DEVICE Words<1> load_read_only(const Words<1>* address, Policy...) {
-  Words<1> v;
-  asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(v.word[0]) : "l"(address));
+enum class Access {
+  kReadWrite,  // coherent, so the kernel may work in place; never delayed past a store or a barrier
+  kReadOnly,   // non-coherent, so no thread may write the data while the kernel runs
+  kReadOnce,   // non-coherent, and not kept in the L1
+};
+
+// One access in each of its widths. Written as an `if`, a store would become a branch, which the
+// scheduler does not work across, and later loads would wait for a load's first use.
+// clang-format off
+#define CAKE_PREDICATED(live, instruction) \
+  "{ .reg .pred p; setp.ne.b32 p, " live ", 0; @p " instruction "; }"
+#define CAKE_EACH_WIDTH(ACCESS, opcode, hint)                                \
+  if constexpr (kBytes == 1) ACCESS(opcode ".u8", "%0", hint);               \
+  if constexpr (kBytes == 2) ACCESS(opcode ".u16", "%0", hint);              \
+  if constexpr (kBytes == 4) ACCESS(opcode ".b32", "%0", hint);              \
+  if constexpr (kBytes == 8) ACCESS(opcode ".v2.b32", "{%0, %1}", hint);     \
+  if constexpr (kBytes == 16) ACCESS(opcode ".v4.b32", "{%0, %1, %2, %3}", hint);
+#define CAKE_LOAD(opcode, words, hint)                                       \
+  asm volatile(CAKE_PREDICATED("%4", opcode " " words ", [%5]" hint)         \
+               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])              \
+               : "r"(+live), "l"(address), "l"(policy.bits))
+#define CAKE_LOAD_WITH_POLICY(opcode)                                        \
+  if constexpr (kHasHint) {                                                  \
+    CAKE_EACH_WIDTH(CAKE_LOAD, opcode ".L2::cache_hint", ", %6")             \
+  } else {                                                                   \
+    CAKE_EACH_WIDTH(CAKE_LOAD, opcode, "")                                   \
+  }
+#define CAKE_STORE(opcode, words, hint)                                      \
+  asm volatile(CAKE_PREDICATED("%4", opcode " [%5], " words)                 \
+               :: "r"(v.word[0]), "r"(v.word[1 % N]), "r"(v.word[2 % N]), "r"(v.word[3 % N]), \
+                  "r"(+live), "l"(address))
+// clang-format on
+
+// Zeros unless `live`.
+template <Access kAccess, int kBytes, bool kHasHint = false>
+CAKE_DEVICE auto load_if(bool live, const void* address, CachePolicy<kHasHint> policy = {}) {
+  static_assert(is_power_of_two(kBytes) && kBytes <= 16);
+  u32 w[4]{};
+  if constexpr (kAccess == Access::kReadWrite) {
+    CAKE_LOAD_WITH_POLICY("ld.global")
+  } else if constexpr (kAccess == Access::kReadOnly) {
+    CAKE_LOAD_WITH_POLICY("ld.global.nc")
+  } else {
+    CAKE_LOAD_WITH_POLICY("ld.global.nc.L1::no_allocate.L2::256B")
+  }
+  Words<ceil_div(kBytes, 4)> v;
+#pragma unroll
+  for (int i = 0; 4 * i < kBytes; ++i) v.word[i] = w[i];
   return v;
 }
 
-CAKE_DEVICE Words<2> load_read_only(const Words<2>* address) {
-  Words<2> v;
-  asm volatile("ld.global.nc.v2.b32 {%0, %1}, [%2];"
-               : "=r"(v.word[0]), "=r"(v.word[1])
-               : "l"(address));
-  return v;
+template <int N, int kBytes = 4 * N>
+CAKE_DEVICE void store_if(bool live, void* address, Words<N> v) {
+  static_assert(is_power_of_two(kBytes) && kBytes <= 16);
+  CAKE_EACH_WIDTH(CAKE_STORE, "st.global", "")
 }
 
-CAKE_DEVICE Words<4> load_read_only(const Words<4>* address) {
-  Words<4> v;
-  asm volatile("ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(address));
-  return v;
-}
-
-CAKE_DEVICE Words<2> load_read_only(const Words<2>* address, CachePolicy policy) {
-  Words<2> v;
-  asm volatile("ld.global.nc.L2::cache_hint.v2.b32 {%0, %1}, [%2], %3;"
-               : "=r"(v.word[0]), "=r"(v.word[1])
-               : "l"(address), "l"(policy.bits));
-  return v;
-}
-
-CAKE_DEVICE Words<4> load_read_only(const Words<4>* address, CachePolicy policy) {
-  Words<4> v;
-  asm volatile("ld.global.nc.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(address), "l"(policy.bits));
-  return v;
+CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {
+  store_if<1, 1>(live, address, {byte});
 }
 
 CAKE_DEVICE void prefetch_to_l2(const void* address) {
@@ -190,7 +214,7 @@ CAKE_DEVICE void prefetch_to_l2(const void* address) {
 }
 
 // Whole, aligned runs of 16 bytes, for one thread to ask for.
-CAKE_DEVICE void prefetch_to_l2(const void* start, u32 bytes, CachePolicy policy) {
+CAKE_DEVICE void prefetch_to_l2(const void* start, u32 bytes, CachePolicy<true> policy) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start),
                "r"(bytes), "l"(policy.bits));
@@ -200,104 +224,34 @@ CAKE_DEVICE void prefetch_to_l2(const void* start, u32 bytes, CachePolicy policy
 #endif
 }
 
-// Zero unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
-// loads then wait for it.
-CAKE_DEVICE u32 load_read_only_if(bool live, const u16* address) {
-  u32 v = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u16 %0, [%2]; }"
-               : "+r"(v)
-               : "r"(+live), "l"(address));
-  return v;
-}
-
-CAKE_DEVICE u32 load_read_only_if(bool live, const u32* address) {
-  u32 v = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.nc.u32 %0, [%2]; }"
-               : "+r"(v)
-               : "r"(+live), "l"(address));
-  return v;
-}
-
-// These are coherent, so the kernel may overwrite the data. And ptxas does not delay them past a
-// store or a barrier.
-CAKE_DEVICE u32 load_if(bool live, const u16* address) {
-  u32 v = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u16 %0, [%2]; }"
-               : "+r"(v)
-               : "r"(+live), "l"(address));
-  return v;
-}
-
-CAKE_DEVICE u32 load_if(bool live, const u32* address) {
-  u32 v = 0;
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.u32 %0, [%2]; }"
-               : "+r"(v)
-               : "r"(+live), "l"(address));
-  return v;
-}
-
-CAKE_DEVICE Words<2> load_if(bool live, const Words<2>* address,
-                             CachePolicy policy = evict_first_if(false)) {
-  Words<2> v{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %2, 0;\n"
-      "@p ld.global.L2::cache_hint.v2.b32 {%0, %1}, [%3], %4; }"
-      : "+r"(v.word[0]), "+r"(v.word[1])
-      : "r"(+live), "l"(address), "l"(policy.bits));
-  return v;
-}
-
-CAKE_DEVICE Words<4> load_if(bool live, const Words<4>* address) {
-  Words<4> v{};
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%5]; }"
-               : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
-               : "r"(+live), "l"(address));
-  return v;
-}
-
-CAKE_DEVICE Words<4> load_if(bool live, const Words<4>* address, CachePolicy policy) {
-  Words<4> v{};
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
-      "@p ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
-      : "+r"(v.word[0]), "+r"(v.word[1]), "+r"(v.word[2]), "+r"(v.word[3])
-      : "r"(+live), "l"(address), "l"(policy.bits));
-  return v;
-}
-
-// Predicated stores. An `if` would become a branch, which the scheduler does not work across.
-CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b8 [%1], %2; }" ::"r"(+live),
-               "l"(address), "r"(+byte));
-}
-
-CAKE_DEVICE void store_if(bool live, void* address, Words<1> v) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(+live),
-               "l"(address), "r"(v.word[0]));
-}
-
-CAKE_DEVICE void store_if(bool live, void* address, Words<2> v) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(+live),
-      "l"(address), "r"(v.word[0]), "r"(v.word[1]));
-}
-
-CAKE_DEVICE void store_if(bool live, void* address, Words<4> v) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          +live),
-      "l"(address), "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
-}
+// Tensor cores
 
 // Reads four 8 x 8 matrices of 16-bit values from shared memory. Lane 8m + r gives the address of
 // row r of matrix m. Lane 4c + q receives rows 2q and 2q + 1 of column c, one word a matrix.
-CAKE_DEVICE Words<4> load_matrices_transposed(const void* row) {
+CAKE_DEVICE Words<4> ldmatrix_x4_trans(const void* row) {
   Words<4> v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
                : "r"(u32(__cvta_generic_to_shared(row)))
                : "memory");
   return v;
+}
+
+// sum += a * b, of 16 x 16 by 16 x 8. Lane 4g + q holds rows g and g + 8 of a and of the sum, and
+// column g of b. Its columns of the sum are 2q and 2q + 1.
+template <Dtype kDtype>
+CAKE_DEVICE void mma_m16n8k16(float (&sum)[4], Words<4> a, Words<2> b) {
+#define CAKE_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                          \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), \
+        "r"(b.word[1]))
+  if constexpr (kDtype == Dtype::kBf16) {
+    CAKE_MMA("bf16");
+  } else {
+    CAKE_MMA("f16");
+  }
 }
 
 }  // namespace cake::ptx

@@ -11,36 +11,36 @@ CAKE_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_s
 
 // Threads
 
-CAKE_DEVICE void sync_cluster() {
+CAKE_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
 // Its two halves, which order no memory.
-CAKE_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"); }
-CAKE_DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+CAKE_DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;"); }
+CAKE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // The same place in the shared memory of a CTA of the cluster.
 template <class T>
-CAKE_DEVICE T* in_cta(u32 cta, T* shared) {
+CAKE_DEVICE T* map_shared_rank(u32 cta, T* shared) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(cta));
   return shared;
 }
 
-CAKE_DEVICE void sync_named(u32 name, u32 threads) {
+CAKE_DEVICE void named_barrier_sync(u32 name, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-CAKE_DEVICE void arrive_named(u32 name, u32 threads) {
+CAKE_DEVICE void named_barrier_arrive(u32 name, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
 template <int kRegisters>
-CAKE_DEVICE void give_up_registers_beyond() {
+CAKE_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-CAKE_DEVICE void take_registers_up_to() {
+CAKE_DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
@@ -91,7 +91,7 @@ class Barrier {
 // Copies the box at (row, col) to the same place in each of the first kCtas CTAs of the cluster, or
 // to this CTA alone. Its bytes count towards each one's barrier.
 template <int kCtas>
-CAKE_DEVICE void copy_box(void* to, const TensorMap& map, u32 row, u32 col,
+CAKE_DEVICE void tma_load(void* to, const TensorMap& map, u32 row, u32 col,
                           const Barrier& barrier) {
   if constexpr (kCtas == 1) {
     asm volatile(
@@ -112,22 +112,22 @@ CAKE_DEVICE void copy_box(void* to, const TensorMap& map, u32 row, u32 col,
 
 // A matrix in shared memory whose rows are 128 swizzled bytes. A transposed one may go on in
 // further boxes, `box_bytes` apart.
-CAKE_DEVICE u64 describe_matrix(const void* start, u32 box_bytes = 16) {
+CAKE_DEVICE u64 make_smem_desc(const void* start, u32 box_bytes = 16) {
   constexpr u64 kSwizzle128 = 1ull << 62, kEightRows = 8 * 128;
   return kSwizzle128 | kEightRows / 16 << 32 | box_bytes / 16 << 16 |
          (shared_address(start) & 0x3FFFF) / 16;
 }
 
-CAKE_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-CAKE_DEVICE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+CAKE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+CAKE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kGroupsLeft>
-CAKE_DEVICE void wait_for_products() {
+CAKE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
 // Keeps the compiler from reading a sum before the wait that precedes this.
-CAKE_DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // clang-format off
 #define CAKE_SUMS_128 \
@@ -160,7 +160,7 @@ CAKE_DEVICE void settle(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 // Starts sums = a * b, or with `add` sums += a * b, of 64 x 16 by 16 x 2N. Warp w has rows from 16w
 // on. Its lane 4g + q has, in each four sums, columns 2q and 2q + 1 of eight, of rows g and g + 8.
 template <Dtype kDtype, bool kTransposed, int N>
-CAKE_DEVICE void start_product(float (&sums)[N], u64 a, u64 b, u32 add) {
+CAKE_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, u32 add) {
   if constexpr (kDtype == Dtype::kBf16) {
     CAKE_PRODUCT_OF("bf16")
   } else {

@@ -7,6 +7,7 @@
 
 namespace cake {
 
+using ptx::Access;
 using ptx::Words;
 
 template <Dtype kDtype, int N>
@@ -106,7 +107,7 @@ class Amax {
  private:
   CAKE_DEVICE void add_word(u32 word) {
     if constexpr (kDtype == Dtype::kFp32) {
-      bits_ = greater(bits_, word & 0x7FFFFFFF);
+      bits_ = max(bits_, word & 0x7FFFFFFF);
     } else {
       bits_ = ptx::max_magnitude<kArch>(bits_, word);
     }

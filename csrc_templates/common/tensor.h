@@ -9,8 +9,8 @@
 #include <string>
 
 #include "common/base.h"
+#include "common/binding/errors.h"
 #include "common/elements.h"
-#include "common/errors.h"
 
 namespace cake {
 

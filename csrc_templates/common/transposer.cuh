@@ -27,7 +27,7 @@ struct Transposer {
     Run<kDtype, kRun> run;
 #pragma unroll
     for (int i = 0; i < kRun / 8; ++i) {
-      const Words<4> eight = ptx::load_matrices_transposed(at(row + 8 * i, chunk));
+      const Words<4> eight = ptx::ldmatrix_x4_trans(at(row + 8 * i, chunk));
 #pragma unroll
       for (int j = 0; j < 4; ++j) run.word[4 * i + j] = eight.word[j];
     }

@@ -11,8 +11,8 @@ template <int kWarps, int kStrips, int N>
 CAKE_DEVICE void store_unaligned_lines(u8* first, u32 stride,
                                        const ptx::Words<N> (&runs)[kStrips]) {
   constexpr u32 kLines = 8, kLineBytes = 16 * N * kStrips, kSectorBytes = 32;
-  __shared__ ptx::Words<N> of_warps[kWarps][kLines][kStrips][4];
-  auto& lines = of_warps[threadIdx.x / kWarpSize];
+  __shared__ ptx::Words<N> per_warp[kWarps][kLines][kStrips][4];
+  auto& lines = per_warp[threadIdx.x / kWarpSize];
   const u32 lane = threadIdx.x % kWarpSize;
   __syncwarp();
 #pragma unroll

@@ -9,7 +9,7 @@
 // `grad` may be the matrix that it is made from. problem.h says what the float32 arrays hold.
 #include <optional>
 
-#include "common/cluster_kernel.h"
+#include "common/binding/cluster_kernel.h"
 #include "common/launcher.h"
 #include "common/tensor.h"
 #include "cross_entropy/problem.h"
@@ -143,10 +143,10 @@ class CudaKernels {
         run_cols_(kRunBytes / bytes_of(dtype)),
         device_(program.device().device_id),
         resident_(device_.multiprocessors() *
-                  greater(program.constant<int>("resident_threads") / threads_, 1)),
+                  max(program.constant<int>("resident_threads") / threads_, 1)),
         kept_bytes_(stage != Stage::kFused ? 0
-                                           : lesser(program.constant<int>("kept_kib") << 10,
-                                                    device_.max_shared_bytes() - kStaticBytes)),
+                                           : min(program.constant<int>("kept_kib") << 10,
+                                                 device_.max_shared_bytes() - kStaticBytes)),
         cluster_(stage == Stage::kFinish ? program.constant<int>("cluster") : 1),
         kernel_(program, "cross_entropy_kernel", {threads_, kept_bytes_}) {
     if (cluster_ > 1)
@@ -158,10 +158,10 @@ class CudaKernels {
       return clustered_->launch({u64(cluster_)}, args);
     }
     const u32 runs = args.cols / run_cols_;
-    args.kept_runs = lesser<u32>(runs, kept_bytes_ / kRunBytes);
-    const u64 ctas = stage_ == Stage::kFinish ? 1
-                     : stage_ == Stage::kGrad ? u64(args.rows) * greater(ceil_div(runs, batch_), 1u)
-                     : stage_ == Stage::kRescale ? lesser<u64>(args.rows, resident_)
+    args.kept_runs = min<u32>(runs, kept_bytes_ / kRunBytes);
+    const u64 ctas = stage_ == Stage::kFinish    ? 1
+                     : stage_ == Stage::kGrad    ? u64(args.rows) * max(ceil_div(runs, batch_), 1u)
+                     : stage_ == Stage::kRescale ? min<u64>(args.rows, resident_)
                                                  : args.rows;
     kernel_.launch({ctas}, {threads_, int(args.kept_runs * kRunBytes)}, args);
   }

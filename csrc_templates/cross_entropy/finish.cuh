@@ -31,7 +31,7 @@ CAKE_DEVICE LossSum finish_own_rows(const Args& args, u32 cta, i64 vocabulary) {
     Stats stats[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const u32 row = lesser(first + i * kStep, args.rows - 1);
+      const u32 row = min(first + i * kStep, args.rows - 1);
       targets[i] = args.target[row];
       if (args.stats) stats[i] = args.stats[row];
     }
@@ -53,21 +53,21 @@ CAKE_DEVICE LossSum finish_own_rows(const Args& args, u32 cta, i64 vocabulary) {
 template <bool kClustered>
 CAKE_DEVICE void finish(const Args& args) {
   constexpr int kWarps = kFinishThreads / kWarpSize;
-  __shared__ LossSum of_warps[kCluster][kWarps];  // those of the first CTA are used
+  __shared__ LossSum per_warp[kCluster][kWarps];  // those of the first CTA are used
   const u32 lane = threadIdx.x % kWarpSize;
-  if constexpr (kClustered) ptx::arrive_in_cluster();
+  if constexpr (kClustered) ptx::cluster_arrive_relaxed();
   const i64 vocabulary = vocabulary_of(args);
   if constexpr (kClustered) {
     const LossSum own = finish_own_rows(args, blockIdx.x, vocabulary).of_warp();
-    ptx::wait_for_cluster();  // its memory may not be reached before a CTA has started
-    LossSum* const slot = ptx::in_cta(0, &of_warps[blockIdx.x][threadIdx.x / kWarpSize]);
+    ptx::cluster_wait();  // its memory may not be reached before a CTA has started
+    LossSum* const slot = ptx::map_shared_rank(0, &per_warp[blockIdx.x][threadIdx.x / kWarpSize]);
     if (lane == 0) *slot = own;
-    ptx::sync_cluster();
+    ptx::cluster_sync();
   } else {
 #pragma unroll 1
     for (u32 cta = 0; cta < kCluster; ++cta) {
       const LossSum own = finish_own_rows(args, cta, vocabulary).of_warp();
-      if (lane == 0) of_warps[cta][threadIdx.x / kWarpSize] = own;
+      if (lane == 0) per_warp[cta][threadIdx.x / kWarpSize] = own;
     }
     __syncthreads();
   }
@@ -76,7 +76,7 @@ CAKE_DEVICE void finish(const Args& args) {
   static_assert(kWarps == kWarpSize);
   LossSum total{};
 #pragma unroll
-  for (const auto& of_cta : of_warps)
+  for (const auto& of_cta : per_warp)
     total.loss += of_cta[lane].loss, total.counted += of_cta[lane].counted;
   total = total.of_warp();
   if (lane == 0) finish_all(args, total.loss, total.counted, vocabulary);

@@ -54,9 +54,9 @@ class Transform {
 
 template <class Math>
 CAKE_KERNEL_INLINE Stats merge(Stats a, Stats b) {
-  const float max = greater(a.max, b.max);
+  const float max = cake::max(a.max, b.max);
   return {max, a.exp_sum * Math::exp(a.max - max) + b.exp_sum * Math::exp(b.max - max),
-          a.of_target + b.of_target, a.sum + b.sum};
+          a.target_logit + b.target_logit, a.sum + b.sum};
 }
 
 // Whether the sum of z has overflowed, or max - mean(z) would lose ten bits or more to
@@ -78,23 +78,23 @@ class Gradient {
       : transform_(args), max_(softmax.max) {
     const float factor = upstream_of(args, row) / totals.divisor * args.logit_scale;
     const float log_sum = softmax.max + Math::log(softmax.exp_sum);
-    of_exp_ = factor * (1 + 2 * args.z_loss * log_sum) / softmax.exp_sum;
-    of_others_ = factor * -args.label_smoothing / totals.vocabulary;
-    of_target_ = of_others_ - factor * (1 - args.label_smoothing);
+    exp_factor_ = factor * (1 + 2 * args.z_loss * log_sum) / softmax.exp_sum;
+    other_offset_ = factor * -args.label_smoothing / totals.vocabulary;
+    target_offset_ = other_offset_ - factor * (1 - args.label_smoothing);
   }
 
   CAKE_KERNEL_INLINE float offset(bool is_target) const {
-    return is_target ? of_target_ : of_others_;
+    return is_target ? target_offset_ : other_offset_;
   }
 
   CAKE_KERNEL_INLINE Real operator()(Real logit, Real offset) const {
     const auto [z, slope] = transform_(logit);
-    return fused_multiply_add(Math::exp(z - max_), of_exp_, offset) * slope;
+    return fused_multiply_add(Math::exp(z - max_), exp_factor_, offset) * slope;
   }
 
  private:
   Transform<Math> transform_;
-  float max_, of_exp_, of_others_, of_target_;
+  float max_, exp_factor_, other_offset_, target_offset_;
 };
 
 // For `fused`, which has the whole row.
@@ -121,7 +121,7 @@ CAKE_KERNEL_INLINE float mean_distance_by_shards(const Args& args, u32 row, floa
                                                  i64 vocabulary) {
   float mean = 0;
 #pragma unroll 1
-  for (u32 i = 0; i < greater(args.shards, 1u); ++i) {
+  for (u32 i = 0; i < cake::max(args.shards, 1u); ++i) {
     const Stats part = args.stats[i * (args.rows + 1ull) + row];
     const float cols = args.shards ? args.shard(i).width : vocabulary;
     if (cols > 0) mean += cols / float(vocabulary) * (max - part.max + part.mean_distance(cols));
@@ -147,7 +147,7 @@ CAKE_KERNEL_INLINE float finish_row(const Args& args, u32 row, Stats stats, i64 
 
   // A term with no weight is left out, since a masked logit makes it infinite.
   const float log_sum = Math::log(stats.exp_sum), smoothing = args.label_smoothing;
-  float loss = (1 - smoothing) * (stats.max - stats.of_target + log_sum);
+  float loss = (1 - smoothing) * (stats.max - stats.target_logit + log_sum);
   if (smoothing > 0) {
     const float distance = any_centered ? mean_distance_by_shards(args, row, stats.max, vocabulary)
                                         : stats.mean_distance(vocabulary);

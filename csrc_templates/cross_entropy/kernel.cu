@@ -33,7 +33,7 @@ class Tally {
       stats_ = merge<Math>(stats_, {max, Math::exp(z - max), 0, z});
     });
     if (threadIdx.x == kThreads - 1 && target < cols)
-      stats_.of_target = transform_(row.pair_from(target)).z.low;
+      stats_.target_logit = transform_(row.pair_from(target)).z.low;
   }
 
   CAKE_DEVICE Stats total() const { return merge_threads(stats_); }
@@ -53,12 +53,12 @@ class Tally {
 
  private:
   static CAKE_DEVICE Stats merge_threads(Stats mine) {
-    __shared__ Stats of_warps[kThreads / kWarpSize];
+    __shared__ Stats per_warp[kThreads / kWarpSize];
     const u32 lane = threadIdx.x % kWarpSize;
     if (const Stats of_warp = merge_lanes(mine); lane == 0)
-      of_warps[threadIdx.x / kWarpSize] = of_warp;
+      per_warp[threadIdx.x / kWarpSize] = of_warp;
     __syncthreads();
-    return merge_lanes(lane < kThreads / kWarpSize ? of_warps[lane] : Stats{kLowest});
+    return merge_lanes(lane < kThreads / kWarpSize ? per_warp[lane] : Stats{kLowest});
   }
 
   static CAKE_DEVICE Stats merge_lanes(Stats mine) {
@@ -70,7 +70,7 @@ class Tally {
 #pragma unroll
     for (int i = 1; i < kWarpSize; i *= 2) {
       all.exp_sum += __shfl_xor_sync(~0u, all.exp_sum, i);
-      all.of_target += __shfl_xor_sync(~0u, all.of_target, i);
+      all.target_logit += __shfl_xor_sync(~0u, all.target_logit, i);
       all.sum += __shfl_xor_sync(~0u, all.sum, i);
     }
     return all;
@@ -139,11 +139,11 @@ CAKE_DEVICE void stats(const Args& args) {
 // A CTA for each batch of each row, from the last, which `stats` left in the L2.
 CAKE_DEVICE void grad(const Args& args) {
   constexpr u64 kEvictedBytes = 48 << 20;  // these leave the L2 to the gradient
-  const u32 batches = greater(ceil_div(args.cols / kRunCols, kBatch), 1u),
+  const u32 batches = max(ceil_div(args.cols / kRunCols, kBatch), 1u),
             cta = gridDim.x - 1 - blockIdx.x;
   const u32 index = cta / batches, first = cta % batches * kBatch;
   const Row row(args, index);
-  if (args.is_ignored(index)) return write_zeros(row, first, lesser(first + kBatch, row.runs()));
+  if (args.is_ignored(index)) return write_zeros(row, first, min(first + kBatch, row.runs()));
   const bool near_end = u64(index) * args.cols * sizeof(Element) < kEvictedBytes;
   const Row::Batch batch = row.load(first, ptx::evict_first_if(near_end));
   const GradientWriter writer(row, {args, index, args.softmax[index], *args.totals},
@@ -161,14 +161,14 @@ CAKE_DEVICE void fused(const Args& args) {
     if (threadIdx.x == 0) args.stats[index] = {kLowest};
     return write_zeros(row, 0, row.runs());
   }
-  const u32 kept_runs = lesser(args.kept_runs, row.runs());
+  const u32 kept_runs = min(args.kept_runs, row.runs());
   Tally tally(args);
   for (u32 first = 0; first < row.runs(); first += kBatch) {
     const auto add_and_keep = [&](u32 run, Values values) {
       tally.add(values);
       if (run < kept_runs) kept[run] = values;
     };
-    row.load(first, ptx::evict_first_if(lesser(first + kBatch, row.runs()) <= kept_runs))
+    row.load(first, ptx::evict_first_if(min(first + kBatch, row.runs()) <= kept_runs))
         .for_each(add_and_keep);
   }
   tally.add_the_rest(row, target, args.cols);
@@ -201,7 +201,7 @@ CAKE_DEVICE void rescale(const Args& args) {
 }
 
 constexpr int kLaunched = kStage == Stage::kFinish ? kFinishThreads : kThreads;
-constexpr int kResident = greater(config::resident_threads / kLaunched, 1);
+constexpr int kResident = max(config::resident_threads / kLaunched, 1);
 
 extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
     cross_entropy_kernel(const Args args) {

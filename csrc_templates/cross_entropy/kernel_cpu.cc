@@ -34,16 +34,16 @@ Stats stats_of(const Args& args, u32 row) {
   const Element* const logits = row_of(args.logits, args.logits_stride, row);
   const Transform<Math> transform(args);
   for (u32 first = 0; first < args.cols; first += kBlockCols) {
-    const int count = lesser(kBlockCols, args.cols - first);
+    const int count = min(kBlockCols, args.cols - first);
     float z[kBlockCols], exps[kBlockCols], max = stats.max;
     for (int i = 0; i < count; ++i) z[i] = transform(widen<kDtype>(logits[first + i])).z;
 #pragma omp simd reduction(max : max)
-    for (int i = 0; i < count; ++i) max = greater(max, z[i]);
+    for (int i = 0; i < count; ++i) max = cake::max(max, z[i]);
     for (int i = 0; i < count; ++i) exps[i] = Math::exp(z[i] - max);
     stats = merge<Math>(stats, {max, sum_pairwise(exps, count), 0, sum_pairwise(z, count)});
   }
   if (const u32 col = target_col(args, row); col < args.cols) {
-    stats.of_target = transform(widen<kDtype>(logits[col])).z;
+    stats.target_logit = transform(widen<kDtype>(logits[col])).z;
   }
   return stats;
 }
@@ -58,11 +58,11 @@ float mean_distance(const Args& args, u32 row, float max) {
 
 // The gradient may replace the logits.
 template <class Function>
-void map_row(const Args& args, u32 row, Function of_logit) {
+void map_row(const Args& args, u32 row, Function function) {
   const Element* const from = row_of(args.logits, args.logits_stride, row);
   Element* const to = row_of(args.grad, args.grad_stride, row);
 #pragma omp simd
-  for (size_t i = 0; i < args.cols; ++i) to[i] = narrow<kDtype>(of_logit(widen<kDtype>(from[i])));
+  for (size_t i = 0; i < args.cols; ++i) to[i] = narrow<kDtype>(function(widen<kDtype>(from[i])));
 }
 
 void write_gradient(const Args& args, u32 row, const Gradient<Math> gradient) {

@@ -9,25 +9,29 @@ namespace cake::cross_entropy {
 enum class Stage { kStats, kFinish, kGrad, kFused, kRescale };
 
 CAKE_INLINE constexpr Stage stage_named(const char* name) {
-  return same(name, "stats")    ? Stage::kStats
-         : same(name, "finish") ? Stage::kFinish
-         : same(name, "grad")   ? Stage::kGrad
-         : same(name, "fused")  ? Stage::kFused
-                                : Stage::kRescale;
+  using S = Stage;
+  return look_up<Stage>("stage", name,
+                        {{"stats", S::kStats},
+                         {"finish", S::kFinish},
+                         {"grad", S::kGrad},
+                         {"fused", S::kFused},
+                         {"rescale", S::kRescale}});
 }
 
 enum class Reduction { kNone, kMean, kSum };
 
 // Of a row's part in one shard. z is a logit after its scale and cap.
 struct alignas(16) Stats {
-  float max;        // of z, and finite even if every z is -infinity
-  float exp_sum;    // of exp(z - max)
-  float of_target;  // its z, or 0 if another shard has it
-  float sum;        // of z
+  float max;           // of z, and finite even if every z is -infinity
+  float exp_sum;       // of exp(z - max)
+  float target_logit;  // its z, or 0 if another shard has it
+  float sum;           // of z
 
   // Label smoothing needs the mean of max - z. Where the sum of z cannot give it, that mean takes
   // the sum's place, and exp_sum is negated to say so.
-  CAKE_KERNEL_INLINE Stats centered(float mean) const { return {max, -exp_sum, of_target, mean}; }
+  CAKE_KERNEL_INLINE Stats centered(float mean) const {
+    return {max, -exp_sum, target_logit, mean};
+  }
   CAKE_KERNEL_INLINE bool is_centered() const { return bits_of(exp_sum) >> 31; }
   CAKE_KERNEL_INLINE float mean_distance(float cols) const {
     return is_centered() ? sum : max - sum / cols;

@@ -44,7 +44,7 @@ class Row {
   CAKE_DEVICE Row(const Args& args, u32 index)
       : from_(row_of(args.logits, args.logits_stride, index)),
         to_(row_of(args.grad, args.grad_stride, index)),
-        head_(lesser<u32>(-u64(from_) % kRunBytes / sizeof(Element), args.cols)),
+        head_(min<u32>(-u64(from_) % kRunBytes / sizeof(Element), args.cols)),
         runs_((args.cols - head_) / kRunCols),
         ends_(args.cols - runs_ * kRunCols) {}
 
@@ -87,7 +87,7 @@ class Row {
 #pragma unroll
     for (int i = 0; i < kLoads && first < runs_; ++i) {
       const Element* const from =
-          from_ + first_col(lesser(first + i * kThreads + threadIdx.x, runs_ - 1));
+          from_ + first_col(min(first + i * kThreads + threadIdx.x, runs_ - 1));
       batch.values[i] = Memory::load<kDtype, kRunCols>(from, kRunCols, policy...);
     }
     return batch;

@@ -23,7 +23,7 @@ class CudaKernels {
 
   void launch(const Args& args) const {
     const u64 rows = u64(args.matrices(form_)) * args.rows;
-    if (form_.format == Format::kRow) {
+    if (form_.format.scope == Scope::kRow) {
       const Fit fit = is_aligned(form_, args) ? Fit::kAligned : Fit::kAny;
       by_fit_[int(fit)].launch({rows}, walk_.block(form_, args.cols), args);
     } else if (args.cols > 0) {
@@ -37,15 +37,15 @@ class CudaKernels {
     const auto param = [&](const char* name) { return program.constant<int>(name); };
     const Tile tile{param("tile_rows"),       param("tile_cols"), param("rows_per_thread"),
                     param("cols_per_thread"), param("batches"),   param("band_tiles")};
-    if (const char* flaw = tile.flaw(form)) {
+    if (const char* broken_rule = tile.broken_rule(form)) {
       fail("RouteError", "a tile of %d x %d with %d rows a thread is impossible: %s", tile.rows,
-           tile.cols, tile.rows_per_thread, flaw);
+           tile.cols, tile.rows_per_thread, broken_rule);
     }
     return tile;
   }
 
   BlockShape block() const {
-    return form_.format == Format::kRow ? walk_.largest_block() : tile_.block(form_);
+    return form_.format.scope == Scope::kRow ? walk_.largest_block() : tile_.block(form_);
   }
 
   Form form_;
@@ -79,7 +79,7 @@ class Binding {
     const auto name = [&](const char* of) { return program.constant<tvm::ffi::String>(of); };
     const auto flag = [&](const char* of) { return program.constant<bool>(of); };
     return {stage_named(name("stage").c_str()),
-            fp8::format_named(name("format").c_str()),
+            format_named(name("format").c_str()),
             flag("rowwise"),
             flag("colwise"),
             dtype_named(name("dtype").c_str()),

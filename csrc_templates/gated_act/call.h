@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "common/scale_checks.h"
+#include "common/binding/quantized.h"
 #include "common/tensor.h"
 #include "gated_act/problem.h"
 
@@ -73,12 +73,12 @@ class Call {
     args_.gate = input(x_, args_.gate_stride);
     gates_ = merged ? x_.width() / 2 : x_.width();
     width_ = form_.backward() ? 2 * gates_ : gates_;
-    if (greater(x_.rows(), x_.width()) > kMaxExtent)
+    if (max(x_.rows(), x_.width()) > kMaxExtent)
       x_.refuse_shape("at most 2^31 - 2^16 rows and columns");
     if (width_ > kMaxExtent)
       x_.refuse_shape("at most 2^30 - 2^15 columns, as the result has twice as many");
     // No block may span the gradients of gate and of up.
-    const int multiple = form_.parts() == 2 ? fp8::block_of(form_.format) : 1;
+    const int multiple = form_.parts() == 2 ? form_.format.block : 1;
     if (gates_ % multiple || (merged && x_.width() % 2)) {
       const std::string k = multiple > 1 ? " with K a multiple of " + std::to_string(multiple) : "";
       x_.refuse_shape((merged ? "2K columns" : "K columns") + k);
@@ -146,7 +146,7 @@ class Call {
   }
 
   void read_quantized_outputs() {
-    if (form_.format == Format::kTensor) {
+    if (form_.format.scope == Scope::kTensor) {
       const Tensor scale("scale", values_[kScale]);
       if (scale.elements() != 1 && scale.elements() != matrices_) {
         scale.refuse_shape("one element, or with counts one for each expert");
@@ -156,8 +156,8 @@ class Call {
     } else {
       unused("scale", kScale, "in this format");
     }
-    const fp8::ScaleChecks scales(form_.format, values_[kScaleLayout], values_[kAmaxFloor],
-                                  values_[kPow2Scales], matrices_);
+    const ScaleChecks scales(form_.format, values_[kScaleLayout], values_[kAmaxFloor],
+                             values_[kPow2Scales], matrices_);
     args_.layout = scales.layout(), args_.rule = scales.rule();
 
     if (form_.rowwise) {
@@ -234,7 +234,7 @@ class Call {
   const Tensor x_;
   bool apart_;
   i64 gates_, width_;
-  i64 matrices_ = fp8::ScaleChecks::kUnstacked;
+  i64 matrices_ = ScaleChecks::kUnstacked;
   OverlapCheck memory_;
   Args args_{};
 };

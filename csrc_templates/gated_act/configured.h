@@ -8,7 +8,7 @@
 namespace cake::gated_act {
 
 constexpr Stage kStage = stage_named(config::stage);
-constexpr Format kFormat = fp8::format_named(config::format);
+constexpr Format kFormat = format_named(config::format);
 constexpr Dtype kDtype = dtype_named(config::dtype);
 constexpr Form kForm{kStage,           kFormat,
                      config::rowwise,  config::colwise,
@@ -16,13 +16,13 @@ constexpr Form kForm{kStage,           kFormat,
                      config::weighted, config::skip_padding};
 constexpr int kParts = kForm.parts(), kColsPerGate = kForm.cols_per_gate();
 constexpr int kOutputs = kParts + kForm.recomputes();
-constexpr int kBlock = fp8::block_of(kFormat);
+constexpr int kBlock = kFormat.block;
 
 // A padding row's gradients are zero. Its other values are left as they were.
 constexpr bool kLeavesPadding = config::skip_padding && !kForm.backward();
 
 using Element = Bits<kDtype>;
-using Scales = fp8::Scales<kFormat>;
+using Scales = ScalesOf<kFormat>;
 
 // The results for one gate and its up, before they are rounded.
 template <class Math>

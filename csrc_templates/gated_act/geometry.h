@@ -12,7 +12,8 @@ CAKE_INLINE bool is_aligned(Form form, const Args& args) {
              u64(args.recomputed) | u64(args.rowwise.codes) | u64(args.colwise.codes);
   bits |= (args.gate_stride | args.up_stride | args.grad_stride | args.result_stride) *
           bytes_of(form.dtype);
-  if (form.format == Format::kMxfp8) bits |= u64(args.rowwise.scales) | u64(args.colwise.scales);
+  if (form.format.scale == ScaleType::kE8M0)
+    bits |= u64(args.rowwise.scales) | u64(args.colwise.scales);
   return bits % 16 == 0 && args.cols % 8 == 0;
 }
 
@@ -21,9 +22,9 @@ CAKE_INLINE bool has_aligned_columns(const Args& args) { return args.rows % 16 =
 
 // Whether MXFP8's scales are swizzled and fill their tiles, or the other formats' are floats.
 CAKE_INLINE constexpr bool has_simple_scales(Form form, const Args& args) {
-  if (form.format != Format::kMxfp8) return args.layout != fp8::Layout::kPacked;
-  return args.layout == fp8::Layout::kSwizzled &&
-         (args.rows | form.parts() * args.cols) % fp8::ByteScales::kTileRows == 0;
+  if (form.format.scale != ScaleType::kE8M0) return args.layout != Layout::kPacked;
+  return args.layout == Layout::kSwizzled &&
+         (args.rows | form.parts() * args.cols) % ByteScales::kTileRows == 0;
 }
 
 // A CTA's tile. In each of `batches`, a thread loads `cols_per_thread` neighbours from each of
@@ -37,7 +38,7 @@ struct Tile {
 
   // Whether the tile waits in shared memory for maxima that span its rows.
   static CAKE_INLINE constexpr bool is_staged(Form form) {
-    return form.colwise || form.format == Format::kBlock2d;
+    return form.colwise || form.format.scope == Scope::kSquare;
   }
 
   CAKE_INLINE constexpr BlockShape block(Form form) const {
@@ -57,16 +58,16 @@ struct Tile {
   }
 
   // Why `form` cannot use this tile, or null if it can.
-  CAKE_INLINE constexpr const char* flaw(Form form) const {
+  CAKE_INLINE constexpr const char* broken_rule(Form form) const {
     if (!is_power_of_two(rows) || !is_power_of_two(cols) || !is_power_of_two(rows_per_thread) ||
         !is_power_of_two(batches)) {
       return "its sizes must be powers of two";
     }
-    const int length = fp8::block_of(form.format);
+    const int length = form.format.block;
     if (cols < kSumCols || (form.rowwise && cols < length) || (form.colwise && rows < length)) {
       return "it must hold whole blocks";
     }
-    if (form.format == Format::kBlock2d && (rows != length || cols != length)) {
+    if (form.format.scope == Scope::kSquare && (rows != length || cols != length)) {
       return "it must be one square block";
     }
     if (cols_per_thread != 8 && (cols_per_thread != 4 || is_staged(form))) {
@@ -90,7 +91,7 @@ struct RowWalk {
 
   // These wait in shared memory for the row's maximum. The rest are computed twice.
   static CAKE_INLINE constexpr u32 kept_chunks(Form form, u32 cols) {
-    return lesser(chunks(cols), kMaxSharedBytes / chunk_bytes(form));
+    return min(chunks(cols), kMaxSharedBytes / chunk_bytes(form));
   }
 
   CAKE_INLINE constexpr BlockShape largest_block() const {
@@ -99,7 +100,7 @@ struct RowWalk {
 
   // The fewest steps, made as even as they can be.
   CAKE_INLINE constexpr BlockShape block(Form form, u32 cols) const {
-    const u32 loads = greater(ceil_div(chunks(cols), chunks_per_thread), 1u);
+    const u32 loads = max(ceil_div(chunks(cols), chunks_per_thread), 1u);
     const u32 threads = round_up(ceil_div(loads, ceil_div(loads, max_threads)), kWarpSize);
     return {int(threads), int(kept_chunks(form, cols) * chunk_bytes(form))};
   }

@@ -4,7 +4,7 @@
 
 namespace cake::gated_act {
 
-constexpr bool kByRow = kFormat == Format::kRow;
+constexpr bool kByRow = kFormat.scope == Scope::kRow;
 constexpr BlockShape kLaunch = kByRow ? kWalk.largest_block() : kBlockShape;
 
 template <Fit kFit>

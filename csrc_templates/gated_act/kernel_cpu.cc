@@ -2,25 +2,23 @@
 #include <string.h>
 
 #include "common/cpu_parallel.h"
-#include "common/fp8_cpu.h"
+#include "common/formats/fp8_cpu.h"
 #include "gated_act/source_cpu.h"
 
 namespace cake::gated_act {
 namespace {
 
-using Encoder = fp8::CpuEncoder<kFormat, kDtype>;
+using Encoder = CpuEncoder<kFormat, kDtype>;
 
 constexpr int kRows = config::tile_rows, kSize = kRows * kCols;
-constexpr bool kStaged = config::colwise || kFormat == Format::kBlock2d;
+constexpr bool kStaged = config::colwise || kFormat.scope == Scope::kSquare;
 constexpr i64 kElementsWorthThreads = 1 << 15;
 static_assert(is_power_of_two(kRows) && kCols % kBlock == 0 && (!kStaged || kRows % kBlock == 0));
 
-using fp8::kStore;
-
 // Tiles are not on the stack, of which a thread may have only 128 KiB.
-constexpr int kPitch = kStaged                   ? kSize
-                       : kFormat == Format::kRow ? kSize + kCols
-                                                 : kCols;  // of parts
+constexpr int kPitch = kStaged                        ? kSize
+                       : kFormat.scope == Scope::kRow ? kSize + kCols
+                                                      : kCols;  // of parts
 alignas(64) thread_local Element tile_buffer[kOutputs * kPitch];
 alignas(64) thread_local Element spare_buffer[config::colwise ? kSize : 1];
 
@@ -64,10 +62,11 @@ class TileTask {
     for (int r = 0; r < rows_; ++r) {
       live_[r] = is_live(args_, matrix_, top_ + r);
       compute(args_, live_[r], first_row_ + top_ + r, left_, cols_, values(0, r), kPitch);
-      for (int part = 0; kFormat != Format::kBlock2d && part < kOutputs; ++part) write_row(part, r);
+      for (int part = 0; kFormat.scope != Scope::kSquare && part < kOutputs; ++part)
+        write_row(part, r);
     }
     for (int part = 0; kStaged && part < kParts; ++part) {
-      if constexpr (kFormat == Format::kBlock2d) {
+      if constexpr (kFormat.scope == Scope::kSquare) {
         find_square_maxima(part);
         for (int r = 0; r < rows_; ++r) write_row(part, r);
       }
@@ -82,12 +81,12 @@ class TileTask {
     if constexpr (config::rowwise) {
       const u32 row = first_row_ + top_ + r, left = part * args_.cols + left_;
       const bool written = !kLeavesPadding || live_[r];
-      if constexpr (kFormat == Format::kNone) {
+      if constexpr (!kFormat.quantizes()) {
         u8* const to = result_at(args_, part, row, left_);
         if (written) memcpy(to, values(part, r), cols_ * sizeof(Element));
       } else {
         u8* const codes = args_.rowwise.codes + (u64(row) * args_.width(kForm) + left);
-        if constexpr (kFormat == Format::kTensor) {
+        if constexpr (kFormat.scope == Scope::kTensor) {
           if (written) given_encoder().write(values(part, r), cols_, codes);
         } else {
           quantize_row(values(part, r), r, left, written ? codes : nullptr);
@@ -102,7 +101,7 @@ class TileTask {
     const Scales scales = row_scales(args_, matrix_);
     for (int c = 0; c < cols_; c += kBlock) {
       const Encoder encoder(maximum(run + c, r, c), args_.rule);
-      const bool live = kFormat == Format::kBlock2d ? any_live(r / kBlock * kBlock) : live_[r];
+      const bool live = kFormat.scope == Scope::kSquare ? any_live(r / kBlock * kBlock) : live_[r];
       scales.put(scale_row(top_ + r), (left + c) / kBlock, live ? encoder.scale() : 0, kStore);
       if (codes) encoder.write_block(run + c, cols_ - c, codes + c);
     }
@@ -132,27 +131,27 @@ class TileTask {
     for (int r = 0; r < rows_; ++r) {
       for (int c = 0; c < cols_; c += kBlock) {
         Element& amax = squares_[r / kBlock][c / kBlock];
-        amax = greater(amax, Encoder::maximum(values(part, r) + c, kBlock));
+        amax = max(amax, Encoder::maximum(values(part, r) + c, kBlock));
       }
     }
   }
 
   // Of the block that starts at `run`, which is at (r, c) of the tile.
   CAKE_INLINE Element maximum(const Element* run, int r, int c) const {
-    if (kFormat == Format::kBlock2d) return squares_[r / kBlock][c / kBlock];
+    if (kFormat.scope == Scope::kSquare) return squares_[r / kBlock][c / kBlock];
     return Encoder::maximum(run, kBlock);
   }
 
-  static u32 scale_row(u32 row) { return kFormat == Format::kBlock2d ? row / kBlock : row; }
+  static u32 scale_row(u32 row) { return kFormat.scope == Scope::kSquare ? row / kBlock : row; }
 
   bool any_live(int first) const {
-    return !config::skip_padding || memchr(live_ + first, true, lesser(kBlock, rows_ - first));
+    return !config::skip_padding || memchr(live_ + first, true, min(kBlock, rows_ - first));
   }
 
   const Args& args_;
   const u32 matrix_, top_, left_, first_row_ = matrix_ * args_.rows;
-  const int rows_ = lesser<u32>(kRows, args_.rows - top_);
-  const int cols_ = lesser<u32>(kCols, args_.cols - left_);
+  const int rows_ = min<u32>(kRows, args_.rows - top_);
+  const int cols_ = min<u32>(kCols, args_.cols - left_);
   bool live_[kRows];
   Element squares_[ceil_div(kRows, 128)][ceil_div(kCols, 128)];
   Element* const tile_ = tile_buffer;
@@ -163,14 +162,14 @@ void quantize_whole_row(const Args& args, u32 row) {
   const bool live = is_live(args, row / args.rows, row % args.rows);
   const u32 cols = kLeavesPadding && !live ? 0 : args.cols;
   Element* const kept = tile_buffer;
-  const auto place = [&](u32 col) { return kept + lesser<u32>(col, kSize); };
-  const auto count = [&](u32 col) { return int(lesser<u32>(kCols, cols - col)); };
+  const auto place = [&](u32 col) { return kept + min<u32>(col, kSize); };
+  const auto count = [&](u32 col) { return int(min<u32>(kCols, cols - col)); };
 
   Element amax = 0;
   for (u32 col = 0; col < cols; col += kCols) {
     compute(args, live, row, col, count(col), place(col), kPitch);
     for (int part = 0; part < kParts; ++part) {
-      amax = greater(amax, Encoder::maximum(place(col) + part * kPitch, count(col)));
+      amax = max(amax, Encoder::maximum(place(col) + part * kPitch, count(col)));
     }
   }
   const Encoder encoder(amax, args.rule);
@@ -191,7 +190,7 @@ void write_other_scales(const Args& args, u32 matrix) {
   };
   if (config::rowwise) zero_padding(row_scales(args, matrix));
   if (config::colwise) zero_padding(col_scales(args, matrix));
-  if (kFormat == Format::kTensor) {
+  if (kFormat.scope == Scope::kTensor) {
     kStore(row_scales(args, matrix).data, args.given_scale[matrix * args.given_stride]);
   }
 }
@@ -202,7 +201,7 @@ extern "C" __attribute__((visibility("default"))) void gated_act(const Args& arg
                                                                  bool may_use_threads) {
   const i64 matrices = args.matrices(kForm), rows = matrices * args.rows;
   const bool use_threads = may_use_threads && rows * args.cols >= kElementsWorthThreads;
-  if constexpr (kFormat == Format::kRow) {
+  if constexpr (kFormat.scope == Scope::kRow) {
     parallel_for(rows, use_threads, [&](i64 row) { quantize_whole_row(args, row); });
   } else {
     for (u32 i = 0; kForm.quantizes() && i < matrices; ++i) write_other_scales(args, i);

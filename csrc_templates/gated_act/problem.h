@@ -4,21 +4,21 @@
 #include "common/adjustments.h"
 #include "common/base.h"
 #include "common/elements.h"
-#include "common/fp8.h"
-#include "common/scale_layouts.h"
+#include "common/formats/fp8.h"
+#include "common/formats/scale_layouts.h"
 
 namespace cake::gated_act {
-
-using fp8::Format;
 
 // Which values are written: the activation, its gradients, both, or the input itself.
 enum class Stage { kForward, kBackward, kRecompute, kQuantize };
 
 CAKE_INLINE constexpr Stage stage_named(const char* name) {
-  return same(name, "fwd")         ? Stage::kForward
-         : same(name, "bwd")       ? Stage::kBackward
-         : same(name, "recompute") ? Stage::kRecompute
-                                   : Stage::kQuantize;
+  using S = Stage;
+  return look_up<Stage>("stage", name,
+                        {{"fwd", S::kForward},
+                         {"bwd", S::kBackward},
+                         {"recompute", S::kRecompute},
+                         {"quantize", S::kQuantize}});
 }
 
 struct Form {
@@ -30,7 +30,7 @@ struct Form {
 
   CAKE_INLINE constexpr bool backward() const { return stage == Stage::kBackward || recomputes(); }
   CAKE_INLINE constexpr bool recomputes() const { return stage == Stage::kRecompute; }
-  CAKE_INLINE constexpr bool quantizes() const { return format != Format::kNone; }
+  CAKE_INLINE constexpr bool quantizes() const { return format.quantizes(); }
   CAKE_INLINE constexpr bool sums_rows() const { return backward() && weighted; }
 
   // The gradients of gate and of up are two parts, side by side. Interleaved, they are one part
@@ -70,13 +70,13 @@ struct Args {
   u32 rows, cols;
   u32 gate_stride, up_stride;
   const void *gate, *up;
-  fp8::Side rowwise;  // with no format, `codes` is the result
+  Side rowwise;  // with no format, `codes` is the result
 
-  fp8::Side colwise;
+  Side colwise;
   const void* grad;
   u32 grad_stride;
-  fp8::Layout layout;
-  fp8::ScaleRule rule;
+  Layout layout;
+  ScaleRule rule;
   Adjustments adjustments;
 
   u8* up_grad;        // with no format, the second part
@@ -92,11 +92,11 @@ struct Args {
   CAKE_INLINE u32 matrices(Form form) const { return form.skip_padding ? experts.matrices() : 1; }
   CAKE_INLINE u32 sums_per_row() const { return ceil_div(cols, kSumCols); }
 
-  CAKE_INLINE fp8::ScaleCount row_scale_count(Form form) const {
-    return fp8::ScaleCount::of(form.format, rows, width(form));
+  CAKE_INLINE ScaleCount row_scale_count(Form form) const {
+    return ScaleCount::of(form.format, rows, width(form));
   }
-  CAKE_INLINE fp8::ScaleCount col_scale_count(Form form) const {
-    return fp8::ScaleCount::of(form.format, width(form), rows);
+  CAKE_INLINE ScaleCount col_scale_count(Form form) const {
+    return ScaleCount::of(form.format, width(form), rows);
   }
 };
 

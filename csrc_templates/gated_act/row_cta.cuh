@@ -8,16 +8,6 @@ namespace cake::gated_act {
 
 constexpr RowWalk kWalk{config::row_threads, config::chunks_per_thread};
 
-// Loads that are not delayed past a barrier, as read-only ones are.
-template <Fit kFit>
-struct PromptMemory {
-  template <Dtype kType, int N, class... Policy>
-  static CAKE_DEVICE Run<kType, N> load(const Bits<kType>* values, int room, Policy... policy) {
-    return GlobalMemory<kFit>::template load_or_zero<kType, N>(values, kFit == Fit::kAny ? room : N,
-                                                               policy...);
-  }
-};
-
 template <Fit kFit>
 class RowCta {
  public:
@@ -55,8 +45,9 @@ class RowCta {
 
  private:
   static constexpr int kLoads = kWalk.chunks_per_thread, kChunkCols = RowWalk::kChunkCols;
-  using Memory = GlobalMemory<kFit>;
-  using Values = Source<PromptMemory<kFit>, kChunkCols>;
+  // Coherent loads, since ptxas would delay read-only ones past a barrier.
+  using Memory = GlobalMemory<kFit, kFit == Fit::kAny ? Access::kReadOnly : Access::kReadWrite>;
+  using Values = Source<Memory, kChunkCols>;
   using Inputs = typename Values::Inputs;
   using Results = typename Values::Results;
 
@@ -85,7 +76,7 @@ class RowCta {
 
   // Threads past the row's end read its last chunk again, which changes no maximum.
   CAKE_DEVICE Inputs load(u32 chunk) const {
-    return live_ ? values_.load(row_, lesser(chunk, chunks_ - 1) * kChunkCols) : Inputs{};
+    return live_ ? values_.load(row_, min(chunk, chunks_ - 1) * kChunkCols) : Inputs{};
   }
 
   CAKE_DEVICE Results compute(const Inputs& in) const {

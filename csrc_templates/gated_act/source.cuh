@@ -1,7 +1,7 @@
 // The first two phases of every CUDA kernel: load a chunk of a row, and compute its values.
 #pragma once
 
-#include "common/fp8.cuh"
+#include "common/formats/fp8.cuh"
 #include "common/global_memory.cuh"
 #include "common/gpu_math.cuh"
 #include "gated_act/configured.h"
@@ -9,7 +9,7 @@
 namespace cake::gated_act {
 
 constexpr int kArch = config::software_fp8 ? 800 : __CUDA_ARCH__;
-using Encoder = fp8::Encoder<kFormat, kDtype, kArch>;
+using Encoder = EncoderOf<kFormat, kDtype, kArch>;
 
 // A chunk is N columns of each part. Rows are counted through all matrices.
 template <class Memory, int N>
@@ -79,11 +79,8 @@ class Source {
 
   template <int kCount>
   CAKE_DEVICE Run<kDtype, kCount> read(const Element* values, int room) const {
-    if constexpr (kEvictedCols == 0) {
-      return Memory::template load<kDtype, kCount>(values, room);
-    } else {
-      return Memory::template load<kDtype, kCount>(values, room, ptx::evict_first_if(near_end_));
-    }
+    const auto policy = ptx::evict_first_if<(kEvictedCols > 0)>(near_end_);
+    return Memory::template load<kDtype, kCount>(values, room, policy);
   }
 
   CAKE_DEVICE void activate(const Inputs& in, Results& out) const {

@@ -76,7 +76,7 @@ void compute(const Args& args, bool live, u32 row, u32 col, int count, Element* 
     memset(out + part * pitch + done, 0, (padded - done) * sizeof(Element));
   }
   for (int i = 0; kForm.sums_rows() && args.workspace && i < count; i += kSumCols) {
-    const int summed = live ? lesser(kSumCols, count - i) / kColsPerGate : 0;
+    const int summed = live ? min(kSumCols, count - i) / kColsPerGate : 0;
     args.workspace[u64(row) * args.sums_per_row() + (col + i) / kSumCols] =
         sum_pairwise(terms + i / kColsPerGate, summed);
   }

@@ -1,7 +1,7 @@
 // The kernel of every format but fp8_row, with one tile a CTA.
 #pragma once
 
-#include "common/tile_writer.cuh"
+#include "common/formats/tile_writer.cuh"
 #include "common/transposer.cuh"
 #include "common/unaligned_lines.cuh"
 #include "gated_act/geometry.h"
@@ -12,7 +12,7 @@ namespace cake::gated_act {
 
 constexpr Tile kTile{config::tile_rows,       config::tile_cols, config::rows_per_thread,
                      config::cols_per_thread, config::batches,   config::band_tiles};
-static_assert(kTile.flaw(kForm) == nullptr, "impossible tile: see Tile::flaw");
+static_assert(kTile.broken_rule(kForm) == nullptr, "impossible tile: see Tile::broken_rule");
 constexpr BlockShape kBlockShape = kTile.block(kForm);
 
 template <Fit kFit>
@@ -40,7 +40,8 @@ class TileCta {
   static constexpr int kPasses = kTile.rows_per_thread, kThreads = kBlockShape.threads;
   static constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.threads_down();
   static constexpr bool kEdges = kFit != Fit::kWhole, kStaged = Tile::is_staged(kForm);
-  static constexpr bool kLineBlocks = kFormat == Format::kMxfp8 || kFormat == Format::kBlock;
+  static constexpr bool kLineBlocks =
+      kFormat.scale == ScaleType::kE8M0 || kFormat.scope == Scope::kBlock;
   static constexpr bool kGathers = config::gather_scales && kLineBlocks;
   // Where no result depends on its neighbours, an unaligned thread need not hold neighbours.
   static constexpr bool kSpread =
@@ -55,8 +56,8 @@ class TileCta {
   using Chunk = typename Values::Chunk;
   using Live = LiveRows<kRows>;
   using Staged = Transposer<kDtype, kRows, kCols, kColumnRun>;
-  using RowWriter = fp8::TileWriter<kFormat, Memory, kRows, kCols, kGathers>;
-  using ColumnWriter = fp8::TileWriter<kFormat, Memory, kCols, kRows, kGathers>;
+  using RowWriter = TileWriter<kFormat, Memory, kRows, kCols, kGathers>;
+  using ColumnWriter = TileWriter<kFormat, Memory, kCols, kRows, kGathers>;
 
   CAKE_DEVICE void run_batch(u32 batch) const {
     const Values values(args_, args_.matrices(kForm) * args_.rows - (first_row_ + top_));
@@ -93,18 +94,17 @@ class TileCta {
   // Threads past an edge read the last row or chunk again, or zeros. That changes no maximum.
   CAKE_DEVICE auto load(const Values& values, u32 row) const {
     const u32 col = left_ + col_;
-    return values.load(first_row_ + (kEdges ? lesser(top_ + row, args_.rows - 1) : top_ + row),
-                       kFit == Fit::kAligned ? lesser(col, args_.cols - kChunkCols) : col);
+    return values.load(first_row_ + (kEdges ? min(top_ + row, args_.rows - 1) : top_ + row),
+                       kFit == Fit::kAligned ? min(col, args_.cols - kChunkCols) : col);
   }
 
   CAKE_DEVICE void write_row(int part, u32 row, Chunk chunk) const {
-    if constexpr (kFormat == Format::kNone) {
+    if constexpr (!kFormat.quantizes()) {
       const int cols = int(row) < rows_left_ && is_written(row) ? cols_left_ - int(col_) : 0;
-      const int room =
-          (kFit == Fit::kAny ? lesser(greater(cols, 0), kCols) * sizeof(Element) : cols);
+      const int room = (kFit == Fit::kAny ? min(max(cols, 0), kCols) * sizeof(Element) : cols);
       Memory::store(result_at(args_, part, first_row_ + top_ + row, left_ + col_), chunk, room);
-    } else if constexpr (kFormat == Format::kTensor) {
-      const fp8::GeneralEncoder<kFormat, kDtype, kArch> encoder(given_scale());
+    } else if constexpr (kFormat.scope == Scope::kTensor) {
+      const GeneralEncoder<kFormat, kDtype, kArch> encoder(given_scale());
       write_row_codes(part, row, encoder, chunk);
       if (part == 0 && row == 0) row_writer(0).write_only_scale(encoder.scale());
     } else if constexpr (kLineBlocks) {
@@ -124,7 +124,7 @@ class TileCta {
 
   template <bool kRealigns>
   CAKE_DEVICE void quantize_staged() const {
-    if constexpr (kFormat == Format::kBlock2d) {
+    if constexpr (kFormat.scope == Scope::kSquare) {
       quantize_squares<kRealigns>();
     } else {
       quantize_columns<kRealigns>();
@@ -140,14 +140,14 @@ class TileCta {
   };
 
   // A warp works down a chunk before it moves across, so that its stores complete whole lines.
-  template <bool kRealigns, class EncoderOf>
-  CAKE_DEVICE void write_columns(u32 first_part, EncoderOf encoder_of) const {
+  template <bool kRealigns, class MakeEncoder>
+  CAKE_DEVICE void write_columns(u32 first_part, MakeEncoder encoder_of) const {
     constexpr int kDown = ceil_div(kRows, kUnitRows), kWarps = kThreads / kWarpSize;
     constexpr int kUnits = (kLineBlocks ? kParts : 1) * Staged::kChunks * kDown;
     constexpr int kUnitsPerWarp = ceil_div(kUnits, kWarps);
     const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     if (kUnits < kWarps && warp >= kUnits) return;
-#pragma unroll(kRealigns ? 1 : lesser(kUnitsPerWarp, 4 / kStripsPerUnit))
+#pragma unroll(kRealigns ? 1 : min(kUnitsPerWarp, 4 / kStripsPerUnit))
     for (int i = 0; i < kUnitsPerWarp; ++i) {
       const u32 unit = warp * kUnitsPerWarp + i, row = unit % kDown * kUnitRows;
       const u32 chunk = unit / kDown % Staged::kChunks;
@@ -172,7 +172,7 @@ class TileCta {
       auto amax = Encoder::start();
 #pragma unroll
       for (const auto& run : piece.runs) amax.add(run);
-      amax.template share_among_lanes<lesser(kBlock / kColumnRun, 4)>();
+      amax.template share_among_lanes<min(kBlock / kColumnRun, 4)>();
       const Encoder encoder(amax, args_.rule);
       const bool live = Live::template any<kBlock>(piece.row / kBlock * kBlock);
       col_writer(piece.part).write_scale(piece.col, piece.row, live ? encoder.scale() : 0);
@@ -212,7 +212,7 @@ class TileCta {
 #pragma unroll
     for (int s = 0; s < kStripsPerUnit; ++s) {
       const int row = piece.row + s * Staged::kStripRows;
-      const u32 inside = (1u << lesser(greater(rows_left_ - row, 0), kColumnRun)) - 1;
+      const u32 inside = (1u << min(max(rows_left_ - row, 0), kColumnRun)) - 1;
       const u32 written = kLeavesPadding ? Live::template mask<kColumnRun>(row) : inside;
       store_some_bytes(writer.at(piece.col, row), codes[s], written);
     }
@@ -254,7 +254,7 @@ class TileCta {
 
   // All that a tile of padding rows does.
   CAKE_DEVICE void zero_scales() const {
-    if constexpr (kFormat == Format::kTensor) {
+    if constexpr (kFormat.scope == Scope::kTensor) {
       row_writer(0).write_only_scale(bits_of(given_scale()));
     } else if constexpr (kForm.quantizes()) {
       if (kEdges && !has_simple_scales(kForm, args_)) zero_padding();
@@ -312,15 +312,15 @@ class TileCta {
   }
 
   // Says what it can at compile time: see has_simple_scales.
-  CAKE_DEVICE fp8::Layout layout() const {
-    if (kFormat == Format::kMxfp8 && !kEdges) return fp8::Layout::kSwizzled;
-    if (!kEdges || !kLineBlocks) __builtin_assume(args_.layout != fp8::Layout::kPacked);
+  CAKE_DEVICE Layout layout() const {
+    if (kFormat.scale == ScaleType::kE8M0 && !kEdges) return Layout::kSwizzled;
+    if (!kEdges || !kLineBlocks) __builtin_assume(args_.layout != Layout::kPacked);
     return args_.layout;
   }
-  CAKE_DEVICE Scales row_scales(fp8::Layout layout) const {
+  CAKE_DEVICE Scales row_scales(Layout layout) const {
     return {args_.rowwise.scales, args_.row_scale_count(kForm), layout, matrix_};
   }
-  CAKE_DEVICE Scales col_scales(fp8::Layout layout) const {
+  CAKE_DEVICE Scales col_scales(Layout layout) const {
     return {args_.colwise.scales, args_.col_scale_count(kForm), layout, matrix_};
   }
 
@@ -329,7 +329,7 @@ class TileCta {
   const u32 tile_row_ = Grid::tile_row(kFit, config::band_tiles);
   const u32 tiles_down_ = ceil_div(args_.rows, kRows);  // of one matrix
   const u32 matrix_ =
-      config::skip_padding ? lesser(tile_row_ / tiles_down_, args_.matrices(kForm) - 1) : 0;
+      config::skip_padding ? min(tile_row_ / tiles_down_, args_.matrices(kForm) - 1) : 0;
   const u32 first_row_ = matrix_ * args_.rows;
   const u32 top_ = (tile_row_ - matrix_ * tiles_down_) * kRows;
   const u32 left_ = Grid::tile_col(config::band_tiles) * kCols;

@@ -1,6 +1,6 @@
 // The binding of both forms. common/projection_call.h lists their arguments.
+#include "common/binding/projection_call.h"
 #include "common/launcher.h"
-#include "common/projection_call.h"
 #include "gated_gemm/problem.h"
 
 namespace cake::gated_gemm {
@@ -57,7 +57,7 @@ class Binding {
       for (int i : {0, 1})
         args.weight_map[i] = map_of(of.weight[i], of.features, of.depth, tiling_.weight_box_rows());
     }
-    kernel_.launch({lesser<u64>(tiles, clusters_) * tiling_.cluster}, args);
+    kernel_.launch({min<u64>(tiles, clusters_) * tiling_.cluster}, args);
   }
 
  private:

@@ -58,7 +58,7 @@ class Epilogue {
   }
 
   CAKE_DEVICE void backward(Sums& sums) const {
-    constexpr int kAtOnce = lesser(kChunks, kChunks % 8 ? 6 : 8);
+    constexpr int kAtOnce = min(kChunks, kChunks % 8 ? 6 : 8);
 #pragma unroll
     for (int first = 0; first < kChunks; first += kAtOnce) {
       Chunk gates[kAtOnce], ups[kAtOnce];
@@ -74,17 +74,17 @@ class Epilogue {
   }
 
   CAKE_DEVICE void differentiate(int chunk, Chunk gate, Chunk up, Chunk grad) const {
-    Chunk of_gate, of_up, result;
+    Chunk gate_grad, up_grad, result;
 #pragma unroll
     for (int p = 0; p < 4; ++p) {
       const auto curve = activation_.curve(gate.pair(p));
       const auto of = activation_.backward(curve, gate.pair(p), up.pair(p), grad.pair(p));
-      of_gate.set_pair(p, of.gate);
-      of_up.set_pair(p, of.up);
+      gate_grad.set_pair(p, of.gate);
+      up_grad.set_pair(p, of.up);
       result.set_pair(p, activation_.forward(curve, up.pair(p)));
     }
-    store(args_.gradient[0], chunk, of_gate);
-    store(args_.gradient[1], chunk, of_up);
+    store(args_.gradient[0], chunk, gate_grad);
+    store(args_.gradient[1], chunk, up_grad);
     store(args_.of.out, chunk, result);
   }
 
@@ -94,7 +94,7 @@ class Epilogue {
 #pragma unroll
     for (int eight = 4 * group; eight < 4 * group + 4; ++eight) {
       const u16* const two =
-          bias + lesser(feature_ + 8 * eight, args_.of.features - 8) + 2 * quarter();
+          bias + min(feature_ + 8 * eight, args_.of.features - 8) + 2 * quarter();
       const FloatPair pair = Run<kDtype, 2>{{{two[0] | u32(two[1]) << 16}}}.pair(0);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[4 * eight + i] += i % 2 ? pair.high : pair.low;
@@ -138,7 +138,7 @@ class Epilogue {
                                        chunk / 2 * 32);
   }
   CAKE_DEVICE Chunk load(Rows rows, int chunk) const {
-    return {ptx::load_if(has(chunk), at(rows, chunk))};
+    return {ptx::load_if<Access::kReadWrite, 16>(has(chunk), at(rows, chunk))};
   }
   CAKE_DEVICE void store(Rows rows, int chunk, Chunk values) const {
     ptx::store_if(rows.data && has(chunk), at(rows, chunk), values);

@@ -13,13 +13,13 @@ CAKE_DEVICE void produce(const Args& args) {
     const Tile tile = schedule.tile(turn);
     for (u32 k = 0; k < args.of.depth; k += kBoxCols, ring.advance()) {
       const ptx::Barrier& filled = ring.acquire();
-      ptx::copy_box<1>(ring.stage().x, args.x_map, tile.token, k, filled);
+      ptx::tma_load<1>(ring.stage().x, args.x_map, tile.token, k, filled);
       for (u32 box = Schedule::rank(); box < kCols / kWeightBoxRows; box += kCluster) {
         void* const to = ring.stage().weights[box];
         if (config::backward) {
-          ptx::copy_box<kCluster>(to, args.weight_map[0], k, tile.feature + box * kBoxCols, filled);
+          ptx::tma_load<kCluster>(to, args.weight_map[0], k, tile.feature + box * kBoxCols, filled);
         } else {
-          ptx::copy_box<kCluster>(to, args.weight_map[box], tile.feature, k, filled);
+          ptx::tma_load<kCluster>(to, args.weight_map[box], tile.feature, k, filled);
         }
       }
     }
@@ -36,7 +36,7 @@ class Consumer {
     for (u32 turn = kTakesTurns ? index_ : 0; schedule_.has(turn);
          turn += kTakesTurns ? kConsumers : 1) {
       const Tile tile = schedule_.tile(turn);
-      if (kTakesTurns && turn > 0) ptx::sync_named(1 + index_, kConsumers * kWarpgroup);
+      if (kTakesTurns && turn > 0) ptx::named_barrier_sync(1 + index_, kConsumers * kWarpgroup);
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) epilogue(tile, i).prefetch();
       multiply(kTakesTurns && schedule_.has(turn + 1));
@@ -58,22 +58,22 @@ class Consumer {
       ring_.wait();
       start_products(ring_.stage(), step > 0);
       if (step + 1 == schedule_.steps() && passes_turn)
-        ptx::arrive_named(2 - index_, kConsumers * kWarpgroup);
-      ptx::wait_for_products<1>();
+        ptx::named_barrier_arrive(2 - index_, kConsumers * kWarpgroup);
+      ptx::wgmma_wait<1>();
       if (step > 0) previous.release();
     }
-    ptx::wait_for_products<0>();
+    ptx::wgmma_wait<0>();
     previous.release();
 #pragma unroll
     for (int i = 0; i < kBlocks * kCols / 2; ++i)
-      ptx::settle(sums_[i / (kCols / 2)][i % (kCols / 2)]);
+      ptx::fence_operand(sums_[i / (kCols / 2)][i % (kCols / 2)]);
   }
 
   CAKE_DEVICE void start_products(const Stage& stage, bool add) {
-    const u64 x = ptx::describe_matrix(stage.x[first_row()]);
+    const u64 x = ptx::make_smem_desc(stage.x[first_row()]);
     const u64 weights =
-        ptx::describe_matrix(stage.weights, config::backward ? sizeof stage.weights[0] : 16);
-    ptx::begin_products();
+        ptx::make_smem_desc(stage.weights, config::backward ? sizeof stage.weights[0] : 16);
+    ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < kBoxCols; k += 16) {
 #pragma unroll
@@ -81,11 +81,11 @@ class Consumer {
         // A description counts in 16 bytes.
         const int x_offset = (i * kBlockTokens * kBoxCols + k) / 8;
         const int weight_offset = (config::backward ? k * kBoxCols : k) / 8;
-        ptx::start_product<kDtype, config::backward>(sums_[i], x + x_offset,
-                                                     weights + weight_offset, add || k > 0);
+        ptx::wgmma<kDtype, config::backward>(sums_[i], x + x_offset, weights + weight_offset,
+                                             add || k > 0);
       }
     }
-    ptx::end_products();
+    ptx::wgmma_commit();
   }
 
   CAKE_DEVICE u32 first_row() const { return kTakesTurns ? 0 : index_ * config::consumer_tokens; }
@@ -109,18 +109,18 @@ constexpr BlockShape kBlock = kTiling.block();
 extern "C" __global__ void __cluster_dims__(kCluster) __launch_bounds__(kBlock.threads, 1)
     gated_gemm_kernel(const __grid_constant__ Args args) {
   if (threadIdx.x == 0) Ring::start();
-  ptx::sync_cluster();
+  ptx::cluster_sync();
   // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform
   // registers.
   const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);
   if (warpgroup == 0) {
-    ptx::give_up_registers_beyond<24>();
+    ptx::setmaxnreg_dec<24>();
     if (threadIdx.x == 0) produce(args);
   } else {
-    ptx::take_registers_up_to<240>();
+    ptx::setmaxnreg_inc<240>();
     Consumer(args, warpgroup - 1).run();
   }
-  ptx::sync_cluster();  // the others may still arrive at this CTA's barriers
+  ptx::cluster_sync();  // the others may still arrive at this CTA's barriers
 }
 
 }  // namespace cake::gated_gemm

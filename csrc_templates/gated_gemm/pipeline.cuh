@@ -33,7 +33,7 @@ class Schedule {
 
   CAKE_DEVICE Tile tile(u32 turn) const {
     const u32 top = index(turn) / (config::band * across_) * config::band;
-    const u32 within = index(turn) - top * across_, height = lesser<u32>(config::band, down_ - top);
+    const u32 within = index(turn) - top * across_, height = min<u32>(config::band, down_ - top);
     return {((top + within % height) * kCluster + rank()) * kTokens, within / height * kFeatures};
   }
 

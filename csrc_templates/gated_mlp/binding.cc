@@ -1,6 +1,6 @@
 // The binding of the decode kernel. common/projection_call.h lists its arguments.
+#include "common/binding/projection_call.h"
 #include "common/launcher.h"
-#include "common/projection_call.h"
 #include "gated_mlp/problem.h"
 
 namespace cake::gated_mlp {

@@ -2,7 +2,6 @@
 // straight into the tensor cores' registers.
 #include "common/activations.h"
 #include "common/gpu_math.cuh"
-#include "common/ptx_mma.cuh"
 #include "config.h"
 #include "gated_mlp/problem.h"
 
@@ -32,19 +31,19 @@ class Cta {
   CAKE_DEVICE explicit Cta(const Args& args) : args_(args) {}
 
   CAKE_DEVICE void run() const {
-    __shared__ TileSums of_warps[kWarps][kRowTiles * kTokenTiles][kWarpSize];
+    __shared__ TileSums per_warp[kWarps][kRowTiles * kTokenTiles][kWarpSize];
     Sums sums{};
     multiply(sums);
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTokenTiles; ++i) {
-      of_warps[warp_][i][lane_] = sums[i / kTokenTiles][i % kTokenTiles];
+      per_warp[warp_][i][lane_] = sums[i / kTokenTiles][i % kTokenTiles];
     }
     __syncthreads();
     for (u32 tile = warp_; tile < kRowTiles * kTokenTiles; tile += kWarps) {
-      TileSums total = of_warps[0][tile][lane_];
+      TileSums total = per_warp[0][tile][lane_];
 #pragma unroll
       for (int i = 4; i < 4 * kWarps; ++i)
-        total.of[i % 4] += of_warps[i / 4][tile][lane_].of[i % 4];
+        total.of[i % 4] += per_warp[i / 4][tile][lane_].of[i % 4];
       finish(tile / kTokenTiles, tile % kTokenTiles, add_slices(total));
     }
   }
@@ -59,7 +58,7 @@ class Cta {
     const u16 *weights[kRowTiles][2], *tokens[kTokenTiles];
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles; ++i) {
-      const u32 row = lesser(feature(i / 2, i % 2, line), args_.features - 1);
+      const u32 row = min(feature(i / 2, i % 2, line), args_.features - 1);
       weights[i / 2][i % 2] = args_.weight[config::gated ? i % 2 : 0].at(row);
     }
 #pragma unroll
@@ -73,12 +72,13 @@ class Cta {
         const u32 col = start + l * kRun + first_col;
 #pragma unroll
         for (int i = 0; i < 2 * kRowTiles; ++i) {
-          w[l][i / 2][i % 2] = ptx::load_once_if(col < args_.depth, weights[i / 2][i % 2] + col);
+          w[l][i / 2][i % 2] = ptx::load_if<Access::kReadOnce, 16>(
+              col < args_.depth, weights[i / 2][i % 2] + col, ptx::evict_first_if(true));
         }
 #pragma unroll
         for (int t = 0; t < kTokenTiles; ++t) {
           const bool live = col < args_.depth && first_token(t) + line < args_.tokens;
-          x[l][t] = ptx::load_if(live, reinterpret_cast<const Words<4>*>(tokens[t] + col));
+          x[l][t] = ptx::load_if<Access::kReadWrite, 16>(live, tokens[t] + col);
         }
       }
 #pragma unroll
@@ -95,9 +95,9 @@ class Cta {
   static CAKE_DEVICE void multiply_run(TileSums& sums, Words<4> top, Words<4> bottom, Words<4> x) {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
-      ptx::multiply_16x8x16<kDtype>(
-          sums.of, {top.word[i], bottom.word[i], top.word[i + 1], bottom.word[i + 1]},
-          {x.word[i], x.word[i + 1]});
+      ptx::mma_m16n8k16<kDtype>(sums.of,
+                                {top.word[i], bottom.word[i], top.word[i + 1], bottom.word[i + 1]},
+                                {x.word[i], x.word[i + 1]});
     }
   }
 
@@ -140,11 +140,11 @@ class Cta {
     return Run<kDtype, 2>{{{bias && col < args_.features ? bias[col] : 0u}}}.pair(0).low;
   }
 
-  CAKE_DEVICE void store(Rows to, u32 token, u32 col, FloatPair of_two_tokens) const {
+  CAKE_DEVICE void store(Rows to, u32 token, u32 col, FloatPair two_tokens) const {
     Run<kDtype, 2> run;
-    run.set_pair(0, of_two_tokens);
+    run.set_pair(0, two_tokens);
 #pragma unroll
-    for (int i = 0; i < lesser(kSide, 2); ++i) {
+    for (int i = 0; i < min(kSide, 2); ++i) {
       const bool live = to.data && col < args_.features && token + i < args_.tokens;
       if (live) *to.at(token + i, col) = run.word[0] >> 16 * i;
     }

@@ -26,7 +26,7 @@ struct FactorRow {
   const Bits<kType>* values;
 
   static CAKE_DEVICE FactorRow at(const void* rows, i64 stride, u32 row, u32 count) {
-    return {static_cast<const Bits<kType>*>(rows) + lesser(row, count - 1) * stride};
+    return {static_cast<const Bits<kType>*>(rows) + min(row, count - 1) * stride};
   }
 
   // Eight columns from `col + offset` on. A constant offset goes into the instruction.

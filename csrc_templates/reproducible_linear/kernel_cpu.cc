@@ -58,13 +58,13 @@ float bias_of(const Args& args, u32 feature) {
 }
 
 void run_block(const Args& args, u32 top, u32 left) {
-  const u32 tokens = lesser(kTokens, args.tokens - top),
-            features = lesser(kFeatures, args.features - left);
+  const u32 tokens = min(kTokens, args.tokens - top),
+            features = min(kFeatures, args.features - left);
   alignas(64) Line totals[kTokens]{}, weights[kChainCols]{};
   alignas(64) float row[kChainCols], x[kTokensAtOnce][kChainCols]{};
   for (u32 panel = 0; panel < args.depth; panel += kPanelCols) {
-    const u32 end = lesser(panel + kPanelCols, args.depth);
-    for (Chain chain{panel, end}; chain.first < lesser(panel + kDealCols, end);
+    const u32 end = min(panel + kPanelCols, args.depth);
+    for (Chain chain{panel, end}; chain.first < min(panel + kDealCols, end);
          chain.first += kPieceCols) {
       u32 count = 0;
       for (u32 f = 0; f < features; ++f) {
@@ -72,7 +72,7 @@ void run_block(const Args& args, u32 top, u32 left) {
         for (u32 k = 0; k < count; ++k) weights[k][f] = row[k];
       }
       for (u32 first = 0; first < tokens; first += kTokensAtOnce) {
-        for (u32 t = 0; t < lesser(kTokensAtOnce, tokens - first); ++t) {
+        for (u32 t = 0; t < min(kTokensAtOnce, tokens - first); ++t) {
           chain.gather<kDtype>(args.x, (top + first + t) * args.x_stride, x[t]);
         }
         add_chain(x, weights, count, totals + first);

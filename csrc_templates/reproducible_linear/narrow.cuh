@@ -78,8 +78,7 @@ class Narrow {
     for (u32 panel = 0; panel < args_.depth; panel += kPanelCols) {
       Sums sums{};
 #pragma unroll 1
-      for (u32 first = panel; first < lesser(panel + kPanelCols, args_.depth);
-           first += kBatchCols) {
+      for (u32 first = panel; first < min(panel + kPanelCols, args_.depth); first += kBatchCols) {
         const Weights weights = next;
         tokens.put(first);
         tokens.load(args_, first + kBatchCols);
@@ -98,7 +97,7 @@ class Narrow {
  private:
   // In each round, a lane makes the total of one result.
   static constexpr int kResults = kThreadTokens * kThreadFeatures;
-  static constexpr int kAtOnce = lesser<int>(kResults, kChains), kRounds = kResults / kAtOnce;
+  static constexpr int kAtOnce = min<int>(kResults, kChains), kRounds = kResults / kAtOnce;
   using Sums = float[kResults];
 
   struct Weights {
@@ -134,8 +133,8 @@ class Narrow {
 
   // The lanes of a team trade places: from a chain of every result to every chain of one.
   CAKE_DEVICE void add_chains(const float* sums, float& total) const {
-    __shared__ float of_teams[kBlock.threads / kChains][kAtOnce][kChains + 1];
-    const auto chains = of_teams[team_];
+    __shared__ float per_team[kBlock.threads / kChains][kAtOnce][kChains + 1];
+    const auto chains = per_team[team_];
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) chains[i][chain_] = sums[i];

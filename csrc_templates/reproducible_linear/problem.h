@@ -30,8 +30,7 @@ struct Tile {
     return kPieceCols * rows + kStagePadding;
   }
   CAKE_INLINE constexpr int slice_floats() const {
-    return greater(stage_floats(tokens) + stage_floats(features),
-                   slices > 1 ? tokens * features : 0);
+    return max(stage_floats(tokens) + stage_floats(features), slices > 1 ? tokens * features : 0);
   }
 
   CAKE_INLINE constexpr BlockShape block() const {

@@ -82,7 +82,7 @@ struct Walk {
   CAKE_DEVICE bool advance() {
     const u32 panel = chain / kPanelCols * kPanelCols;
     piece += kDealCols;
-    if (piece < lesser(panel + kPanelCols, depth)) return false;
+    if (piece < min(panel + kPanelCols, depth)) return false;
     chain += kSlices * kPieceCols;
     piece = chain = chain == panel + kDealCols ? panel + kPanelCols : chain;
     return true;
@@ -183,12 +183,11 @@ class Tiled {
       Words<4> results;
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        results.word[j] =
-            bits_of(result(args_, lesser(feature + j, args_.features - 1), total.of[j]));
+        results.word[j] = bits_of(result(args_, min(feature + j, args_.features - 1), total.of[j]));
       }
       u8* const to = reinterpret_cast<u8*>(args_.out + (u64(token) * args_.features + feature));
       GlobalMemory<Fit::kAny>::store(to, results,
-                                     lesser(args_.features - feature, 4u) * sizeof(float));
+                                     min(args_.features - feature, 4u) * sizeof(float));
     }
   }
 

@@ -31,7 +31,7 @@ class Backward {
   // The sum's gradient is loaded with the rest, where there are registers for it.
   static constexpr bool kHoldsSum = config::adds && kHeld <= 2;
   struct Inputs {
-    Chunk x, grad, of_sum;
+    Chunk x, grad, sum_grad;
   };
   using Part = Run<Dtype::kFp32, kChunkCols>;
   struct alignas(8) Sums {
@@ -91,11 +91,11 @@ class Backward {
 
   // Rows take turns with two sets of slots, so that one barrier a row is enough.
   static CAKE_DEVICE Sums sum_team(Sums sums, u32 parity) {
-    __shared__ Sums of_warps[2][kWarpSize];
+    __shared__ Sums per_warp[2][kWarpSize];
     sums = {sum_lanes(sums.squares), sum_lanes(sums.products)};
     if (blockDim.x <= kWarpSize) return sums;
     const u32 warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    Sums* const slots = of_warps[parity] + threadIdx.y * warps;
+    Sums* const slots = per_warp[parity] + threadIdx.y * warps;
     if (lane == 0) slots[threadIdx.x / kWarpSize] = sums;
     __syncthreads();
     sums = lane < warps ? slots[lane] : Sums{};
@@ -105,14 +105,15 @@ class Backward {
   CAKE_DEVICE void finish(const Row& row, u32 step, const Inputs& in, float inverse, float share,
                           Part& part) const {
     const auto weight = row.load_weight(step);
-    const Chunk of_sum = config::adds && !kHoldsSum ? row.load(args_.residual, step) : in.of_sum;
+    const Chunk sum_grad =
+        config::adds && !kHoldsSum ? row.load(args_.residual, step) : in.sum_grad;
     Chunk result;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const FloatPair x = in.x.pair(i), grad = in.grad.pair(i);
       const FloatPair across =
           fused_multiply_add(x, -share, Step::weighted(args_, grad, weight.pair(i)));
-      result.set_pair(i, fused_multiply_add(across, inverse, of_sum.pair(i)));
+      result.set_pair(i, fused_multiply_add(across, inverse, sum_grad.pair(i)));
       if (kHasWeight)
         part.set_pair(i, fused_multiply_add(grad, Step::normalized(x, inverse), part.pair(i)));
     }
@@ -135,15 +136,15 @@ class Backward {
 
   // Teams that share a CTA hold their whole rows.
   CAKE_DEVICE void add_teams() const {
-    extern __shared__ Part of_teams[];
+    extern __shared__ Part per_team[];
     const u32 chunks = ceil_div(args_.cols, kChunkCols);
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) {
       if (own_.room(step) > 0)
-        of_teams[threadIdx.y * chunks + own_.col(step) / kChunkCols] = parts_[step];
+        per_team[threadIdx.y * chunks + own_.col(step) / kChunkCols] = parts_[step];
     }
     __syncthreads();
-    const float* const parts = reinterpret_cast<const float*>(of_teams);
+    const float* const parts = reinterpret_cast<const float*>(per_team);
     for (u32 col = threadIdx.y * blockDim.x + threadIdx.x; col < args_.cols;
          col += blockDim.x * blockDim.y) {
       float sum = 0;
@@ -164,7 +165,7 @@ class Backward {
 
 CAKE_DEVICE void finish_weight_grad(const Args& args) {
   constexpr int kShares = kWeightGradBlock.teams, kAtOnce = 18;  // one round for 288 parts
-  __shared__ float of_shares[kShares][kWarpSize];
+  __shared__ float share_sums[kShares][kWarpSize];
   const u32 col = blockIdx.x * kWarpSize + threadIdx.x;
   float sum = 0;
 #pragma unroll 1
@@ -173,18 +174,18 @@ CAKE_DEVICE void finish_weight_grad(const Args& args) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const u32 row = first + i * kShares;
-      const auto* const part =
-          reinterpret_cast<const u32*>(args.workspace) + (u64(row) * args.cols + col);
-      parts[i] = ptx::load_read_only_if(row < args.partials && col < args.cols, part);
+      const float* const part = args.workspace + (u64(row) * args.cols + col);
+      parts[i] =
+          ptx::load_if<Access::kReadOnly, 4>(row < args.partials && col < args.cols, part).word[0];
     }
 #pragma unroll
     for (const u32 part : parts) sum += float_from(part);
   }
-  of_shares[threadIdx.y][threadIdx.x] = sum;
+  share_sums[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || col >= args.cols) return;
 #pragma unroll
-  for (int share = 1; share < kShares; ++share) sum += of_shares[share][threadIdx.x];
+  for (int share = 1; share < kShares; ++share) sum += share_sums[share][threadIdx.x];
   Run<kWeightDtype, 2> total;
   total.set_pair(0, sum);
   static_cast<WeightElement*>(args.weight_grad)[col] = total.word[0];

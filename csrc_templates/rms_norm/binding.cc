@@ -8,8 +8,8 @@
 // x and `sum` may be the residual.
 #include <optional>
 
+#include "common/binding/quantized.h"
 #include "common/launcher.h"
-#include "common/scale_checks.h"
 #include "common/tensor.h"
 #include "rms_norm/problem.h"
 
@@ -65,26 +65,27 @@ class Call {
 
   void read_forward() {
     if (form_.adds) args_.sum = output({"sum", values_[11]}, {"residual", values_[1]});
-    if (form_.format == Format::kNone) {
+    if (!form_.format.quantizes()) {
       args_.out = output({"out", values_[9]}, x_);
       return;
     }
-    if (form_.format == Format::kTensor) {
+    if (form_.format.scope == Scope::kTensor) {
       const Tensor scale("scale", values_[3]);
       if (scale.expect_device(device_).expect_dtype({kFloat32}).elements() != 1)
         scale.refuse_shape("one element");
       memory_.add_input(scale);
       args_.given_scale = scale.data<float>();
     }
-    const fp8::ScaleChecks checks(form_.format, values_[6], values_[7], values_[8],
-                                  fp8::ScaleChecks::kUnstacked);
+    const ScaleChecks checks(form_.format, values_[6], values_[7], values_[8],
+                             ScaleChecks::kUnstacked);
     const Tensor codes("row_output", values_[9]), scales("row_scales", values_[10]);
     codes.expect_dtype({kE4M3}).expect_shape(x_.shape()).expect_contiguous();
-    checks.checked(scales, fp8::ScaleCount::of(form_.format, args_.rows, args_.cols), false);
+    checks.checked(scales, ScaleCount::of(form_.format, args_.rows, args_.cols), false);
     for (const Tensor& each : {codes, scales}) memory_.add_output(each.expect_device(device_));
     args_.out = {codes.data<u8>(), args_.cols};
     args_.scales = scales.data<u8>(), args_.layout = checks.layout(), args_.rule = checks.rule();
-    address_bits_ |= u64(args_.out.data) | (form_.format == Format::kMxfp8 ? u64(args_.scales) : 0);
+    address_bits_ |=
+        u64(args_.out.data) | (form_.format.scale == ScaleType::kE8M0 ? u64(args_.scales) : 0);
   }
 
   void read_backward() {
@@ -95,10 +96,10 @@ class Call {
     if (!form_.has_weight || values_[6] == nullptr) return;
 
     const Tensor workspace("workspace", values_[6]);
-    const i64 partials = greater<i64>(workspace.expect_min_rank(2).rows(), 1);
+    const i64 partials = max<i64>(workspace.expect_min_rank(2).rows(), 1);
     workspace.expect_device(device_).expect_dtype({kFloat32}).expect_shape({partials, args_.cols});
     memory_.add_output(workspace.expect_contiguous());
-    args_.workspace = workspace.data<float>(), args_.partials = lesser<i64>(partials, 1 << 20);
+    args_.workspace = workspace.data<float>(), args_.partials = min<i64>(partials, 1 << 20);
     args_.weight_grad = vector({"weight_grad", values_[8]}, true);
     address_bits_ |= u64(args_.workspace);
   }
@@ -149,7 +150,7 @@ class CudaKernels {
   CudaKernels(const Program& program, Form form)
       : row_ahead_(program.constant<bool>("row_ahead")),
         teams_{program.constant<u32>("row_threads"), program.constant<u32>("chunks_per_thread"),
-               form.chunk_cols(), u32(fp8::block_of(form.format)), form.backward},
+               form.chunk_cols(), u32(form.format.block), form.backward},
         resident_threads_(program.constant<int>("resident_threads")),
         multiprocessors_(CudaDevice(program.device().device_id).multiprocessors()),
         aligned_(program, "rms_norm_aligned", teams_.largest_block()),
@@ -162,11 +163,11 @@ class CudaKernels {
     const BlockShape block = teams_.block(args.cols);
     u64 ctas = ceil_div(args.rows, block.teams);
     const u64 resident =
-        multiprocessors_ * greater(resident_threads_ / (block.threads * block.teams), 1);
+        multiprocessors_ * max(resident_threads_ / (block.threads * block.teams), 1);
     args.rows_ahead = row_ahead_ ? resident * block.teams : args.rows;
     if (teams_.backward) {
       ctas = args.partials =
-          lesser(ctas, args.workspace ? lesser<u64>(resident, args.partials) : resident);
+          min(ctas, args.workspace ? min<u64>(resident, args.partials) : resident);
     }
     const auto& kernel = call.fit() == Fit::kAny ? any_ : call.is_nested() ? nested_ : aligned_;
     if (ctas > 0) kernel.launch({ctas}, block, args);
@@ -192,7 +193,7 @@ class Binding {
 
   void operator()(PackedArgs values) const {
     const Call call(form_, device_, values);
-    if (call.args().cols == 0 && form_.format == Format::kNone) return;
+    if (call.args().cols == 0 && !form_.format.quantizes()) return;
     cuda_ ? cuda_->launch(call) : cpu_->launch(call.args());
   }
 
@@ -203,7 +204,7 @@ class Binding {
     return {program.constant<bool>("backward"),
             program.constant<bool>("adds"),
             name("weight") != "none",
-            fp8::format_named(name("format").c_str()),
+            format_named(name("format").c_str()),
             dtype,
             name("weight") == "fp32" ? Dtype::kFp32 : dtype};
   }

@@ -9,19 +9,19 @@ namespace cake::rms_norm {
 constexpr Dtype kDtype = dtype_named(config::dtype);
 constexpr Dtype kWeightDtype = same(config::weight, "fp32") ? Dtype::kFp32 : kDtype;
 constexpr bool kHasWeight = !same(config::weight, "none");
-constexpr Format kFormat = fp8::format_named(config::format);
-constexpr int kBlock = fp8::block_of(kFormat);
+constexpr Format kFormat = format_named(config::format);
+constexpr int kBlock = kFormat.block;
 
 using Element = Bits<kDtype>;
 using WeightElement = Bits<kWeightDtype>;
-using Scales = fp8::Scales<kFormat>;
+using Scales = ScalesOf<kFormat>;
 
 CAKE_KERNEL_INLINE float inverse_rms(const Args& args, float sum_of_squares) {
   return 1.0f / sqrtf(sum_of_squares / float(args.cols) + args.eps);
 }
 
 CAKE_KERNEL_INLINE Scales scales_of(const Args& args) {
-  return {args.scales, fp8::ScaleCount::of(kFormat, args.rows, args.cols), args.layout};
+  return {args.scales, ScaleCount::of(kFormat, args.rows, args.cols), args.layout};
 }
 
 template <class Math>

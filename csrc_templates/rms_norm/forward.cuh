@@ -1,8 +1,8 @@
 // Forward: load a row, add up its squares, normalize, and store or quantize.
 #pragma once
 
-#include "common/fp8.cuh"
-#include "common/tile_writer.cuh"
+#include "common/formats/fp8.cuh"
+#include "common/formats/tile_writer.cuh"
 #include "rms_norm/team.cuh"
 
 namespace cake::rms_norm {
@@ -24,21 +24,21 @@ class Forward {
 #pragma unroll
     for (Inputs& in : held_) forget(in.x);
 
-    if constexpr (kFormat == Format::kNone) {
+    if constexpr (!kFormat.quantizes()) {
       write_each([&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
     } else if constexpr (kBlock > 1) {
       write_each([&](u32 step, Chunk y) { quantize_blocks(step, y); });
     } else {
       const Encoder encoder = row_encoder();
       const bool first =
-          threadIdx.x == 0 && row_.index() < (kFormat == Format::kRow ? args_.rows : 1);
+          threadIdx.x == 0 && row_.index() < (kFormat.scope == Scope::kRow ? args_.rows : 1);
       if (first) reinterpret_cast<u32*>(args_.scales)[row_.index()] = encoder.scale();
       write_each([&](u32 step, Chunk y) { store_codes(step, encoder, y); });
     }
   }
 
  private:
-  using Encoder = fp8::Encoder<kFormat, kDtype, __CUDA_ARCH__>;
+  using Encoder = EncoderOf<kFormat, kDtype, __CUDA_ARCH__>;
   struct Inputs {
     Chunk x, residual;
     WeightChunk weight;
@@ -71,9 +71,9 @@ class Forward {
   }
 
   CAKE_DEVICE float sum_of_squares() const {
-    extern __shared__ float of_all_teams[];
+    extern __shared__ float all_group_sums[];
     const u32 groups = ceil_div(args_.cols, kGroupCols), lane = threadIdx.x % kWarpSize;
-    float *const of_groups = of_all_teams + threadIdx.y * groups, sum;
+    float *const group_sums = all_group_sums + threadIdx.y * groups, sum;
     for_each_chunk([&](u32 step, const Inputs& in) {
       constexpr int kGroupLanes = kGroupCols / kChunkCols;
       float terms[kPairs];
@@ -84,12 +84,12 @@ class Forward {
       }
       sum = sum_lanes<kGroupLanes>(sum_pairwise(terms));
       const u32 col = row_.col(step);
-      if (lane % kGroupLanes == 0 && col < args_.cols) of_groups[col / kGroupCols] = sum;
+      if (lane % kGroupLanes == 0 && col < args_.cols) group_sums[col / kGroupCols] = sum;
     });
     __syncthreads();
     sum = 0;
 #pragma unroll 1
-    for (u32 group = lane; group < groups; group += kWarpSize) sum += of_groups[group];
+    for (u32 group = lane; group < groups; group += kWarpSize) sum += group_sums[group];
     return sum_lanes(sum);
   }
 
@@ -119,7 +119,7 @@ class Forward {
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) {
       store_sum(step, held_[step]);
-      write(step, kFormat == Format::kRow ? results_[step] : normalize(held_[step]));
+      write(step, kFormat.scope == Scope::kRow ? results_[step] : normalize(held_[step]));
     }
 #pragma unroll 1
     for (u32 step = kHeld; row_.has(step); ++step) {
@@ -134,14 +134,14 @@ class Forward {
     amax.add(y);
     amax.template share_among_lanes<kBlock / kChunkCols>();
     const Encoder encoder(amax, args_.rule);
-    const fp8::StoreIf store{row_.col(step) % kBlock == 0 && row_.room(step) > 0};
+    const StoreIf store{row_.col(step) % kBlock == 0 && row_.room(step) > 0};
     scales_.put(row_.index(), row_.col(step) / kBlock, encoder.scale(), store);
     store_codes(step, encoder, y);
   }
 
   CAKE_DEVICE auto row_encoder() {
-    if constexpr (kFormat == Format::kTensor) {
-      return fp8::GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(__ldg(args_.given_scale));
+    if constexpr (kFormat.scope == Scope::kTensor) {
+      return GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(__ldg(args_.given_scale));
     } else {
       __shared__ u32 maxima[kWarpSize];
       auto amax = Encoder::start();
@@ -166,7 +166,8 @@ class Forward {
   // of the eight that share each asks for it now.
   CAKE_DEVICE void prepare_scales() const {
     const u32 row = row_.index(), block = threadIdx.x * 128 / kBlock;
-    const bool asks = kFormat == Format::kMxfp8 ? row % 2 == 0 && row % 128 < 32 : row % 8 == 0;
+    const bool asks =
+        kFormat.scale == ScaleType::kE8M0 ? row % 2 == 0 && row % 128 < 32 : row % 8 == 0;
     if (asks && row < args_.rows && block < scales_.blocks) {
       scales_.put(row, block, 0, [](u8* to, u32, bool wanted) {
         if (wanted) ptx::prefetch_to_l2(to);

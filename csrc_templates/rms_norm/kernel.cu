@@ -5,7 +5,7 @@
 namespace cake::rms_norm {
 
 constexpr int kMaxThreads = config::row_threads;
-constexpr int kResident = greater(config::resident_threads / kMaxThreads, 1);
+constexpr int kResident = max(config::resident_threads / kMaxThreads, 1);
 
 template <Fit kFit, bool kNested>
 using Kernel = If<config::backward, Backward<kFit, kNested>, Forward<kFit, kNested>>;

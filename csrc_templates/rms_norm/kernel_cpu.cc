@@ -3,23 +3,22 @@
 #include <string.h>
 
 #include "common/cpu_parallel.h"
-#include "common/fp8_cpu.h"
+#include "common/formats/fp8_cpu.h"
 #include "rms_norm/configured.h"
 
 namespace cake::rms_norm {
 namespace {
 
 using Step = Steps<CpuMath<kDtype>>;
-using Encoder = fp8::CpuEncoder<kFormat, kDtype>;
+using Encoder = CpuEncoder<kFormat, kDtype>;
 
 constexpr i64 kElementsWorthThreads = 1 << 15;
-using fp8::kStore;
 
 // Some columns of a row.
 struct Group {
   const Args& args;
   u32 row, col;
-  int count = lesser(kGroupCols, args.cols - col);
+  int count = min(kGroupCols, args.cols - col);
 
   CAKE_INLINE Element* of(const Rows& rows) const { return rows.at<Element>(row, col); }
 
@@ -71,12 +70,12 @@ void write_sum(const Group group) {
 }
 
 Encoder row_encoder(const Args& args, u32 row, float inverse) {
-  if (kFormat == Format::kTensor) return Encoder(*args.given_scale);
+  if (kFormat.scope == Scope::kTensor) return Encoder(*args.given_scale);
   Element amax = 0, y[kGroupCols];
-  if (kFormat == Format::kRow) {
+  if (kFormat.scope == Scope::kRow) {
     for_each_group(args, row, [&](const Group group) {
       normalize(group, inverse, y);
-      amax = greater(amax, Encoder::maximum(y, group.count));
+      amax = max(amax, Encoder::maximum(y, group.count));
     });
   }
   return {amax, args.rule};
@@ -85,19 +84,19 @@ Encoder row_encoder(const Args& args, u32 row, float inverse) {
 void forward(const Args& args, u32 row) {
   const auto input = [](const Group& group, int i) { return group.input(i); };
   const float inverse = inverse_rms(args, sum_products(args, row, input, input));
-  const Encoder of_row = row_encoder(args, row, inverse);
-  if (kFormat == Format::kRow || (kFormat == Format::kTensor && row == 0)) {
-    scales_of(args).put(row, 0, of_row.scale(), kStore);
+  const Encoder encoder_of_row = row_encoder(args, row, inverse);
+  if (kFormat.scope == Scope::kRow || (kFormat.scope == Scope::kTensor && row == 0)) {
+    scales_of(args).put(row, 0, encoder_of_row.scale(), kStore);
   }
   for_each_group(args, row, [&](const Group group) {
     Element y[kGroupCols];
     normalize(group, inverse, y);
     if (config::adds) write_sum(group);  // before the result, which may replace x
     u8* const codes = args.out.at<u8>(row, group.col);
-    if constexpr (kFormat == Format::kNone) {
+    if constexpr (!kFormat.quantizes()) {
       memcpy(group.of(args.out), y, group.count * sizeof(Element));
     } else if constexpr (kBlock == 1) {
-      of_row.write(y, group.count, codes);
+      encoder_of_row.write(y, group.count, codes);
     } else {
       for (int i = 0; i < group.count; i += kBlock) {
         const Encoder encoder(Encoder::maximum(y + i, kBlock), args.rule);
@@ -122,8 +121,8 @@ void backward(const Args& args, u32 row, float* __restrict part) {
   for_each_group(args, row, [&](const Group g) {
     Element result[kGroupCols];
     for (int i = 0; i < g.count; ++i) {
-      const float of_sum = config::adds ? widen<kDtype>(g.of(args.residual)[i]) : 0;
-      result[i] = narrow<kDtype>((behind_weight(g, i) - x(g, i) * share) * inverse + of_sum);
+      const float sum_grad = config::adds ? widen<kDtype>(g.of(args.residual)[i]) : 0;
+      result[i] = narrow<kDtype>((behind_weight(g, i) - x(g, i) * share) * inverse + sum_grad);
     }
     memcpy(g.of(args.out), result, g.count * sizeof(Element));
     for (int i = 0; part && i < g.count; ++i) {

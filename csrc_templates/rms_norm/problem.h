@@ -3,11 +3,10 @@
 
 #include "common/base.h"
 #include "common/elements.h"
-#include "common/scale_layouts.h"
+#include "common/formats/fp8.h"
+#include "common/formats/scale_layouts.h"
 
 namespace cake::rms_norm {
-
-using fp8::Format;
 
 // Divides numbers below 2^31 by a multiplication and a shift.
 struct FastDivisor {
@@ -47,8 +46,8 @@ struct Args {
   u32 rows_ahead;  // of its own, the row that a team of forward prefetches, if there is one
 
   u8* scales;
-  fp8::Layout layout;
-  fp8::ScaleRule rule;
+  Layout layout;
+  ScaleRule rule;
   const float* given_scale;
 
   Rows grad;
@@ -66,7 +65,7 @@ constexpr u32 kMaxCols = 1 << kLog2MaxCols;
 // The neighbours that a thread takes at once. A form that moves only 3 bytes a value has no time to
 // spare for a block's scale in every 8.
 CAKE_INLINE constexpr u32 chunk_cols(Format format, bool adds, Dtype dtype) {
-  return format != Format::kNone && !adds && dtype != Dtype::kFp32 ? 16 : 8;
+  return format.quantizes() && !adds && dtype != Dtype::kFp32 ? 16 : 8;
 }
 
 // A team of threads takes a row: part of a warp, or whole warps. Narrow rows share a CTA.
@@ -80,12 +79,12 @@ struct Teams {
 
   CAKE_INLINE constexpr BlockShape block(u32 cols) const {
     const u32 chunks = ceil_div(cols, chunk_cols);
-    u32 threads = greater(block_cols / chunk_cols, kLeastTeam);
-    while (threads < lesser<u32>(chunks, kWarpSize)) threads *= 2;
+    u32 threads = max(block_cols / chunk_cols, kLeastTeam);
+    while (threads < min<u32>(chunks, kWarpSize)) threads *= 2;
     if (chunks > kWarpSize) {
-      threads = lesser(round_up(ceil_div(chunks, chunks_per_thread), kWarpSize), max_threads);
+      threads = min(round_up(ceil_div(chunks, chunks_per_thread), kWarpSize), max_threads);
     }
-    const u32 teams = greater((backward ? max_threads : kLeastThreads) / threads, 1u);
+    const u32 teams = max((backward ? max_threads : kLeastThreads) / threads, 1u);
     const u32 floats = !backward ? ceil_div(cols, kGroupCols) : teams > 1 ? chunks * chunk_cols : 0;
     return {int(threads), int(teams * floats * sizeof(float)), int(teams)};
   }

@@ -42,11 +42,8 @@ class Row {
   // What lies past the end is zero.
   CAKE_DEVICE Chunk load(Rows rows, u32 step) const {
     const Element* const values = rows.at<Element, kNested>(index_, col(step));
-    if constexpr (kEvictedCols == 0) {
-      return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step));
-    } else {
-      return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step), policy());
-    }
+    return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step),
+                                                             policy<(kEvictedCols > 0)>());
   }
 
   CAKE_DEVICE WeightChunk load_weight(u32 step) const {
@@ -83,8 +80,9 @@ class Row {
   static constexpr u64 kEvictedCols = (u64(config::evict_first_mib) << 20) / sizeof(Element) /
                                       (1 + config::backward + config::adds);
 
-  CAKE_DEVICE ptx::CachePolicy policy() const {
-    return ptx::evict_first_if(u64(args_.rows - index_) * args_.cols <= kEvictedCols);
+  template <bool kHasHint = true>
+  CAKE_DEVICE auto policy() const {
+    return ptx::evict_first_if<kHasHint>(u64(args_.rows - index_) * args_.cols <= kEvictedCols);
   }
 
   const Args& args_;

@@ -4,16 +4,16 @@
 #include <string.h>
 
 #include "common/cpu_math.h"
-#include "common/fp8.h"
+#include "common/formats/fp8.h"
 
-namespace cake::fp8 {
+namespace cake {
 
 // Writes a scale, at any alignment.
 constexpr auto kStore = [](u8* to, auto value, bool wanted = true) {
   if (wanted) memcpy(to, &value, sizeof value);
 };
 
-template <Format kFormat, Dtype kDtype>
+template <const Format& kFormat, Dtype kDtype>
 class CpuEncoder {
  public:
   using Element = Bits<kDtype>;
@@ -23,12 +23,12 @@ class CpuEncoder {
     using Signed = If<sizeof(Element) == 2, short, int>;
     Signed amax = 0;
 #pragma omp simd reduction(max : amax)
-    for (int i = 0; i < count; ++i) amax = greater<Signed>(amax, values[i] & Element(~0u) >> 1);
+    for (int i = 0; i < count; ++i) amax = max<Signed>(amax, values[i] & Element(~0u) >> 1);
     return amax;
   }
 
   CAKE_INLINE CpuEncoder(Element amax, const ScaleRule& rule)
-      : scale_(kFormat == Format::kMxfp8
+      : scale_(kFormat.scale == ScaleType::kE8M0
                    ? mx_scale(widen<kDtype>(amax))
                    : rule(widen<kDtype>(amax), [](float scale) { return 1.0f / scale; })) {}
 
@@ -41,13 +41,14 @@ class CpuEncoder {
 #pragma omp simd
     for (int i = 0; i < count; ++i) {
       const float x = widen<kDtype>(values[i]);
-      codes[i] = encode(kFormat == Format::kTensor ? scaled_or_nan(x, inverse) : x * inverse);
+      codes[i] =
+          encode_e4m3(kFormat.scope == Scope::kTensor ? scaled_or_nan(x, inverse) : x * inverse);
     }
   }
 
   // Writes a block, or the `room` codes of it that there is room for.
   CAKE_INLINE void write_block(const Element* values, int room, u8* codes) const {
-    constexpr int kBlock = block_of(kFormat);
+    constexpr int kBlock = kFormat.block;
     u8 partial[kBlock];
     write(values, kBlock, room >= kBlock ? codes : partial);
     if (room < kBlock) memcpy(codes, partial, room);
@@ -57,4 +58,4 @@ class CpuEncoder {
   Scale scale_;
 };
 
-}  // namespace cake::fp8
+}  // namespace cake

@@ -1,21 +1,18 @@
 // Where the scales of a matrix lie. Each expert's follow the last one's.
 #pragma once
 
-#include "common/base.h"
-#include "common/fp8.h"
+#include "common/formats/format.h"
 
-namespace cake::fp8 {
-
-enum class Layout : u32 { kSwizzled, kLinear, kColumnMajor, kColumnMajorAligned, kPacked };
+namespace cake {
 
 // How many scales a matrix has, down and across.
 struct ScaleCount {
   u32 rows, blocks;
 
   static CAKE_INLINE constexpr ScaleCount of(Format format, u32 rows, u32 cols) {
-    const u32 block = block_of(format);
-    if (block == 1) return {format == Format::kRow ? rows : 1, 1};
-    return {format == Format::kBlock2d ? ceil_div(rows, block) : rows, ceil_div(cols, block)};
+    const u32 block = format.block;
+    if (block == 1) return {format.scope == Scope::kRow ? rows : 1, 1};
+    return {format.scope == Scope::kSquare ? ceil_div(rows, block) : rows, ceil_div(cols, block)};
   }
 };
 
@@ -67,7 +64,7 @@ struct ByteScales : ScaleCount {
 #pragma unroll 1
       for (u64 row = worker; row < rows; row += workers) {
         u8* const last_word = at(row, blocks / kTileBlocks * kTileBlocks);
-        last_word[live] = last_word[greater(live, 2u)] = last_word[3] = 0;
+        last_word[live] = last_word[max(live, 2u)] = last_word[3] = 0;
       }
     }
   }
@@ -104,7 +101,7 @@ struct WordScales : ScaleCount {
 #pragma unroll 1
     for (u64 row = worker; row < rows; row += workers) {
       u8* const last_word = at(row, blocks / 4);
-      last_word[blocks % 4] = last_word[greater(blocks % 4, 2u)] = last_word[3] = 0;
+      last_word[blocks % 4] = last_word[max(blocks % 4, 2u)] = last_word[3] = 0;
     }
   }
 
@@ -117,7 +114,7 @@ struct WordScales : ScaleCount {
   }
 };
 
-template <Format kFormat>
-using Scales = If<kFormat == Format::kMxfp8, ByteScales, WordScales>;
+template <const Format& kFormat>
+using ScalesOf = If<kFormat.scale == ScaleType::kE8M0, ByteScales, WordScales>;
 
-}  // namespace cake::fp8
+}  // namespace cake

@@ -4,7 +4,7 @@
 
 #include <dlfcn.h>
 
-#include "common/errors.h"
+#include "common/binding/errors.h"
 
 namespace cake::cuda {
 

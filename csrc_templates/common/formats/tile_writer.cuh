@@ -1,11 +1,11 @@
 // Writes the codes and scales of one tile of a quantized matrix.
 #pragma once
 
+#include "common/formats/scale_layouts.h"
 #include "common/global_memory.cuh"
 #include "common/ptx.cuh"
-#include "common/scale_layouts.h"
 
-namespace cake::fp8 {
+namespace cake {
 
 struct StoreIf {
   bool live;
@@ -20,14 +20,14 @@ struct StoreIf {
 
 // Blocks run along the kRows x kCols tile's rows, so for the colwise side all coordinates are those
 // of the transpose.
-template <Format kFormat, class Memory, int kRows, int kCols, bool kGatherScales>
+template <const Format& kFormat, class Memory, int kRows, int kCols, bool kGatherScales>
 struct TileWriter {
-  using Stored = If<kFormat == Format::kMxfp8, u8, u32>;
-  static constexpr u32 kBlock = block_of(kFormat), kBlocks = ceil_div(kCols, kBlock);
+  using Stored = If<kFormat.scale == ScaleType::kE8M0, u8, u32>;
+  static constexpr u32 kBlock = kFormat.block, kBlocks = ceil_div(kCols, kBlock);
   static constexpr u32 kGathered = kGatherScales ? kRows * kBlocks : 1;
 
   u8* codes;
-  Scales<kFormat> scales;
+  ScalesOf<kFormat> scales;
   u32 width;
   u32 top, left;             // where the tile starts
   int live_rows, live_cols;  // how far the data goes from there
@@ -60,13 +60,14 @@ struct TileWriter {
 
   // The one scale of a tile that is a square block, or of a whole matrix.
   CAKE_DEVICE void write_only_scale(u32 scale) const {
-    const bool first = kFormat == Format::kBlock2d ? live_rows > 0 && live_cols > 0 : !top && !left;
+    const bool first =
+        kFormat.scope == Scope::kSquare ? live_rows > 0 && live_cols > 0 : !top && !left;
     scales.put(top / kBlock, left / kBlock, scale, StoreIf{first && threadIdx.x == 0});
   }
 
   template <int kThreads>
   CAKE_DEVICE void zero_scales() const {
-    if constexpr (kFormat == Format::kBlock2d) {
+    if constexpr (kFormat.scope == Scope::kSquare) {
       write_only_scale(0);
     } else {
       write_all_scales<kThreads>([](int, int) { return 0; });
@@ -77,9 +78,9 @@ struct TileWriter {
   // In the order of the default layout's addresses, so that a warp's stores fall in few sectors.
   template <int kThreads, class ScaleOf>
   CAKE_DEVICE void write_all_scales(ScaleOf scale_of) const {
-    constexpr bool kSwizzled = kFormat == Format::kMxfp8;
-    constexpr u32 kWord = kSwizzled ? lesser(kBlocks, 4u) : 1;
-    constexpr u32 kLine = kSwizzled ? lesser(kRows, 32) : kRows, kGroups = kRows / kLine;
+    constexpr bool kSwizzled = kFormat.scale == ScaleType::kE8M0;
+    constexpr u32 kWord = kSwizzled ? min(kBlocks, 4u) : 1;
+    constexpr u32 kLine = kSwizzled ? min(kRows, 32) : kRows, kGroups = kRows / kLine;
 #pragma unroll
     for (u32 first = 0; first < kRows * kBlocks; first += kThreads) {
       const u32 i = first + threadIdx.x, word = i / kWord;
@@ -95,4 +96,4 @@ struct TileWriter {
   }
 };
 
-}  // namespace cake::fp8
+}  // namespace cake

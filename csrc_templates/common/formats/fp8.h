@@ -1,32 +1,9 @@
-// The FP8 formats: E4M3 codes in blocks that share a scale. value = code * scale.
+// The arithmetic of E4M3 codes and their scales, for both devices.
 #pragma once
 
-#include "common/base.h"
+#include "common/formats/format.h"
 
-namespace cake::fp8 {
-
-enum class Format { kNone, kMxfp8, kBlock, kBlock2d, kRow, kTensor };
-
-CAKE_INLINE constexpr Format format_named(const char* name) {
-  return same(name, "mxfp8")          ? Format::kMxfp8
-         : same(name, "fp8_block")    ? Format::kBlock
-         : same(name, "fp8_block_2d") ? Format::kBlock2d
-         : same(name, "fp8_row")      ? Format::kRow
-         : same(name, "fp8_tensor")   ? Format::kTensor
-                                      : Format::kNone;
-}
-
-// The length of a block, or 1 where a format has none of a fixed length.
-CAKE_INLINE constexpr int block_of(Format format) {
-  if (format == Format::kMxfp8) return 32;
-  return format == Format::kBlock || format == Format::kBlock2d ? 128 : 1;
-}
-
-// One side of a quantized matrix. The colwise side is the rowwise side of the transpose.
-struct Side {
-  u8* codes;
-  u8* scales;
-};
+namespace cake {
 
 // A block's scale as it is stored, and what its values are multiplied by. That is NaN for a block
 // that is not finite, which makes every code NaN.
@@ -42,7 +19,7 @@ constexpr u32 kLeastMxAmax = 0x04000000;  // 2^-119: any smaller amax has the sa
 // Counting down from 448, which must give 1, borrows from the exponent exactly where the scale
 // doubles. amax * 0 is NaN just where the block is not finite.
 CAKE_KERNEL_INLINE Scale mx_scale(float amax) {
-  const u32 power = (0x43E00000u + 0x3F800000u - greater(bits_of(amax), kLeastMxAmax)) & 0x7F800000;
+  const u32 power = (0x43E00000u + 0x3F800000u - max(bits_of(amax), kLeastMxAmax)) & 0x7F800000;
   const float inverse = fused_multiply_add(amax, 0.0f, float_from(power));
   return {u8(254 - (bits_of(inverse) >> 23)), inverse};
 }
@@ -58,7 +35,7 @@ struct ScaleRule {
   template <class Reciprocal>
   CAKE_KERNEL_INLINE Scale operator()(float amax, Reciprocal reciprocal) const {
     // One correction makes this the correctly rounded quotient, for every mantissa.
-    const float top = greater(amax, amax_floor), guess = top * (1.0f / 448);
+    const float top = max(amax, amax_floor), guess = top * (1.0f / 448);
     const float scale =
         fused_multiply_add(fused_multiply_add(guess, -448.0f, top), 1.0f / 448, guess);
     const u32 bits = scale == scale ? (bits_of(scale) + dropped_bits) & ~dropped_bits : 0x7FC00000;
@@ -73,14 +50,14 @@ CAKE_KERNEL_INLINE Real scaled_or_nan(Real x, float inverse) {
 }
 
 // Rounds to E4M3 and saturates, for processors that have no instruction for it.
-CAKE_KERNEL_INLINE u32 encode(float x) {
+CAKE_KERNEL_INLINE u32 encode_e4m3(float x) {
   const u32 sign = bits_of(x) >> 24 & 0x80;
   const int magnitude = bits_of(x) & 0x7FFFFFFF;
   // Adding 2^14 leaves the last mantissa bit worth 2^-9, which is the subnormals' step.
   const int subnormal = bits_of(float_from(magnitude) + 0x1p14f) & 0xFF;
   const int normal = ((magnitude + 0x7FFFFu + (magnitude >> 20 & 1)) >> 20) - ((127 - 7) << 3);
-  const int code = greater(lesser(subnormal, 8), lesser(normal, 0x7E));
+  const int code = max(min(subnormal, 8), min(normal, 0x7E));
   return magnitude > 0x7F800000 ? 0x7F : code | sign;
 }
 
-}  // namespace cake::fp8
+}  // namespace cake

@@ -6,6 +6,8 @@
 #include <cstdarg>
 #include <cstdio>
 
+#include "common/base.h"
+
 namespace cake {
 
 // `kind` is the exception's name: TypeError, ValueError or CakeJitError.
@@ -17,6 +19,10 @@ namespace cake {
   std::vsnprintf(message, sizeof message, format, values);
   va_end(values);
   throw tvm::ffi::Error(kind, message, "");
+}
+
+inline void unknown_name(const char* kind, const char* name) {
+  fail("ValueError", "there is no %s named %s", kind, name);
 }
 
 }  // namespace cake

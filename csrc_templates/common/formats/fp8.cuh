@@ -1,24 +1,24 @@
 // FP8 on the GPU. An encoder is made from a block's maximum, and turns runs into codes.
 #pragma once
 
-#include "common/fp8.h"
+#include "common/formats/fp8.h"
 #include "common/ptx.cuh"
 #include "common/run.cuh"
 
-namespace cake::fp8 {
+namespace cake {
 
 template <int kArch>
 CAKE_DEVICE u32 encode_four(FloatPair first, FloatPair second) {
   if constexpr (kArch >= 890) {
     return ptx::round_to_e4m3x4(first.low, first.high, second.low, second.high);
   } else {
-    return encode(first.low) | encode(first.high) << 8 | encode(second.low) << 16 |
-           encode(second.high) << 24;
+    return encode_e4m3(first.low) | encode_e4m3(first.high) << 8 | encode_e4m3(second.low) << 16 |
+           encode_e4m3(second.high) << 24;
   }
 }
 
 // What is right for every format and dtype.
-template <Format kFormat, Dtype kDtype, int kArch>
+template <const Format& kFormat, Dtype kDtype, int kArch>
 class GeneralEncoder {
  public:
   using Maximum = Amax<kDtype, kArch>;
@@ -26,8 +26,8 @@ class GeneralEncoder {
   static CAKE_DEVICE Maximum start() { return Maximum(); }
 
   CAKE_DEVICE GeneralEncoder(Maximum amax, const ScaleRule& rule)
-      : scale_(kFormat == Format::kMxfp8 ? mx_scale(amax.value())
-                                         : rule(amax.value(), reciprocal)) {}
+      : scale_(kFormat.scale == ScaleType::kE8M0 ? mx_scale(amax.value())
+                                                 : rule(amax.value(), reciprocal)) {}
 
   CAKE_DEVICE explicit GeneralEncoder(float given) : scale_{bits_of(given), 1.0f / given} {}
 
@@ -35,6 +35,7 @@ class GeneralEncoder {
 
   template <int N>
   CAKE_DEVICE Words<N / 4> codes(const Run<kDtype, N>& run) const {
+    static_assert(kFormat.code_bits == 8);
     Words<N / 4> result;
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
@@ -50,7 +51,7 @@ class GeneralEncoder {
   }
 
   CAKE_DEVICE FloatPair scaled(FloatPair x) const {
-    return kFormat == Format::kTensor ? scaled_or_nan(x, scale_.inverse) : x * scale_.inverse;
+    return kFormat.scope == Scope::kTensor ? scaled_or_nan(x, scale_.inverse) : x * scale_.inverse;
   }
 
   Scale scale_;
@@ -87,8 +88,8 @@ class Bf16MxEncoder {
   ptx::bf16x2 inverse_;
 };
 
-template <Format kFormat, Dtype kDtype, int kArch>
-using Encoder = If<kFormat == Format::kMxfp8 && kDtype == Dtype::kBf16 && kArch >= 890,
-                   Bf16MxEncoder<kArch>, GeneralEncoder<kFormat, kDtype, kArch>>;
+template <const Format& kFormat, Dtype kDtype, int kArch>
+using EncoderOf = If<kFormat.scale == ScaleType::kE8M0 && kDtype == Dtype::kBf16 && kArch >= 890,
+                     Bf16MxEncoder<kArch>, GeneralEncoder<kFormat, kDtype, kArch>>;
 
-}  // namespace cake::fp8
+}  // namespace cake

@@ -4,10 +4,11 @@
 #include <tvm/ffi/any.h>
 #include <tvm/ffi/string.h>
 
-#include "common/scale_layouts.h"
+#include "common/formats/fp8.h"
+#include "common/formats/scale_layouts.h"
 #include "common/tensor.h"
 
-namespace cake::fp8 {
+namespace cake {
 
 class ScaleChecks {
  public:
@@ -35,7 +36,7 @@ class ScaleChecks {
   }
 
   const Tensor& checked(const Tensor& tensor, ScaleCount count, bool colwise) const {
-    if (format_ == Format::kMxfp8) {
+    if (format_.scale == ScaleType::kE8M0) {
       const ByteScales scales(nullptr, count, layout_);
       const i64 rows = scales.stored_rows(), cols = scales.stored_cols();
       const Dims shape = colwise && scales.swizzled ? Dims(rows * cols) : Dims(rows, cols);
@@ -54,12 +55,12 @@ class ScaleChecks {
     // A format's layouts are neighbours in the enum.
     const char* const names[] = {"swizzled", "linear", "column_major", "column_major_aligned",
                                  "packed"};
-    const bool mx = format == Format::kMxfp8, block = format == Format::kBlock;
+    const bool mx = format.scale == ScaleType::kE8M0, block = format.scope == Scope::kBlock;
     if (value == nullptr)
       return mx ? Layout::kSwizzled : block ? Layout::kColumnMajor : Layout::kLinear;
-    const Layout last = block                        ? Layout::kPacked
-                        : format == Format::kBlock2d ? Layout::kColumnMajorAligned
-                                                     : Layout::kLinear;
+    const Layout last = block                            ? Layout::kPacked
+                        : format.scope == Scope::kSquare ? Layout::kColumnMajorAligned
+                                                         : Layout::kLinear;
     const auto name = value.cast<tvm::ffi::String>();
     for (u32 i = mx ? 0 : 1; i <= u32(last); ++i) {
       if (name == names[i]) return Layout(i);
@@ -73,4 +74,4 @@ class ScaleChecks {
   ScaleRule rule_;
 };
 
-}  // namespace cake::fp8
+}  // namespace cake
