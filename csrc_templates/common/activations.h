@@ -72,15 +72,16 @@ struct Gelu {
   }
 };
 
-// For `ActivationKind<activation_named(config::activation)>`.
-CAKE_INLINE constexpr int activation_named(const char* name) {
-  return look_up<int>("activation", name, {{"silu", 0}, {"gelu_tanh", 1}, {"gelu", 2}});
+enum class ActivationKind { kSilu, kGeluTanh, kGelu };
+
+CAKE_INLINE constexpr ActivationKind activation_named(const char* name) {
+  using A = ActivationKind;
+  return look_up<A>("activation", name,
+                    {{"silu", A::kSilu}, {"gelu_tanh", A::kGeluTanh}, {"gelu", A::kGelu}});
 }
-template <int kIndex>
-using ActivationKind = If<kIndex == 0, Silu, If<kIndex == 1, GeluTanh, Gelu>>;
 
 // f(gate) * up. Default adjustments change no bit, so `kAdjusted = false` only saves their time.
-template <class Math, class Kind, bool kAdjusted, bool kMatchEager>
+template <class Math, ActivationKind kKind, bool kAdjusted, bool kMatchEager>
 class GatedActivation {
  public:
   using Real = typename Math::Real;
@@ -112,6 +113,9 @@ class GatedActivation {
   }
 
  private:
+  using Kind =
+      If<kKind == ActivationKind::kSilu, Silu, If<kKind == ActivationKind::kGelu, Gelu, GeluTanh>>;
+
   CAKE_KERNEL_INLINE Real scaled(Real gate) const { return step(gate * by_.gate_scale); }
   CAKE_KERNEL_INLINE Real limit() const { return step(by_.limit); }
 

@@ -30,7 +30,7 @@ CAKE_INLINE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
-// Other names for min and max, which users' families may call.
+// Their released names, which users' families may call.
 template <class T>
 CAKE_INLINE constexpr T lesser(T a, T b) {
   return min(a, b);
@@ -120,6 +120,11 @@ struct BlockShape {
   int threads;
   int shared_bytes;
   int teams = 1;  // of that many threads each, along y
+};
+
+// CUtensorMap: the driver's description of a matrix for TMA.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
 };
 
 #ifdef __CUDACC__

@@ -32,3 +32,6 @@ void parallel_for(i64 count, bool use_threads, Body body) {
 }
 
 }  // namespace cake
+
+// Starts the definition of the kernel that a `cake::Binding` calls on the CPU.
+#define CAKE_CPU_KERNEL extern "C" __attribute__((visibility("default"))) void cpu_kernel

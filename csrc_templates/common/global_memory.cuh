@@ -16,32 +16,34 @@ CAKE_DEVICE void store_some_bytes(u8* to, Words<N> v, u32 mask) {
   }
 }
 
-// Zeros unless `live`. A load may be given a cache policy.
-template <Access kAccess, Dtype kDtype, int N, class... Policy>
-CAKE_DEVICE Run<kDtype, N> load_run_if(bool live, const Bits<kDtype>* values, Policy... policy) {
-  if constexpr (sizeof(Run<kDtype, N>) > 16) {
-    const auto first = load_run_if<kAccess, kDtype, N / 2>(live, values, policy...);
-    return join(first, load_run_if<kAccess, kDtype, N / 2>(live, values + N / 2, policy...));
-  } else {
-    return {ptx::load_if<kAccess, sizeof(Run<kDtype, N>)>(live, values, policy...)};
-  }
-}
-
 // Every access is whole and naturally aligned. `room` is what is left of the row: values for a
-// load, and bytes for a store.
+// load, and bytes for a store. A load may be given a cache policy.
 template <Fit kFit, Access kAccess = Access::kReadOnly>
 struct GlobalMemory {
   // The caller keeps a load inside its row.
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load(const Bits<kDtype>* values, int, Policy... policy) {
-    return load_run_if<kAccess, kDtype, N>(true, values, policy...);
+    if constexpr (kAccess == Access::kReadWrite) {
+      return load_or_zero<kDtype, N>(values, N, policy...);
+    } else if constexpr (sizeof(Run<kDtype, N>) > 16) {
+      const auto first = load<kDtype, N / 2>(values, N, policy...);
+      return join(first, load<kDtype, N / 2>(values + N / 2, N, policy...));
+    } else {
+      return {ptx::load_read_only<sizeof(Run<kDtype, N>)>(values, policy...)};
+    }
   }
 
   // Zeros if there is no room.
   template <Dtype kDtype, int N, class... Policy>
   static CAKE_DEVICE Run<kDtype, N> load_or_zero(const Bits<kDtype>* values, int room,
                                                  Policy... policy) {
-    return load_run_if<Access::kReadWrite, kDtype, N>(room > 0, values, policy...);
+    if constexpr (sizeof(Run<kDtype, N>) > 16) {
+      const auto first = load_or_zero<kDtype, N / 2>(values, room, policy...);
+      return join(first, load_or_zero<kDtype, N / 2>(values + N / 2, room, policy...));
+    } else {
+      return {
+          ptx::load_if<Access::kReadWrite, sizeof(Run<kDtype, N>)>(room > 0, values, policy...)};
+    }
   }
 
   template <int N>
@@ -103,7 +105,7 @@ struct GlobalMemory<Fit::kAny, kAccess> {
     if (room < N || u64(values) % alignof(Run<kDtype, N>) != 0) {
       return SpreadMemory<1, kAccess>::template load<kDtype, N>(values, room);
     }
-    return load_run_if<kAccess, kDtype, N>(true, values, policy...);
+    return GlobalMemory<Fit::kAligned, kAccess>::template load<kDtype, N>(values, room, policy...);
   }
 
   template <Dtype kDtype, int N, class... Policy>

@@ -8,9 +8,7 @@
 
 #include <string>
 
-#include "common/base.h"
 #include "common/binding/cuda_driver.h"
-#include "common/binding/errors.h"
 
 namespace cake {
 
@@ -37,12 +35,17 @@ class Program {
     fail("ValueError", "the program has no constant named %s", name);
   }
 
+  bool flag(const char* name) const { return constant<bool>(name); }
+  int number(const char* name) const { return constant<int>(name); }
+  std::string word(const char* name) const { return constant<std::string>(name); }
+
  private:
   tvm::ffi::PackedArgs args_;
 };
 
 class CudaDevice {
  public:
+  explicit CudaDevice(const Program& program) : CudaDevice(program.device().device_id) {}
   explicit CudaDevice(int index) : index_(index) {
     cuda::driver().init(0);
     cuda::driver().get_device(&handle_, index);
@@ -97,7 +100,7 @@ template <class Args>
 class CudaKernel {
  public:
   CudaKernel(const Program& program, const char* name, BlockShape block)
-      : device_(program.device().device_id), block_(block) {
+      : device_(program), block_(block) {
     const cuda::Driver& driver = cuda::driver();
     const CudaDevice::Selected selected(device_);
     const RelaxedCapture relaxed;
@@ -181,14 +184,14 @@ class CpuKernel {
 
 }  // namespace cake
 
-// Exports `bind`, which returns `Binding(program)` as a function. A binding is called with the
-// packed arguments of each call.
-#define CAKE_EXPORT_BINDING(Binding)                                                            \
+// Takes the type of a binding, which is made from a Program and called with the packed arguments of
+// each call. Exports `bind`, which returns one as a function.
+#define CAKE_EXPORT_BINDING(...)                                                                \
   extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_bind(void*, const TVMFFIAny* args, int32_t count, \
                                                    TVMFFIAny* result) {                         \
     TVM_FFI_SAFE_CALL_BEGIN();                                                                  \
     using namespace tvm::ffi;                                                                   \
-    const Binding binding(cake::Program({reinterpret_cast<const AnyView*>(args), count}));      \
+    const __VA_ARGS__ binding(cake::Program({reinterpret_cast<const AnyView*>(args), count}));  \
     *reinterpret_cast<Any*>(result) =                                                           \
         Function::FromPacked([binding](PackedArgs call, Any*) { binding(call); });              \
     TVM_FFI_SAFE_CALL_END();                                                                    \

@@ -14,14 +14,15 @@ struct Rows {
   CAKE_INLINE u16* at(u32 row, u32 col = 0) const { return data + (row * stride + col); }
 };
 
-// Where there are two of a thing, they are gate's and up's. A plain product has only the first.
+// Where there are two of a thing, they are gate's and up's. A plain GEMM has only the first.
 struct Projection {
   u32 tokens, features, depth;
   Rows x, weight[2];
   const u16* bias[2];  // each may be null
   Rows out;
-  Rows projected[2];  // the products before the activation; null if they are not wanted
+  Rows projected[2];  // the GEMM's results before the activation; null if they are not wanted
   Adjustments adjustments;
+  Rows gradient[2];  // in backward
 };
 
 }  // namespace cake

@@ -154,59 +154,72 @@ enum class Access {
   kReadOnce,   // non-coherent, and not kept in the L1
 };
 
-// One access in each of its widths. Written as an `if`, a store would become a branch, which the
-// scheduler does not work across, and later loads would wait for a load's first use.
+// A load's operands are its words, its address, its predicate and its policy. Padding the words to
+// four would save lines here, but it changes how ptxas schedules a kernel.
 // clang-format off
-#define CAKE_PREDICATED(live, instruction) \
-  "{ .reg .pred p; setp.ne.b32 p, " live ", 0; @p " instruction "; }"
-#define CAKE_EACH_WIDTH(ACCESS, opcode, hint)                                \
-  if constexpr (kBytes == 1) ACCESS(opcode ".u8", "%0", hint);               \
-  if constexpr (kBytes == 2) ACCESS(opcode ".u16", "%0", hint);              \
-  if constexpr (kBytes == 4) ACCESS(opcode ".b32", "%0", hint);              \
-  if constexpr (kBytes == 8) ACCESS(opcode ".v2.b32", "{%0, %1}", hint);     \
-  if constexpr (kBytes == 16) ACCESS(opcode ".v4.b32", "{%0, %1, %2, %3}", hint);
-#define CAKE_LOAD(opcode, words, hint)                                       \
-  asm volatile(CAKE_PREDICATED("%4", opcode " " words ", [%5]" hint)         \
-               : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])              \
-               : "r"(+live), "l"(address), "l"(policy.bits))
-#define CAKE_LOAD_WITH_POLICY(opcode)                                        \
-  if constexpr (kHasHint) {                                                  \
-    CAKE_EACH_WIDTH(CAKE_LOAD, opcode ".L2::cache_hint", ", %6")             \
-  } else {                                                                   \
-    CAKE_EACH_WIDTH(CAKE_LOAD, opcode, "")                                   \
+#define CAKE_IF(live, instruction) "{ .reg .pred p; setp.ne.b32 p, " live ", 0; @p " instruction "; }"
+#define CAKE_ALWAYS(live, instruction) instruction ";"
+#define CAKE_LOAD_WORDS(GUARD, opcode, words, at, is_live, hint, ...)                     \
+  if constexpr (kHasHint) {                                                               \
+    asm volatile(GUARD(is_live, opcode ".L2::cache_hint" words ", [" at "], " hint)       \
+                 : __VA_ARGS__ : "l"(address), "r"(+live), "l"(policy.bits));             \
+  } else {                                                                                \
+    asm volatile(GUARD(is_live, opcode words ", [" at "]")                                \
+                 : __VA_ARGS__ : "l"(address), "r"(+live));                               \
   }
-#define CAKE_STORE(opcode, words, hint)                                      \
-  asm volatile(CAKE_PREDICATED("%4", opcode " [%5], " words)                 \
-               :: "r"(v.word[0]), "r"(v.word[1 % N]), "r"(v.word[2 % N]), "r"(v.word[3 % N]), \
-                  "r"(+live), "l"(address))
+#define CAKE_LOAD(GUARD, opcode, out)                                                     \
+  if constexpr (kBytes == 2) {                                                            \
+    CAKE_LOAD_WORDS(GUARD, opcode, ".u16 %0", "%1", "%2", "%3", out(v.word[0]))           \
+  } else if constexpr (kBytes == 4) {                                                     \
+    CAKE_LOAD_WORDS(GUARD, opcode, ".b32 %0", "%1", "%2", "%3", out(v.word[0]))           \
+  } else if constexpr (kBytes == 8) {                                                     \
+    CAKE_LOAD_WORDS(GUARD, opcode, ".v2.b32 {%0, %1}", "%2", "%3", "%4",                  \
+                    out(v.word[0]), out(v.word[1]))                                       \
+  } else {                                                                                \
+    static_assert(kBytes == 16);                                                          \
+    CAKE_LOAD_WORDS(GUARD, opcode, ".v4.b32 {%0, %1, %2, %3}", "%4", "%5", "%6",          \
+                    out(v.word[0]), out(v.word[1]), out(v.word[2]), out(v.word[3]))       \
+  }
+#define CAKE_STORE(type, words, ...) \
+  asm volatile(CAKE_IF("%0", "st.global" type " [%1], " words) :: "r"(+live), "l"(address), __VA_ARGS__)
 // clang-format on
 
-// Zeros unless `live`.
+// Zeros unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
+// loads then wait for it.
 template <Access kAccess, int kBytes, bool kHasHint = false>
 CAKE_DEVICE auto load_if(bool live, const void* address, CachePolicy<kHasHint> policy = {}) {
-  static_assert(is_power_of_two(kBytes) && kBytes <= 16);
-  u32 w[4]{};
+  Words<ceil_div(kBytes, 4)> v{};
   if constexpr (kAccess == Access::kReadWrite) {
-    CAKE_LOAD_WITH_POLICY("ld.global")
+    CAKE_LOAD(CAKE_IF, "ld.global", "+r")
   } else if constexpr (kAccess == Access::kReadOnly) {
-    CAKE_LOAD_WITH_POLICY("ld.global.nc")
+    CAKE_LOAD(CAKE_IF, "ld.global.nc", "+r")
   } else {
-    CAKE_LOAD_WITH_POLICY("ld.global.nc.L1::no_allocate.L2::256B")
+    CAKE_LOAD(CAKE_IF, "ld.global.nc.L1::no_allocate.L2::256B", "+r")
   }
-  Words<ceil_div(kBytes, 4)> v;
-#pragma unroll
-  for (int i = 0; 4 * i < kBytes; ++i) v.word[i] = w[i];
   return v;
 }
 
-template <int N, int kBytes = 4 * N>
+template <int kBytes, bool kHasHint = false>
+CAKE_DEVICE auto load_read_only(const void* address, CachePolicy<kHasHint> policy = {}) {
+  constexpr bool live = true;
+  Words<kBytes / 4> v;
+  CAKE_LOAD(CAKE_ALWAYS, "ld.global.nc", "=r")
+  return v;
+}
+
+// An `if` would become a branch, which the scheduler does not work across.
+template <int N>
 CAKE_DEVICE void store_if(bool live, void* address, Words<N> v) {
-  static_assert(is_power_of_two(kBytes) && kBytes <= 16);
-  CAKE_EACH_WIDTH(CAKE_STORE, "st.global", "")
+  const u32* const w = v.word;
+  static_assert(N == 1 || N == 2 || N == 4);
+  if constexpr (N == 1) CAKE_STORE(".b32", "%2", "r"(w[0]));
+  if constexpr (N == 2) CAKE_STORE(".v2.b32", "{%2, %3}", "r"(w[0]), "r"(w[1]));
+  if constexpr (N == 4)
+    CAKE_STORE(".v4.b32", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
 CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {
-  store_if<1, 1>(live, address, {byte});
+  CAKE_STORE(".b8", "%2", "r"(+byte));
 }
 
 CAKE_DEVICE void prefetch_to_l2(const void* address) {

@@ -1,9 +1,7 @@
-// Named wrappers for the PTX of sm_90a: barriers, the copy engine (TMA) and warpgroup products.
+// Named wrappers for the PTX of sm_90a: clusters, barriers, TMA and wgmma.
 #pragma once
 
-#include "common/elements.h"
 #include "common/ptx.cuh"
-#include "common/tensor_map.h"
 
 namespace cake::ptx {
 
@@ -45,10 +43,10 @@ CAKE_DEVICE void setmaxnreg_inc() {
 }
 
 // A barrier in shared memory. A phase ends when all its arrivals and expected bytes are in.
-class Barrier {
+class Mbarrier {
  public:
   // The cluster must sync before any use.
-  CAKE_DEVICE void start(u32 arrivals) {
+  CAKE_DEVICE void init(u32 arrivals) {
     asm volatile(
         "mbarrier.init.shared::cta.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;" ::"r"(
             address()),
@@ -56,7 +54,7 @@ class Barrier {
         : "memory");
   }
 
-  CAKE_DEVICE void arrive_expecting(u32 bytes) {
+  CAKE_DEVICE void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
@@ -86,13 +84,13 @@ class Barrier {
   u64 state_;
 };
 
-// The copy engine
+// TMA
 
 // Copies the box at (row, col) to the same place in each of the first kCtas CTAs of the cluster, or
 // to this CTA alone. Its bytes count towards each one's barrier.
 template <int kCtas>
 CAKE_DEVICE void tma_load(void* to, const TensorMap& map, u32 row, u32 col,
-                          const Barrier& barrier) {
+                          const Mbarrier& barrier) {
   if constexpr (kCtas == 1) {
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
@@ -108,7 +106,7 @@ CAKE_DEVICE void tma_load(void* to, const TensorMap& map, u32 row, u32 col,
   }
 }
 
-// Warpgroup products
+// wgmma
 
 // A matrix in shared memory whose rows are 128 swizzled bytes. A transposed one may go on in
 // further boxes, `box_bytes` apart.
@@ -130,15 +128,15 @@ CAKE_DEVICE void wgmma_wait() {
 CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // clang-format off
-#define CAKE_SUMS_128 \
+#define CAKE_REGS_128 \
   "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" \
   ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34" \
   ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
   ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
-#define CAKE_SUMS_192 CAKE_SUMS_128 \
+#define CAKE_REGS_192 CAKE_REGS_128 \
   ", %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82" \
   ", %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98"
-#define CAKE_SUMS_256 CAKE_SUMS_192 \
+#define CAKE_REGS_256 CAKE_REGS_192 \
   ", %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114" \
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define CAKE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
@@ -146,15 +144,15 @@ CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memor
 #define CAKE_OPERANDS_128 CAKE_SIXTEEN(0), CAKE_SIXTEEN(16), CAKE_SIXTEEN(32), CAKE_SIXTEEN(48)
 #define CAKE_OPERANDS_192 CAKE_OPERANDS_128, CAKE_SIXTEEN(64), CAKE_SIXTEEN(80)
 #define CAKE_OPERANDS_256 CAKE_OPERANDS_192, CAKE_SIXTEEN(96), CAKE_SIXTEEN(112)
-#define CAKE_PRODUCT(n, type, transposed_operand)                                      \
+#define CAKE_WGMMA(n, type, transposed_operand)                                        \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"                           \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type         \
-               " {" CAKE_SUMS_##n "}, %0, %1, add, 1, 1, 0, " transposed_operand "; }" \
+               " {" CAKE_REGS_##n "}, %0, %1, add, 1, 1, 0, " transposed_operand "; }" \
                : "+l"(a), "+l"(b), "+r"(add), CAKE_OPERANDS_##n : "n"(+kTransposed))
-#define CAKE_PRODUCT_OF(type)                               \
-  if constexpr (N == 64) CAKE_PRODUCT(128, type, "%67");    \
-  if constexpr (N == 96) CAKE_PRODUCT(192, type, "%99");    \
-  if constexpr (N == 128) CAKE_PRODUCT(256, type, "%131");
+#define CAKE_WGMMA_OF(type)                               \
+  if constexpr (N == 64) CAKE_WGMMA(128, type, "%67");    \
+  if constexpr (N == 96) CAKE_WGMMA(192, type, "%99");    \
+  if constexpr (N == 128) CAKE_WGMMA(256, type, "%131");
 // clang-format on
 
 // Starts sums = a * b, or with `add` sums += a * b, of 64 x 16 by 16 x 2N. Warp w has rows from 16w
@@ -162,9 +160,9 @@ CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memor
 template <Dtype kDtype, bool kTransposed, int N>
 CAKE_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, u32 add) {
   if constexpr (kDtype == Dtype::kBf16) {
-    CAKE_PRODUCT_OF("bf16")
+    CAKE_WGMMA_OF("bf16")
   } else {
-    CAKE_PRODUCT_OF("f16")
+    CAKE_WGMMA_OF("f16")
   }
 }
 

@@ -38,6 +38,18 @@ struct Run : Words<N * bytes_of(kDtype) / 4> {
   }
 };
 
+template <Dtype kDtype>
+CAKE_DEVICE float widen(u32 bits) {
+  return Run<kDtype, 2>{{{bits}}}.pair(0).low;
+}
+
+template <Dtype kDtype>
+CAKE_DEVICE Bits<kDtype> narrow(float x) {
+  Run<kDtype, 2> run;
+  run.set_pair(0, x);
+  return run.word[0];
+}
+
 template <Dtype kDtype, int N>
 CAKE_DEVICE Run<kDtype, 2 * N> join(const Run<kDtype, N>& first, const Run<kDtype, N>& second) {
   Run<kDtype, 2 * N> both;
@@ -102,7 +114,7 @@ class Amax {
       return ptx::magnitude(ptx::max_magnitude<kArch>(bits_, ptx::swap_halves(bits_)));
   }
 
-  CAKE_DEVICE float value() const { return Run<kDtype, 2>{{{bits()}}}.pair(0).low; }
+  CAKE_DEVICE float value() const { return widen<kDtype>(bits()); }
 
  private:
   CAKE_DEVICE void add_word(u32 word) {

@@ -108,8 +108,7 @@ void finish(const Args& args) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) void cross_entropy_kernel(const Args& args,
-                                                                            bool may_use_threads) {
+CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
   if (kStage == Stage::kFinish) return finish(args);
   if (args.shards) args.shard(0) = {args.vocab_start, args.cols};
   const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kElementsWorthThreads;

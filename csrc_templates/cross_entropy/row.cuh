@@ -31,14 +31,6 @@ struct Math {
   }
 };
 
-CAKE_DEVICE float widen(Element bits) { return Run<kDtype, 2>{{{bits}}}.pair(0).low; }
-
-CAKE_DEVICE Element narrow(float x) {
-  Run<kDtype, 2> run;
-  run.set_pair(0, x);
-  return run.word[0];
-}
-
 class Row {
  public:
   CAKE_DEVICE Row(const Args& args, u32 index)
@@ -50,7 +42,7 @@ class Row {
 
   CAKE_DEVICE u32 runs() const { return runs_; }
   CAKE_DEVICE u32 first_col(u32 run) const { return head_ + run * kRunCols; }
-  CAKE_DEVICE float logit(u32 col) const { return widen(from_[col]); }
+  CAKE_DEVICE float logit(u32 col) const { return widen<kDtype>(from_[col]); }
 
   // A logit, and the one that its run pairs it with, on which its tanh's last bits depend.
   CAKE_DEVICE FloatPair pair_from(u32 col) const {
@@ -93,7 +85,7 @@ class Row {
     return batch;
   }
 
-  CAKE_DEVICE void write(u32 col, float value) const { to_[col] = narrow(value); }
+  CAKE_DEVICE void write(u32 col, float value) const { to_[col] = narrow<kDtype>(value); }
 
   // The gradient's row may be aligned otherwise than the logits'.
   CAKE_DEVICE void write_run(u32 run, Values values) const {

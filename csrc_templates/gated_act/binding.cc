@@ -1,18 +1,36 @@
-// The binding of every form. call.h lists its arguments.
-#include <optional>
-
-#include "common/launcher.h"
-#include "gated_act/call.h"
+// The binding of every form. reader.h lists its arguments.
+#include "common/binding/binding.h"
 #include "gated_act/geometry.h"
+#include "gated_act/reader.h"
 
 namespace cake::gated_act {
-namespace {
 
-class CudaKernels {
+Form form_of(const Program& program) {
+  return {stage_named(program.word("stage").c_str()),
+          format_named(program.word("format").c_str()),
+          program.flag("rowwise"),
+          program.flag("colwise"),
+          dtype_named(program.word("dtype").c_str()),
+          program.flag("interleaved"),
+          program.flag("weighted"),
+          program.flag("skip_padding"),
+          program.flag("adjusted")};
+}
+
+std::optional<Args> read(const Form& form, Call& call) {
+  call.expect_count(21);
+  const Args args = Reader(form, call).read();
+  if (args.rows == 0 || args.matrices(form) == 0) return {};
+  return args;
+}
+
+class CudaLauncher {
  public:
-  CudaKernels(const Program& program, Form form)
+  CudaLauncher(const Program& program, const Form& form)
       : form_(form),
-        tile_(checked_tile(program, form)),
+        tile_{program.number("tile_rows"),       program.number("tile_cols"),
+              program.number("rows_per_thread"), program.number("cols_per_thread"),
+              program.number("batches"),         program.number("band_tiles")},
         walk_{program.constant<u32>("row_threads"), program.constant<u32>("chunks_per_thread")},
         by_fit_{{program, "gated_act_whole", block()},
                 {program, "gated_act_aligned", block()},
@@ -33,17 +51,6 @@ class CudaKernels {
   }
 
  private:
-  static Tile checked_tile(const Program& program, Form form) {
-    const auto param = [&](const char* name) { return program.constant<int>(name); };
-    const Tile tile{param("tile_rows"),       param("tile_cols"), param("rows_per_thread"),
-                    param("cols_per_thread"), param("batches"),   param("band_tiles")};
-    if (const char* broken_rule = tile.broken_rule(form)) {
-      fail("RouteError", "a tile of %d x %d with %d rows a thread is impossible: %s", tile.rows,
-           tile.cols, tile.rows_per_thread, broken_rule);
-    }
-    return tile;
-  }
-
   BlockShape block() const {
     return form_.format.scope == Scope::kRow ? walk_.largest_block() : tile_.block(form_);
   }
@@ -55,47 +62,6 @@ class CudaKernels {
   std::optional<CudaKernel<Args>> sum_rows_;
 };
 
-class Binding {
- public:
-  explicit Binding(const Program& program)
-      : form_(form_of(program)),
-        adjusted_(program.constant<bool>("adjusted")),
-        device_(program.device()) {
-    if (device_.device_type == kDLCUDA) {
-      cuda_.emplace(program, form_);
-    } else {
-      cpu_.emplace(program, "gated_act");
-    }
-  }
+CAKE_EXPORT_BINDING(Binding<form_of, read, CudaLauncher>)
 
-  void operator()(tvm::ffi::PackedArgs values) const {
-    const Args args = Call(form_, adjusted_, device_, values).args();
-    if (args.rows == 0 || args.matrices(form_) == 0) return;
-    cuda_ ? cuda_->launch(args) : cpu_->launch(args);
-  }
-
- private:
-  static Form form_of(const Program& program) {
-    const auto name = [&](const char* of) { return program.constant<tvm::ffi::String>(of); };
-    const auto flag = [&](const char* of) { return program.constant<bool>(of); };
-    return {stage_named(name("stage").c_str()),
-            format_named(name("format").c_str()),
-            flag("rowwise"),
-            flag("colwise"),
-            dtype_named(name("dtype").c_str()),
-            flag("interleaved"),
-            flag("weighted"),
-            flag("skip_padding")};
-  }
-
-  Form form_;
-  bool adjusted_;
-  DLDevice device_;
-  std::optional<CudaKernels> cuda_;
-  std::optional<CpuKernel<Args>> cpu_;
-};
-
-}  // namespace
 }  // namespace cake::gated_act
-
-CAKE_EXPORT_BINDING(cake::gated_act::Binding)

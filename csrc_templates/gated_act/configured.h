@@ -13,7 +13,8 @@ constexpr Dtype kDtype = dtype_named(config::dtype);
 constexpr Form kForm{kStage,           kFormat,
                      config::rowwise,  config::colwise,
                      kDtype,           config::interleaved,
-                     config::weighted, config::skip_padding};
+                     config::weighted, config::skip_padding,
+                     config::adjusted};
 constexpr int kParts = kForm.parts(), kColsPerGate = kForm.cols_per_gate();
 constexpr int kOutputs = kParts + kForm.recomputes();
 constexpr int kBlock = kFormat.block;
@@ -45,16 +46,15 @@ class Formula {
     if constexpr (kStage == Stage::kForward) {
       return {{config::weighted ? step(result) * weight : result}};
     } else {
-      const auto of =
+      const auto grads =
           activation_.backward(f, gate, up, config::weighted ? step(grad * weight) : grad);
-      return {{of.gate, of.up}, result, step(result) * grad};
+      return {{grads.gate, grads.up}, result, step(result) * grad};
     }
   }
 
  private:
-  using Activation =
-      GatedActivation<Math, ActivationKind<activation_named(config::activation)>, config::adjusted,
-                      config::match_eager && kDtype != Dtype::kFp32>;
+  using Activation = GatedActivation<Math, activation_named(config::activation), config::adjusted,
+                                     config::match_eager && kDtype != Dtype::kFp32>;
 
   static CAKE_KERNEL_INLINE Real step(Real x) { return Activation::step(x); }
 

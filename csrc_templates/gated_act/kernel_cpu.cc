@@ -197,8 +197,7 @@ void write_other_scales(const Args& args, u32 matrix) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) void gated_act(const Args& args,
-                                                                 bool may_use_threads) {
+CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
   const i64 matrices = args.matrices(kForm), rows = matrices * args.rows;
   const bool use_threads = may_use_threads && rows * args.cols >= kElementsWorthThreads;
   if constexpr (kFormat.scope == Scope::kRow) {

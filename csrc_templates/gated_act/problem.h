@@ -26,7 +26,7 @@ struct Form {
   Format format;
   bool rowwise, colwise;
   Dtype dtype = Dtype::kBf16;
-  bool interleaved = false, weighted = false, skip_padding = false;
+  bool interleaved = false, weighted = false, skip_padding = false, adjusted = false;
 
   CAKE_INLINE constexpr bool backward() const { return stage == Stage::kBackward || recomputes(); }
   CAKE_INLINE constexpr bool recomputes() const { return stage == Stage::kRecompute; }

@@ -1,126 +1,103 @@
-// A gated MLP's product and its activation, or their gradients. Each CTA stays for many tiles: one
-// thread produces stages, and two warpgroups consume them.
-#include "gated_gemm/epilogue.cuh"
-#include "gated_gemm/pipeline.cuh"
+// A gated MLP's GEMM with the activation, or its gradients, as the epilogue.
+#include "common/activations.h"
+#include "common/gemm/fragment.cuh"
+#include "common/gemm/hopper.cuh"
+#include "common/gpu_math.cuh"
+#include "config.h"
+#include "gated_gemm/problem.h"
 
 namespace cake::gated_gemm {
 
-// The CTAs of a cluster share out the weights' boxes, and each sends its own to all.
-CAKE_DEVICE void produce(const Args& args) {
-  const Schedule schedule(args.of);
-  Ring ring;
-  for (u32 turn = 0; schedule.has(turn); ++turn) {
-    const Tile tile = schedule.tile(turn);
-    for (u32 k = 0; k < args.of.depth; k += kBoxCols, ring.advance()) {
-      const ptx::Barrier& filled = ring.acquire();
-      ptx::tma_load<1>(ring.stage().x, args.x_map, tile.token, k, filled);
-      for (u32 box = Schedule::rank(); box < kCols / kWeightBoxRows; box += kCluster) {
-        void* const to = ring.stage().weights[box];
-        if (config::backward) {
-          ptx::tma_load<kCluster>(to, args.weight_map[0], k, tile.feature + box * kBoxCols, filled);
-        } else {
-          ptx::tma_load<kCluster>(to, args.weight_map[box], tile.feature, k, filled);
-        }
-      }
+constexpr Dtype kDtype = dtype_named(config::dtype);
+constexpr gemm::Tiling kTiling{weight_layout(config::backward),
+                               config::take_turns,
+                               config::consumer_tokens,
+                               config::tile_cols,
+                               config::stages,
+                               config::cluster,
+                               config::band};
+
+class Epilogue : gemm::Fragment<kDtype, Args> {
+ public:
+  CAKE_DEVICE Epilogue(const Args& args, u32 token, u32 feature)
+      : Fragment(args, token, feature), mlp_(args.mlp) {}
+
+  CAKE_DEVICE void prefetch() const {
+    if constexpr (config::backward) {
+      for (int i = 0; i < 4; ++i) Fragment::prefetch(mlp_.projected[i % 2], i / 2, kFeatures);
     }
   }
-}
 
-class Consumer {
- public:
-  CAKE_DEVICE Consumer(const Args& args, u32 index)
-      : args_(args), schedule_(args.of), index_(index) {}
-
-  CAKE_DEVICE void run() {
-    if (kTakesTurns && index_ == 1) ring_.advance(schedule_.steps());
-    for (u32 turn = kTakesTurns ? index_ : 0; schedule_.has(turn);
-         turn += kTakesTurns ? kConsumers : 1) {
-      const Tile tile = schedule_.tile(turn);
-      if (kTakesTurns && turn > 0) ptx::named_barrier_sync(1 + index_, kConsumers * kWarpgroup);
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) epilogue(tile, i).prefetch();
-      multiply(kTakesTurns && schedule_.has(turn + 1));
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) epilogue(tile, i).run(sums_[i]);
-      if (kTakesTurns) ring_.advance(schedule_.steps());
-    }
+  CAKE_DEVICE void run(float* sums) const {
+    config::backward ? backward(sums) : forward(sums, sums + kFeatures / 2);
   }
 
  private:
-  static constexpr bool kTakesTurns = config::take_turns;
-  static constexpr int kBlockTokens = 64, kBlocks = config::consumer_tokens / kBlockTokens;
+  using Activation = GatedActivation<GpuMath<kDtype>, activation_named(config::activation),
+                                     config::adjusted, config::match_eager>;
+  static constexpr int kFeatures = kTiling.tile_n(), kChunks = 2 * kFeatures / 32;
 
-  // One stage's products run while the next one's are started.
-  CAKE_DEVICE void multiply(bool passes_turn) {
-    Ring previous = ring_;
-#pragma unroll 1
-    for (u32 step = 0; step < schedule_.steps(); ++step, previous = ring_, ring_.advance()) {
-      ring_.wait();
-      start_products(ring_.stage(), step > 0);
-      if (step + 1 == schedule_.steps() && passes_turn)
-        ptx::named_barrier_arrive(2 - index_, kConsumers * kWarpgroup);
-      ptx::wgmma_wait<1>();
-      if (step > 0) previous.release();
-    }
-    ptx::wgmma_wait<0>();
-    previous.release();
+  // Gate and up are rounded before the activation, as they are where PyTorch makes them.
+  CAKE_DEVICE void forward(float* gates, float* ups) const {
 #pragma unroll
-    for (int i = 0; i < kBlocks * kCols / 2; ++i)
-      ptx::fence_operand(sums_[i / (kCols / 2)][i % (kCols / 2)]);
-  }
-
-  CAKE_DEVICE void start_products(const Stage& stage, bool add) {
-    const u64 x = ptx::make_smem_desc(stage.x[first_row()]);
-    const u64 weights =
-        ptx::make_smem_desc(stage.weights, config::backward ? sizeof stage.weights[0] : 16);
-    ptx::wgmma_fence();
+    for (int i = 0; i < kChunks; ++i) {
+      if (i % 2 == 0) {
+        add_bias(gates, mlp_.bias[0], i / 2);
+        add_bias(ups, mlp_.bias[1], i / 2);
+      }
+      const Chunk gate = rounded(gates, i), up = rounded(ups, i);
+      Chunk result;
 #pragma unroll
-    for (int k = 0; k < kBoxCols; k += 16) {
-#pragma unroll
-      for (int i = 0; i < kBlocks; ++i) {
-        // A description counts in 16 bytes.
-        const int x_offset = (i * kBlockTokens * kBoxCols + k) / 8;
-        const int weight_offset = (config::backward ? k * kBoxCols : k) / 8;
-        ptx::wgmma<kDtype, config::backward>(sums_[i], x + x_offset, weights + weight_offset,
-                                             add || k > 0);
+      for (int p = 0; p < 4; ++p)
+        result.set_pair(p, activation_.forward(activation_.curve(gate.pair(p)), up.pair(p)));
+      store(mlp_.out, i, transposed(result));
+      if (mlp_.projected[0].data) {
+        store(mlp_.projected[0], i, transposed(gate));
+        store(mlp_.projected[1], i, transposed(up));
       }
     }
-    ptx::wgmma_commit();
   }
 
-  CAKE_DEVICE u32 first_row() const { return kTakesTurns ? 0 : index_ * config::consumer_tokens; }
-
-  CAKE_DEVICE Epilogue epilogue(Tile tile, int block) const {
-    const u32 warp = threadIdx.x % kWarpgroup / kWarpSize;
-    return {args_, tile.token + first_row() + block * kBlockTokens + 16 * warp, tile.feature};
+  CAKE_DEVICE void backward(const float* grads) const {
+    constexpr int kAtOnce = min(kChunks, kChunks % 8 ? 6 : 8);
+#pragma unroll
+    for (int first = 0; first < kChunks; first += kAtOnce) {
+      Chunk gates[kAtOnce], ups[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        gates[i] = load(mlp_.projected[0], first + i);
+        ups[i] = load(mlp_.projected[1], first + i);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        differentiate(first + i, gates[i], ups[i], transposed(rounded(grads, first + i)));
+    }
   }
 
-  const Args& args_;
-  const Schedule schedule_;
-  const u32 index_;
-  Ring ring_;
-  // A tile's first wgmma overwrites these. Left undefined, they make CUDA 12's ptxas serialize
-  // every wgmma (C7515).
-  Sums sums_[kBlocks]{};
+  CAKE_DEVICE void differentiate(int chunk, Chunk gate, Chunk up, Chunk grad) const {
+    Chunk gate_grad, up_grad, result;
+#pragma unroll
+    for (int p = 0; p < 4; ++p) {
+      const auto curve = activation_.curve(gate.pair(p));
+      const auto grads = activation_.backward(curve, gate.pair(p), up.pair(p), grad.pair(p));
+      gate_grad.set_pair(p, grads.gate);
+      up_grad.set_pair(p, grads.up);
+      result.set_pair(p, activation_.forward(curve, up.pair(p)));
+    }
+    store(mlp_.gradient[0], chunk, gate_grad);
+    store(mlp_.gradient[1], chunk, up_grad);
+    store(mlp_.out, chunk, result);
+  }
+
+  const Projection& mlp_;
+  const Activation activation_{mlp_.adjustments};
 };
 
 constexpr BlockShape kBlock = kTiling.block();
 
-extern "C" __global__ void __cluster_dims__(kCluster) __launch_bounds__(kBlock.threads, 1)
+extern "C" __global__ void __cluster_dims__(config::cluster) __launch_bounds__(kBlock.threads, 1)
     gated_gemm_kernel(const __grid_constant__ Args args) {
-  if (threadIdx.x == 0) Ring::start();
-  ptx::cluster_sync();
-  // The shuffle tells the compiler that a warp agrees, which keeps descriptions in uniform
-  // registers.
-  const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);
-  if (warpgroup == 0) {
-    ptx::setmaxnreg_dec<24>();
-    if (threadIdx.x == 0) produce(args);
-  } else {
-    ptx::setmaxnreg_inc<240>();
-    Consumer(args, warpgroup - 1).run();
-  }
-  ptx::cluster_sync();  // the others may still arrive at this CTA's barriers
+  gemm::HopperGemm<kTiling, kDtype, Epilogue>::run(args);
 }
 
 }  // namespace cake::gated_gemm

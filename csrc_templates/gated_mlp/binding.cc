@@ -1,36 +1,36 @@
-// The binding of the decode kernel. common/projection_call.h lists its arguments.
-#include "common/binding/projection_call.h"
-#include "common/launcher.h"
+// The binding of the decode kernel. common/binding/projection.h lists its arguments.
+#include "common/binding/binding.h"
+#include "common/binding/projection.h"
 #include "gated_mlp/problem.h"
 
 namespace cake::gated_mlp {
-namespace {
 
-class Binding {
- public:
-  explicit Binding(const Program& program)
-      : share_{program.constant<bool>("gated"), program.constant<int>("row_tiles"),
-               program.constant<int>("token_tiles"), program.constant<int>("slices"),
-               program.constant<int>("warps")},
-        dtype_(dtype_named(program.constant<tvm::ffi::String>("dtype").c_str())),
-        device_(program.device()),
-        kernel_(program, "gated_mlp_decode", share_.block()) {}
-
-  void operator()(tvm::ffi::PackedArgs values) const {
-    const Args args =
-        ProjectionCall(share_.gated ? Product::kGated : Product::kPlain, dtype_, device_, values)
-            .args();
-    if (args.tokens > 0 && args.features > 0) kernel_.launch(share_.grid(args), args);
-  }
-
- private:
-  Share share_;
-  Dtype dtype_;
-  DLDevice device_;
-  CudaKernel<Args> kernel_;
+struct Form {
+  Dtype dtype;
+  Share share;
 };
 
-}  // namespace
-}  // namespace cake::gated_mlp
+Form form_of(const Program& program) {
+  return {dtype_named(program.word("dtype").c_str()),
+          {program.flag("gated"), program.number("row_tiles"), program.number("token_tiles"),
+           program.number("slices"), program.number("warps")}};
+}
 
-CAKE_EXPORT_BINDING(cake::gated_mlp::Binding)
+std::optional<Args> read(const Form& form, Call& call) {
+  ProjectionReader reader(call, form.dtype);
+  return form.share.gated ? reader.gated() : reader.plain();
+}
+
+struct CudaLauncher {
+  Share share;
+  CudaKernel<Args> kernel;
+
+  CudaLauncher(const Program& program, const Form& form)
+      : share(form.share), kernel(program, "gated_mlp_decode", share.block()) {}
+
+  void launch(const Args& args) const { kernel.launch(share.grid(args), args); }
+};
+
+CAKE_EXPORT_BINDING(Binding<form_of, read, CudaLauncher>)
+
+}  // namespace cake::gated_mlp

@@ -17,8 +17,8 @@ constexpr int kSlices = kShare.slices, kSide = kShare.side();
 static_assert(kDtype != Dtype::kFp32, "the kernel takes 16-bit values only");
 
 using Math = GpuMath<kDtype>;
-using Activation = GatedActivation<Math, ActivationKind<activation_named(config::activation)>,
-                                   config::adjusted, config::match_eager>;
+using Activation = GatedActivation<Math, activation_named(config::activation), config::adjusted,
+                                   config::match_eager>;
 
 // Each lane's four sums of a tile: two tokens in each of its two halves.
 struct alignas(16) TileSums {
@@ -137,7 +137,7 @@ class Cta {
   }
 
   CAKE_DEVICE float bias_of(const u16* bias, u32 col) const {
-    return Run<kDtype, 2>{{{bias && col < args_.features ? bias[col] : 0u}}}.pair(0).low;
+    return widen<kDtype>(bias && col < args_.features ? bias[col] : 0u);
   }
 
   CAKE_DEVICE void store(Rows to, u32 token, u32 col, FloatPair two_tokens) const {

@@ -89,8 +89,7 @@ void run_block(const Args& args, u32 top, u32 left) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) void reproducible_linear(const Args& args,
-                                                                           bool may_use_threads) {
+CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
   const i64 across = ceil_div(args.features, kFeatures), down = ceil_div(args.tokens, kTokens);
   const bool is_large = double(args.tokens) * args.features * args.depth >= kProductsWorthThreads;
   parallel_for(down * across, may_use_threads && is_large,

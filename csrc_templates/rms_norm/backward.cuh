@@ -186,9 +186,7 @@ CAKE_DEVICE void finish_weight_grad(const Args& args) {
   if (threadIdx.y > 0 || col >= args.cols) return;
 #pragma unroll
   for (int share = 1; share < kShares; ++share) sum += share_sums[share][threadIdx.x];
-  Run<kWeightDtype, 2> total;
-  total.set_pair(0, sum);
-  static_cast<WeightElement*>(args.weight_grad)[col] = total.word[0];
+  static_cast<WeightElement*>(args.weight_grad)[col] = narrow<kWeightDtype>(sum);
 }
 
 }  // namespace cake::rms_norm

@@ -20,7 +20,7 @@ struct Group {
   u32 row, col;
   int count = min(kGroupCols, args.cols - col);
 
-  CAKE_INLINE Element* of(const Rows& rows) const { return rows.at<Element>(row, col); }
+  CAKE_INLINE Element* of(const StridedRows& rows) const { return rows.at<Element>(row, col); }
 
   CAKE_INLINE float weighted(int i, float value) const {
     const auto* const weights = static_cast<const WeightElement*>(args.weight) + col;
@@ -154,8 +154,7 @@ void backward_all(const Args& args, bool use_threads) {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) void rms_norm(const Args& args,
-                                                                bool may_use_threads) {
+CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
   const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kElementsWorthThreads;
   if constexpr (config::backward) {
     backward_all(args, use_threads);

@@ -5,44 +5,17 @@
 #include "common/elements.h"
 #include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
+#include "common/rows/strided.h"
 
 namespace cake::rms_norm {
-
-// Divides numbers below 2^31 by a multiplication and a shift.
-struct FastDivisor {
-  u32 multiplier, shift;
-
-  static CAKE_INLINE FastDivisor of(u32 divisor) {
-    u32 shift = 31;
-    while (1u << (shift - 31) < divisor) ++shift;
-    return {u32(ceil_div(1ull << shift, divisor)), shift};
-  }
-
-  CAKE_INLINE u32 divide(u32 n) const { return u64(n) * multiplier >> shift; }
-};
-
-// Rows that are `stride` elements apart. They may be nested, as heads are in the tokens of a slice
-// of QKV: then `gap` more elements follow every `inner_rows` of them.
-struct Rows {
-  void* data;
-  i64 stride;
-  i64 gap = 0;
-  FastDivisor inner_rows{};
-
-  template <class Element, bool kMayBeNested = true>
-  CAKE_INLINE Element* at(u32 row, u32 col) const {
-    const i64 gaps = kMayBeNested ? inner_rows.divide(row) * gap : 0;
-    return static_cast<Element*>(data) + (row * stride + gaps + col);
-  }
-};
 
 // In backward, x is what was normalized, `residual` is the sum's gradient, and `out` is x's.
 struct Args {
   u32 rows, cols;
-  Rows x, residual;
+  StridedRows x, residual;
   const void* weight;
   float eps, weight_offset;
-  Rows out, sum;
+  StridedRows out, sum;
   u32 rows_ahead;  // of its own, the row that a team of forward prefetches, if there is one
 
   u8* scales;
@@ -50,7 +23,7 @@ struct Args {
   ScaleRule rule;
   const float* given_scale;
 
-  Rows grad;
+  StridedRows grad;
   float* workspace;  // `partials` rows of sums for the weight's gradient; null if it is not wanted
   u32 partials;
   void* weight_grad;

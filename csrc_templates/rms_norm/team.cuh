@@ -40,7 +40,7 @@ class Row {
   }
 
   // What lies past the end is zero.
-  CAKE_DEVICE Chunk load(Rows rows, u32 step) const {
+  CAKE_DEVICE Chunk load(StridedRows rows, u32 step) const {
     const Element* const values = rows.at<Element, kNested>(index_, col(step));
     return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step),
                                                              policy<(kEvictedCols > 0)>());
@@ -53,7 +53,7 @@ class Row {
   }
 
   // Beside a residual, whole rows at once are up to 6% slower than a request for each line.
-  CAKE_DEVICE void prefetch(Rows rows) const {
+  CAKE_DEVICE void prefetch(StridedRows rows) const {
     if constexpr (config::adds) {
       const bool starts_line = threadIdx.x * sizeof(Chunk) % 128 == 0;
 #pragma unroll
@@ -69,7 +69,7 @@ class Row {
 
   // Values, or their codes.
   template <class Stored, int N>
-  CAKE_DEVICE void store(Rows rows, u32 step, Words<N> words) const {
+  CAKE_DEVICE void store(StridedRows rows, u32 step, Words<N> words) const {
     u8* const to = reinterpret_cast<u8*>(rows.at<Stored, kNested>(index_, col(step)));
     Memory::store(to, words, room(step) * int(sizeof(Stored)));
   }

@@ -15,6 +15,8 @@ class ClusterKernel : public CudaKernel<Args> {
   ClusterKernel(const Program& program, const char* name, BlockShape block, int cluster_size)
       : CudaKernel<Args>(program, name, block), cluster_size_(cluster_size) {}
 
+  int size() const { return cluster_size_; }
+
   // How many clusters can be resident where the current stream runs. A small MIG slice or green
   // context may have room for none. The occupancy is queried once for each context.
   int max_active_clusters() const {

@@ -1,77 +1,80 @@
-// What a quantizer's binding checks of its scales, and of the settings that shape them.
+// What a quantizer's binding reads and checks: the settings of its scales, and each side's tensors.
 #pragma once
 
-#include <tvm/ffi/any.h>
-#include <tvm/ffi/string.h>
-
+#include "common/binding/call.h"
 #include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
-#include "common/tensor.h"
 
 namespace cake {
 
-class ScaleChecks {
- public:
-  static constexpr i64 kUnstacked = -1;  // for `matrices`, where there is no expert dimension
+struct Quantization {
+  static constexpr i64 kUnstacked = -1;
 
-  // A setting that is None has its default.
-  ScaleChecks(Format format, tvm::ffi::AnyView layout, tvm::ffi::AnyView amax_floor,
-              tvm::ffi::AnyView pow2_scales, i64 matrices)
-      : format_(format), layout_(read_layout(format, layout)), matrices_(matrices) {
-    const double floor = amax_floor == nullptr ? 1e-10 : amax_floor.cast<double>();
-    const bool pow2 = pow2_scales != nullptr && pow2_scales.cast<bool>();
+  Format format;
+  Layout layout;
+  ScaleRule rule;
+  i64 matrices = kUnstacked;  // the size of the experts' dimension, if there is one
+
+  // Takes (scale_layout, amax_floor, pow2_scales), each of which may be None.
+  Quantization(Format format, Call& call)
+      : format(format), layout(layout_of(call.next("scale_layout"))) {
+    const double floor = call.next("amax_floor").value_or(1e-10);
+    const bool pow2 = call.next("pow2_scales").value_or(false);
     if (!(floor >= ScaleRule::kLeastFloor && floor <= ScaleRule::kGreatestFloor)) {
       fail("ValueError", "amax_floor must be from 1e-30 to 1e30, got %g", floor);
     }
-    if (layout_ == Layout::kPacked && !pow2) fail("ValueError", "packed scales need pow2_scales");
-    rule_ = {float(floor), pow2 ? 0x7FFFFFu : 0};
+    if (layout == Layout::kPacked && !pow2) fail("ValueError", "packed scales need pow2_scales");
+    rule = {float(floor), pow2 ? 0x7FFFFFu : 0};
   }
 
-  Layout layout() const { return layout_; }
-  ScaleRule rule() const { return rule_; }
-
-  // Puts the experts' size or stride in front, if they have a dimension.
-  Dims stacked(i64 of_experts, const Dims& dims) const {
-    return matrices_ == kUnstacked ? dims : Dims(of_experts, dims);
+  // Both take the shape of the values. `like` has its leading dimensions.
+  Side rowwise(Call& call, const Tensor& codes, const Tensor& scales, const Tensor& like, i64 rows,
+               i64 cols) const {
+    return {
+        call.dense_output<u8>(codes, {kE4M3}, like.shape_with_width(format.bytes_of_codes(cols))),
+        read_scales(call, scales, ScaleCount::of(format, rows, cols), false)};
   }
-
-  const Tensor& checked(const Tensor& tensor, ScaleCount count, bool colwise) const {
-    if (format_.scale == ScaleType::kE8M0) {
-      const ByteScales scales(nullptr, count, layout_);
-      const i64 rows = scales.stored_rows(), cols = scales.stored_cols();
-      const Dims shape = colwise && scales.swizzled ? Dims(rows * cols) : Dims(rows, cols);
-      return tensor.expect_dtype({kE8M0, kUInt8})
-          .expect_shape(stacked(matrices_, shape))
-          .expect_contiguous();
-    }
-    const WordScales scales(nullptr, count, layout_);
-    return tensor.expect_dtype({scales.packed() ? kInt32 : kFloat32})
-        .expect_shape(stacked(matrices_, {scales.rows, scales.stored_cols()}))
-        .expect_strides(stacked(scales.words(), {scales.row_stride(), scales.col_stride()}));
+  Side colwise(Call& call, const Tensor& codes, const Tensor& scales, i64 rows, i64 cols) const {
+    const i64 height = format.bytes_of_codes(rows);
+    call.output(codes, {kE4M3}, stacked(matrices, {height, cols}))
+        .expect_strides(stacked(height * cols, {1, height}));
+    return {codes.data<u8>(), read_scales(call, scales, ScaleCount::of(format, cols, rows), true)};
   }
 
  private:
-  static Layout read_layout(Format format, tvm::ffi::AnyView value) {
-    // A format's layouts are neighbours in the enum.
-    const char* const names[] = {"swizzled", "linear", "column_major", "column_major_aligned",
-                                 "packed"};
-    const bool mx = format.scale == ScaleType::kE8M0, block = format.scope == Scope::kBlock;
-    if (value == nullptr)
-      return mx ? Layout::kSwizzled : block ? Layout::kColumnMajor : Layout::kLinear;
-    const Layout last = block                            ? Layout::kPacked
-                        : format.scope == Scope::kSquare ? Layout::kColumnMajorAligned
-                                                         : Layout::kLinear;
-    const auto name = value.cast<tvm::ffi::String>();
-    for (u32 i = mx ? 0 : 1; i <= u32(last); ++i) {
-      if (name == names[i]) return Layout(i);
-    }
+  Layout layout_of(const Argument& argument) const {
+    const bool mx = format.scale == ScaleType::kE8M0, blocks = format.scope == Scope::kBlock;
+    if (!argument.given())
+      return mx ? Layout::kSwizzled : blocks ? Layout::kColumnMajor : Layout::kLinear;
+    const auto name = argument.as<tvm::ffi::String>();
+    const bool by_column = !mx && format.block > 1;
+    if (name == "linear") return Layout::kLinear;
+    if (name == "swizzled" && mx) return Layout::kSwizzled;
+    if (name == "column_major" && by_column) return Layout::kColumnMajor;
+    if (name == "column_major_aligned" && by_column) return Layout::kColumnMajorAligned;
+    if (name == "packed" && by_column && blocks) return Layout::kPacked;
     fail("ValueError", "this format has no scale_layout named %s", name.c_str());
   }
 
-  Format format_;
-  Layout layout_;
-  i64 matrices_;
-  ScaleRule rule_;
+  u8* read_scales(Call& call, const Tensor& tensor, ScaleCount count, bool colwise) const {
+    if (format.scale == ScaleType::kE8M0) {
+      const ByteScales scales(nullptr, count, layout);
+      const i64 rows = scales.stored_rows(), cols = scales.stored_cols();
+      const Dims shape = colwise && scales.swizzled ? Dims(rows * cols) : Dims(rows, cols);
+      return call.dense_output<u8>(tensor, {kE8M0, kUInt8}, stacked(matrices, shape));
+    }
+    const WordScales scales(nullptr, count, layout);
+    call.output(tensor, {scales.packed() ? kInt32 : kFloat32},
+                stacked(matrices, {scales.rows, scales.stored_cols()}));
+    return tensor
+        .expect_strides(stacked(scales.words(), {scales.row_stride(), scales.col_stride()}))
+        .data<u8>();
+  }
+
+  // Puts the experts' size or stride in front, if they have a dimension.
+  Dims stacked(i64 first, const Dims& dims) const {
+    return matrices == kUnstacked ? dims : Dims(first, dims);
+  }
 };
 
 }  // namespace cake

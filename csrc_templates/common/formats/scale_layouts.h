@@ -5,6 +5,8 @@
 
 namespace cake {
 
+enum class Layout : u32 { kSwizzled, kLinear, kColumnMajor, kColumnMajorAligned, kPacked };
+
 // How many scales a matrix has, down and across.
 struct ScaleCount {
   u32 rows, blocks;

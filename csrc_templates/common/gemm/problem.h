@@ -1,0 +1,52 @@
+// What the Hopper GEMM and its binding agree on. It computes A [m, k] times B, of 16-bit values.
+#pragma once
+
+#include "common/base.h"
+
+namespace cake::gemm {
+
+constexpr int kWarpgroup = 4 * kWarpSize, kConsumers = 2;
+constexpr int kBoxBytes = 128, kBoxCols = kBoxBytes / sizeof(u16);  // TMA's boxes and their swizzle
+constexpr int kStageAlignment = 1024;                               // of the swizzle
+
+struct Operands {
+  TensorMap a, b[2];
+};
+
+struct Shape {
+  u32 m, n, k;
+};
+
+enum class BLayout {
+  kNK,      // a linear layer's weight
+  kKN,      // the same in backward
+  kPairNK,  // two weights: a tile holds the same rows of each, as its two halves
+};
+
+struct Tiling {
+  BLayout b_layout;
+  // Whether each consumer has tiles of its own, and multiplies during the other's epilogue.
+  // Otherwise they share a tile of twice the rows.
+  bool ping_pong;
+  int consumer_rows, cols;  // of a consumer's accumulators
+  int stages, cluster, band;
+
+  CAKE_INLINE constexpr int tile_m() const {
+    return ping_pong ? consumer_rows : kConsumers * consumer_rows;
+  }
+  CAKE_INLINE constexpr int tile_n() const {
+    return b_layout == BLayout::kPairNK ? cols / 2 : cols;
+  }
+
+  // B comes in two boxes or more, for the CTAs of a cluster to share out.
+  CAKE_INLINE constexpr int b_box_rows() const {
+    return b_layout == BLayout::kKN ? kBoxCols : cols / 2;
+  }
+
+  CAKE_INLINE constexpr BlockShape block() const {
+    return {(1 + kConsumers) * kWarpgroup,
+            stages * (tile_m() + cols) * kBoxBytes + kStageAlignment};
+  }
+};
+
+}  // namespace cake::gemm
