@@ -7,8 +7,6 @@
 
 namespace cake {
 
-constexpr double kLog2E = 1.4426950408889634;
-
 // A function and its derivative at one point.
 template <class Real>
 struct Curve {

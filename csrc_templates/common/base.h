@@ -19,6 +19,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 constexpr int kWarpSize = 32;
+constexpr double kLog2E = 1.4426950408889634;
 
 template <class T>
 CAKE_INLINE constexpr T min(T a, T b) {
@@ -87,22 +88,33 @@ struct Choose<false, Then, Else> {
 template <bool kCondition, class Then, class Else>
 using If = typename Choose<kCondition, Then, Else>::Type;
 
+// The floating-point types that tensors hold. Arithmetic is always on floats.
+enum class Dtype { kBf16, kFp16, kFp32 };
+
+CAKE_INLINE constexpr Dtype dtype_named(const char* name) {
+  return look_up<Dtype>("dtype", name,
+                        {{"bf16", Dtype::kBf16}, {"fp16", Dtype::kFp16}, {"fp32", Dtype::kFp32}});
+}
+
+CAKE_INLINE constexpr int bytes_of(Dtype dtype) { return dtype == Dtype::kFp32 ? 4 : 2; }
+
+template <Dtype kDtype>
+using Bits = If<kDtype == Dtype::kFp32, u32, u16>;
+
 #ifdef __CUDACC__
 CAKE_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 CAKE_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
 CAKE_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 #define CAKE_KERNEL_INLINE CAKE_DEVICE
 #else
-CAKE_INLINE u32 bits_of(float x) {
-  u32 bits;
-  __builtin_memcpy(&bits, &x, sizeof bits);
-  return bits;
+template <class To, class From>
+CAKE_INLINE To bit_cast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
 }
-CAKE_INLINE float float_from(u32 bits) {
-  float x;
-  __builtin_memcpy(&x, &bits, sizeof x);
-  return x;
-}
+CAKE_INLINE u32 bits_of(float x) { return bit_cast<u32>(x); }
+CAKE_INLINE float float_from(u32 bits) { return bit_cast<float>(bits); }
 CAKE_INLINE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 #define CAKE_KERNEL_INLINE CAKE_INLINE
 #endif

@@ -1,8 +1,7 @@
-// Conversions, and what activations need beyond arithmetic, in forms that the vectorizer takes.
+// Conversions, and what kernels need beyond arithmetic, in forms that the vectorizer takes.
 #pragma once
 
 #include "common/base.h"
-#include "common/elements.h"
 
 namespace cake {
 
@@ -59,9 +58,11 @@ struct CpuMath {
     double series = 0, coefficient = 1.0 / 6227020800;  // e^r, from 1 / 13! down
 #pragma GCC unroll 14
     for (int n = 13; n >= 0; coefficient *= n--) series = series * r + coefficient;
-    return t < -126 ? 0 : float(series * power_in_low_bits(shifted));
+    return t < -126 ? 0 : float(series * bit_cast<double>(bit_cast<u64>(shifted) << 52));
   }
 
+  static CAKE_INLINE float exp(float x) { return exp2(x * float(kLog2E)); }
+  static CAKE_INLINE float log(float x) { return __builtin_logf(x); }
   static CAKE_INLINE float logistic(float t) { return 1.0f / (1.0f + exp2(t)); }
   static CAKE_INLINE float abs(float x) { return __builtin_fabsf(x); }
 
@@ -71,15 +72,6 @@ struct CpuMath {
 
   static CAKE_INLINE float if_at_most(float x, float bound, float then, float otherwise) {
     return x <= bound ? then : otherwise;
-  }
-
- private:
-  static CAKE_INLINE double power_in_low_bits(double x) {
-    u64 bits;
-    __builtin_memcpy(&bits, &x, sizeof bits);
-    bits <<= 52;
-    __builtin_memcpy(&x, &bits, sizeof x);
-    return x;
   }
 };
 

@@ -20,6 +20,9 @@ class IeeeArithmetic {
   fenv_t saved_;
 };
 
+// Fewer elements are quicker on one thread.
+constexpr i64 kLeastParallelElements = 1 << 15;
+
 // Calls `body(i)` for each i below `count`, on the OpenMP threads that PyTorch uses.
 template <class Body>
 void parallel_for(i64 count, bool use_threads, Body body) {

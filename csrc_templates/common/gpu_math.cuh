@@ -1,7 +1,6 @@
-// What activations need of the GPU beyond arithmetic. CpuMath is its twin.
+// What kernels need of the GPU beyond arithmetic. CpuMath is its twin.
 #pragma once
 
-#include "common/float_pair.cuh"
 #include "common/run.cuh"
 
 namespace cake {
@@ -17,6 +16,10 @@ struct GpuMath {
   }
 
   static CAKE_DEVICE Real exp2(Real t) { return t.map(ptx::exp2_approx); }
+
+  static CAKE_DEVICE Real exp(Real x) { return exp2(x * float(kLog2E)); }
+  static CAKE_DEVICE float exp(float x) { return ptx::exp2_approx(x * float(kLog2E)); }
+  static CAKE_DEVICE float log(float x) { return logf(x); }
 
   // 1 / (1 + 2^t), correctly rounded, with no branch for large t.
   static CAKE_DEVICE Real logistic(Real t) {

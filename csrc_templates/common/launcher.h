@@ -38,6 +38,7 @@ class Program {
   bool flag(const char* name) const { return constant<bool>(name); }
   int number(const char* name) const { return constant<int>(name); }
   std::string word(const char* name) const { return constant<std::string>(name); }
+  Dtype dtype(const char* name) const { return dtype_named(word(name).c_str()); }
 
  private:
   tvm::ffi::PackedArgs args_;

@@ -1,7 +1,7 @@
 // Named wrappers for the PTX that the kernels use. A `bf16x2` is two BF16 values in one register.
 #pragma once
 
-#include "common/elements.h"
+#include "common/base.h"
 
 namespace cake::ptx {
 
@@ -154,34 +154,30 @@ enum class Access {
   kReadOnce,   // non-coherent, and not kept in the L1
 };
 
-// A load's operands are its words, its address, its predicate and its policy. Padding the words to
-// four would save lines here, but it changes how ptxas schedules a kernel.
+// A load in each width, with a hint and without. `a`, `b` and `c` number the operands after its
+// words. No form may have an operand to spare: even an unused one changes ptxas's schedule.
 // clang-format off
+#define CAKE_EACH_WIDTH(LOAD, opcode, out)                                                        \
+  static_assert(kBytes == 2 || kBytes == 4 || kBytes == 8 || kBytes == 16);                       \
+  if constexpr (kBytes == 2) { LOAD(opcode, ".u16 %0", "%1", "%2", "%3", out(v.word[0])) }        \
+  if constexpr (kBytes == 4) { LOAD(opcode, ".b32 %0", "%1", "%2", "%3", out(v.word[0])) }        \
+  if constexpr (kBytes == 8) {                                                                    \
+    LOAD(opcode, ".v2.b32 {%0, %1}", "%2", "%3", "%4", out(v.word[0]), out(v.word[1])) }          \
+  if constexpr (kBytes == 16) {                                                                   \
+    LOAD(opcode, ".v4.b32 {%0, %1, %2, %3}", "%4", "%5", "%6",                                    \
+         out(v.word[0]), out(v.word[1]), out(v.word[2]), out(v.word[3])) }
+#define CAKE_LOAD(opcode, words, a, b, c, ...)                                                    \
+  if constexpr (kHasHint) asm volatile(opcode ".L2::cache_hint" words ", [" a "], " b ";"         \
+                                       : __VA_ARGS__ : "l"(address), "l"(policy.bits));           \
+  else asm volatile(opcode words ", [" a "];" : __VA_ARGS__ : "l"(address));
 #define CAKE_IF(live, instruction) "{ .reg .pred p; setp.ne.b32 p, " live ", 0; @p " instruction "; }"
-#define CAKE_ALWAYS(live, instruction) instruction ";"
-#define CAKE_LOAD_WORDS(GUARD, opcode, words, at, is_live, hint, ...)                     \
-  if constexpr (kHasHint) {                                                               \
-    asm volatile(GUARD(is_live, opcode ".L2::cache_hint" words ", [" at "], " hint)       \
-                 : __VA_ARGS__ : "l"(address), "r"(+live), "l"(policy.bits));             \
-  } else {                                                                                \
-    asm volatile(GUARD(is_live, opcode words ", [" at "]")                                \
-                 : __VA_ARGS__ : "l"(address), "r"(+live));                               \
-  }
-#define CAKE_LOAD(GUARD, opcode, out)                                                     \
-  if constexpr (kBytes == 2) {                                                            \
-    CAKE_LOAD_WORDS(GUARD, opcode, ".u16 %0", "%1", "%2", "%3", out(v.word[0]))           \
-  } else if constexpr (kBytes == 4) {                                                     \
-    CAKE_LOAD_WORDS(GUARD, opcode, ".b32 %0", "%1", "%2", "%3", out(v.word[0]))           \
-  } else if constexpr (kBytes == 8) {                                                     \
-    CAKE_LOAD_WORDS(GUARD, opcode, ".v2.b32 {%0, %1}", "%2", "%3", "%4",                  \
-                    out(v.word[0]), out(v.word[1]))                                       \
-  } else {                                                                                \
-    static_assert(kBytes == 16);                                                          \
-    CAKE_LOAD_WORDS(GUARD, opcode, ".v4.b32 {%0, %1, %2, %3}", "%4", "%5", "%6",          \
-                    out(v.word[0]), out(v.word[1]), out(v.word[2]), out(v.word[3]))       \
-  }
-#define CAKE_STORE(type, words, ...) \
-  asm volatile(CAKE_IF("%0", "st.global" type " [%1], " words) :: "r"(+live), "l"(address), __VA_ARGS__)
+#define CAKE_LOAD_IF(opcode, words, a, b, c, ...)                                                 \
+  if constexpr (kHasHint) asm volatile(CAKE_IF(a, opcode ".L2::cache_hint" words ", [" b "], " c) \
+                                       : __VA_ARGS__ : "r"(+live), "l"(address), "l"(policy.bits)); \
+  else asm volatile(CAKE_IF(a, opcode words ", [" b "]") : __VA_ARGS__ : "r"(+live), "l"(address));
+#define CAKE_STORE(type, words, ...)                                                              \
+  asm volatile(CAKE_IF("%0", "st.global" type " [%1], " words)                                    \
+               :: "r"(+live), "l"(address), __VA_ARGS__)
 // clang-format on
 
 // Zeros unless `live`. Written as an `if`, a load's first use is made conditional too, and the next
@@ -190,20 +186,19 @@ template <Access kAccess, int kBytes, bool kHasHint = false>
 CAKE_DEVICE auto load_if(bool live, const void* address, CachePolicy<kHasHint> policy = {}) {
   Words<ceil_div(kBytes, 4)> v{};
   if constexpr (kAccess == Access::kReadWrite) {
-    CAKE_LOAD(CAKE_IF, "ld.global", "+r")
+    CAKE_EACH_WIDTH(CAKE_LOAD_IF, "ld.global", "+r")
   } else if constexpr (kAccess == Access::kReadOnly) {
-    CAKE_LOAD(CAKE_IF, "ld.global.nc", "+r")
+    CAKE_EACH_WIDTH(CAKE_LOAD_IF, "ld.global.nc", "+r")
   } else {
-    CAKE_LOAD(CAKE_IF, "ld.global.nc.L1::no_allocate.L2::256B", "+r")
+    CAKE_EACH_WIDTH(CAKE_LOAD_IF, "ld.global.nc.L1::no_allocate.L2::256B", "+r")
   }
   return v;
 }
 
 template <int kBytes, bool kHasHint = false>
 CAKE_DEVICE auto load_read_only(const void* address, CachePolicy<kHasHint> policy = {}) {
-  constexpr bool live = true;
   Words<kBytes / 4> v;
-  CAKE_LOAD(CAKE_ALWAYS, "ld.global.nc", "=r")
+  CAKE_EACH_WIDTH(CAKE_LOAD, "ld.global.nc", "=r")
   return v;
 }
 

@@ -1,9 +1,7 @@
-// Neighbouring values that one thread holds, and their largest magnitude.
+// Neighbouring values that one thread holds.
 #pragma once
 
-#include "common/elements.h"
 #include "common/float_pair.cuh"
-#include "common/ptx.cuh"
 
 namespace cake {
 
@@ -70,62 +68,5 @@ CAKE_DEVICE float sum_pairwise(float (&terms)[N]) {
   }
   return terms[0];
 }
-
-// The largest magnitude so far, or NaN. 16-bit values are compared two at a time, and FP16 as if it
-// were BF16: magnitudes are in the order of their bits, and what is NaN as BF16 is NaN as FP16.
-template <Dtype kDtype, int kArch>
-class Amax {
- public:
-  CAKE_DEVICE explicit Amax(u32 least_bits = 0) : bits_(least_bits) {}
-
-  template <int N>
-  CAKE_DEVICE void add(const Run<kDtype, N>& run) {
-#pragma unroll
-    for (int i = 0; i < run.kWords; ++i) add_word(run.word[i]);
-  }
-
-  template <int kLanes>
-  CAKE_DEVICE void share_among_lanes() {
-#pragma unroll
-    for (int lanes = 1; lanes < kLanes; lanes *= 2) add_word(__shfl_xor_sync(~0u, bits_, lanes));
-  }
-
-  // For a number of lanes that is known only at run time.
-  CAKE_DEVICE void share_among_lanes(u32 count) {
-#pragma unroll
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) {
-      if (lanes < count) add_word(__shfl_xor_sync(~0u, bits_, lanes));
-    }
-  }
-
-  // Among threads of one threadIdx.y. `slots` is a word of shared memory for each warp.
-  CAKE_DEVICE void share_in_team(u32* slots) {
-    const u32 lane = threadIdx.x % kWarpSize, most = __reduce_max_sync(~0u, bits());
-    if (lane == 0) slots[threadIdx.x / kWarpSize] = most;
-    __syncthreads();
-    bits_ = __reduce_max_sync(~0u, lane < blockDim.x / kWarpSize ? slots[lane] : 0);
-  }
-
-  // A 16-bit magnitude is in both halves.
-  CAKE_DEVICE u32 bits() const {
-    if constexpr (kDtype == Dtype::kFp32)
-      return bits_;
-    else
-      return ptx::magnitude(ptx::max_magnitude<kArch>(bits_, ptx::swap_halves(bits_)));
-  }
-
-  CAKE_DEVICE float value() const { return widen<kDtype>(bits()); }
-
- private:
-  CAKE_DEVICE void add_word(u32 word) {
-    if constexpr (kDtype == Dtype::kFp32) {
-      bits_ = max(bits_, word & 0x7FFFFFFF);
-    } else {
-      bits_ = ptx::max_magnitude<kArch>(bits_, word);
-    }
-  }
-
-  u32 bits_;
-};
 
 }  // namespace cake

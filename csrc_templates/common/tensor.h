@@ -8,9 +8,7 @@
 #include <initializer_list>
 #include <string>
 
-#include "common/base.h"
 #include "common/binding/errors.h"
-#include "common/elements.h"
 
 namespace cake {
 

@@ -1,7 +1,6 @@
 // Turns a tile through shared memory: rows go in, runs of a column come out.
 #pragma once
 
-#include "common/ptx.cuh"
 #include "common/run.cuh"
 
 namespace cake {

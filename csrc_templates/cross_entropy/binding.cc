@@ -19,7 +19,7 @@ struct Form {
 };
 
 Form form_of(const Program& program) {
-  return {stage_named(program.word("stage").c_str()), dtype_named(program.word("dtype").c_str())};
+  return {stage_named(program.word("stage").c_str()), program.dtype("dtype")};
 }
 
 // A float32 tensor that holds Ts. It is never null, which would mean that it was not given.

@@ -1,7 +1,6 @@
 // From the rows' statistics to the loss. One CTA or one cluster does it, so the sum has one order.
 #pragma once
 
-#include "common/ptx_hopper.cuh"
 #include "cross_entropy/row.cuh"
 
 namespace cake::cross_entropy {
@@ -12,11 +11,8 @@ struct LossSum {
   double loss;
   u32 counted;
 
-  CAKE_DEVICE LossSum of_warp() const {
-    double sum = loss;
-#pragma unroll
-    for (int i = 1; i < kWarpSize; i *= 2) sum += __shfl_xor_sync(~0u, sum, i);
-    return {sum, __reduce_add_sync(~0u, counted)};
+  CAKE_DEVICE LossSum across_warp() const {
+    return {Lanes<>::sum(loss), __reduce_add_sync(~0u, counted)};
   }
 };
 
@@ -58,7 +54,7 @@ CAKE_DEVICE void finish(const Args& args) {
   if constexpr (kClustered) ptx::cluster_arrive_relaxed();
   const i64 vocabulary = vocabulary_of(args);
   if constexpr (kClustered) {
-    const LossSum own = finish_own_rows(args, blockIdx.x, vocabulary).of_warp();
+    const LossSum own = finish_own_rows(args, blockIdx.x, vocabulary).across_warp();
     ptx::cluster_wait();  // its memory may not be reached before a CTA has started
     LossSum* const slot = ptx::map_shared_rank(0, &per_warp[blockIdx.x][threadIdx.x / kWarpSize]);
     if (lane == 0) *slot = own;
@@ -66,7 +62,7 @@ CAKE_DEVICE void finish(const Args& args) {
   } else {
 #pragma unroll 1
     for (u32 cta = 0; cta < kCluster; ++cta) {
-      const LossSum own = finish_own_rows(args, cta, vocabulary).of_warp();
+      const LossSum own = finish_own_rows(args, cta, vocabulary).across_warp();
       if (lane == 0) per_warp[cta][threadIdx.x / kWarpSize] = own;
     }
     __syncthreads();
@@ -76,9 +72,9 @@ CAKE_DEVICE void finish(const Args& args) {
   static_assert(kWarps == kWarpSize);
   LossSum total{};
 #pragma unroll
-  for (const auto& of_cta : per_warp)
-    total.loss += of_cta[lane].loss, total.counted += of_cta[lane].counted;
-  total = total.of_warp();
+  for (const auto& warps : per_warp)
+    total.loss += warps[lane].loss, total.counted += warps[lane].counted;
+  total = total.across_warp();
   if (lane == 0) finish_all(args, total.loss, total.counted, vocabulary);
 }
 

@@ -11,8 +11,6 @@ constexpr Stage kStage = stage_named(config::stage);
 constexpr Dtype kDtype = dtype_named(config::dtype);
 using Element = Bits<kDtype>;
 
-constexpr float kLowest = -3.40282347e38f;
-
 CAKE_KERNEL_INLINE float not_a_number() { return float_from(0x7FC00000); }
 
 CAKE_KERNEL_INLINE Element* row_of(void* rows, i64 stride, u32 row) {
@@ -54,9 +52,7 @@ class Transform {
 
 template <class Math>
 CAKE_KERNEL_INLINE Stats merge(Stats a, Stats b) {
-  const float max = cake::max(a.max, b.max);
-  return {max, a.exp_sum * Math::exp(a.max - max) + b.exp_sum * Math::exp(b.max - max),
-          a.target_logit + b.target_logit, a.sum + b.sum};
+  return {a.merged<Math>(b), a.target_logit + b.target_logit, a.sum + b.sum};
 }
 
 // Whether the sum of z has overflowed, or max - mean(z) would lose ten bits or more to

@@ -10,20 +10,14 @@ class Tally {
   CAKE_DEVICE explicit Tally(const Args& args) : transform_(args) {}
 
   CAKE_DEVICE void add(Values values) {
-    float z[kRunCols], max = stats_.max;
+    float z[kRunCols];
 #pragma unroll
     for (int i = 0; i < kRunCols; i += 2) {
       const FloatPair pair = transform_(values.pair(i / 2)).z;
       z[i] = pair.low, z[i + 1] = pair.high;
-      max = fmaxf(max, fmaxf(pair.low, pair.high));
     }
-    float exps[kRunCols];
-#pragma unroll
-    for (int i = 0; i < kRunCols; ++i) exps[i] = Math::exp(z[i] - max);
-    stats_.exp_sum =
-        fused_multiply_add(stats_.exp_sum, Math::exp(stats_.max - max), sum_pairwise(exps));
+    stats_.add<Math>(z);
     stats_.sum += sum_pairwise(z);
-    stats_.max = max;
   }
 
   // The values in no run, and the target's.
@@ -54,26 +48,10 @@ class Tally {
  private:
   static CAKE_DEVICE Stats merge_threads(Stats mine) {
     __shared__ Stats per_warp[kThreads / kWarpSize];
-    const u32 lane = threadIdx.x % kWarpSize;
-    if (const Stats of_warp = merge_lanes(mine); lane == 0)
-      per_warp[threadIdx.x / kWarpSize] = of_warp;
-    __syncthreads();
-    return merge_lanes(lane < kThreads / kWarpSize ? per_warp[lane] : Stats{kLowest});
-  }
-
-  static CAKE_DEVICE Stats merge_lanes(Stats mine) {
-    Stats all = mine;
-#pragma unroll
-    for (int i = 1; i < kWarpSize; i *= 2)
-      all.max = fmaxf(all.max, __shfl_xor_sync(~0u, all.max, i));
-    all.exp_sum *= Math::exp(mine.max - all.max);
-#pragma unroll
-    for (int i = 1; i < kWarpSize; i *= 2) {
-      all.exp_sum += __shfl_xor_sync(~0u, all.exp_sum, i);
-      all.target_logit += __shfl_xor_sync(~0u, all.target_logit, i);
-      all.sum += __shfl_xor_sync(~0u, all.sum, i);
-    }
-    return all;
+    return row_reduce<Cta<kThreads>>(mine, {kLowest}, per_warp, [](auto lanes, Stats own) {
+      own.reduce<Math>(lanes, own.target_logit, own.sum);
+      return own;
+    });
   }
 
   const Transform<Math> transform_;

@@ -10,14 +10,8 @@ namespace cake::cross_entropy {
 namespace {
 
 constexpr u32 kBlockCols = 1024;  // sums are made in blocks, and then added
-constexpr i64 kElementsWorthThreads = 1 << 15;
 
-struct Math {
-  using Real = float;
-
-  static CAKE_INLINE float exp(float x) { return CpuMath<kDtype>::exp2(x * 1.44269504f); }
-  static CAKE_INLINE float log(float x) { return logf(x); }
-
+struct Math : CpuMath<kDtype> {
   // Near zero the quotient would cancel, and the series is quick.
   static CAKE_INLINE float tanh(float logit, float scale) {
     const float x = logit * scale, square = x * x;
@@ -111,7 +105,7 @@ void finish(const Args& args) {
 CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
   if (kStage == Stage::kFinish) return finish(args);
   if (args.shards) args.shard(0) = {args.vocab_start, args.cols};
-  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kElementsWorthThreads;
+  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kLeastParallelElements;
   parallel_for(args.rows, use_threads, [&](i64 row) { run_row(args, row); });
 }
 

@@ -1,8 +1,7 @@
 // What the kernels and the binding agree on, and the arithmetic that both devices share.
 #pragma once
 
-#include "common/base.h"
-#include "common/elements.h"
+#include "common/rows/softmax.h"
 
 namespace cake::cross_entropy {
 
@@ -21,9 +20,7 @@ CAKE_INLINE constexpr Stage stage_named(const char* name) {
 enum class Reduction { kNone, kMean, kSum };
 
 // Of a row's part in one shard. z is a logit after its scale and cap.
-struct alignas(16) Stats {
-  float max;           // of z, and finite even if every z is -infinity
-  float exp_sum;       // of exp(z - max)
+struct alignas(16) Stats : Softmax {
   float target_logit;  // its z, or 0 if another shard has it
   float sum;           // of z
 
@@ -43,11 +40,6 @@ struct alignas(16) Shard {
   i64 start, width;
 };
 
-// What the gradient needs of a whole row. A target out of range makes exp_sum NaN.
-struct alignas(8) Softmax {
-  float max, exp_sum;
-};
-
 struct Totals {
   float divisor;  // of the loss
   float vocabulary;
@@ -64,8 +56,8 @@ struct Args {
   Stats* stats;
   u32 shards;  // 0 where there is one, with no Shard after it
   Reduction reduction;
-  Softmax* softmax;
-  Totals* totals;  // for `fused` it may be null: then the divisor is 1
+  Softmax* softmax;  // of whole rows; a target out of range makes exp_sum NaN
+  Totals* totals;    // for `fused` it may be null: then the divisor is 1
   float* loss;
 
   const float* upstream;  // null for 1

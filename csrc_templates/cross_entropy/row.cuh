@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/global_memory.cuh"
+#include "common/gpu_math.cuh"
 #include "cross_entropy/formulas.h"
 
 namespace cake::cross_entropy {
@@ -13,13 +14,7 @@ using Values = Run<kDtype, kRunCols>;
 using Memory =
     GlobalMemory<Fit::kAligned, kStage == Stage::kStats ? Access::kReadOnly : Access::kReadWrite>;
 
-struct Math {
-  using Real = FloatPair;
-
-  static CAKE_DEVICE float exp(float x) { return ptx::exp2_approx(x * 1.44269504f); }
-  static CAKE_DEVICE Real exp(Real x) { return (x * 1.44269504f).map(ptx::exp2_approx); }
-  static CAKE_DEVICE float log(float x) { return logf(x); }
-
+struct Math : GpuMath<kDtype> {
   // Of x * scale. The short way errs by 5e-7, which is far below the rounding of a 16-bit logit.
   // The special-function unit bounds its speed, so the pair shares one reciprocal.
   static CAKE_DEVICE Real tanh(Real x, float scale) {

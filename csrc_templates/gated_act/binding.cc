@@ -10,7 +10,7 @@ Form form_of(const Program& program) {
           format_named(program.word("format").c_str()),
           program.flag("rowwise"),
           program.flag("colwise"),
-          dtype_named(program.word("dtype").c_str()),
+          program.dtype("dtype"),
           program.flag("interleaved"),
           program.flag("weighted"),
           program.flag("skip_padding"),

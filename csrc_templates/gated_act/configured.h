@@ -65,6 +65,15 @@ CAKE_KERNEL_INLINE const Element* element_at(const void* rows, u32 stride, u32 r
   return static_cast<const Element*>(rows) + (u64(row) * stride + col);
 }
 
+CAKE_KERNEL_INLINE Scales row_scales(const Args& args, Layout layout, u32 matrix) {
+  return {args.rowwise.scales, ScaleCount::of(kFormat, args.rows, args.width(kForm)), layout,
+          matrix};
+}
+CAKE_KERNEL_INLINE Scales col_scales(const Args& args, Layout layout, u32 matrix) {
+  return {args.colwise.scales, ScaleCount::of(kFormat, args.width(kForm), args.rows), layout,
+          matrix};
+}
+
 // With no format: where a part of the result goes. The recomputed activation is part kParts.
 CAKE_KERNEL_INLINE u8* result_at(const Args& args, int part, u32 row, u32 col) {
   if (part == kParts) return args.recomputed + (u64(row) * args.cols + col) * sizeof(Element);

@@ -1,7 +1,6 @@
 // How the CUDA kernels divide a call. The binding launches by the same functions.
 #pragma once
 
-#include "common/base.h"
 #include "gated_act/problem.h"
 
 namespace cake::gated_act {

@@ -38,9 +38,7 @@ extern "C" __global__ void gated_act_sum_rows(const Args args) {
     float* const sums = args.workspace + u64(row) * args.sums_per_row();
     for (u32 count = args.sums_per_row(); count > 1; count = ceil_div(count, kWarpSize)) {
       for (u32 first = 0; first < count; first += kWarpSize) {
-        float sum = first + lane < count ? sums[first + lane] : 0;
-#pragma unroll
-        for (int lanes = 1; lanes < kWarpSize; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+        const float sum = Lanes<>::sum(first + lane < count ? sums[first + lane] : 0);
         if (lane == 0) sums[first / kWarpSize] = sum;
       }
       __syncwarp();

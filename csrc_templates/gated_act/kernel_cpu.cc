@@ -12,7 +12,6 @@ using Encoder = CpuEncoder<kFormat, kDtype>;
 
 constexpr int kRows = config::tile_rows, kSize = kRows * kCols;
 constexpr bool kStaged = config::colwise || kFormat.scope == Scope::kSquare;
-constexpr i64 kElementsWorthThreads = 1 << 15;
 static_assert(is_power_of_two(kRows) && kCols % kBlock == 0 && (!kStaged || kRows % kBlock == 0));
 
 // Tiles are not on the stack, of which a thread may have only 128 KiB.
@@ -21,13 +20,6 @@ constexpr int kPitch = kStaged                        ? kSize
                                                       : kCols;  // of parts
 alignas(64) thread_local Element tile_buffer[kOutputs * kPitch];
 alignas(64) thread_local Element spare_buffer[config::colwise ? kSize : 1];
-
-Scales row_scales(const Args& args, u32 matrix) {
-  return {args.rowwise.scales, args.row_scale_count(kForm), args.layout, matrix};
-}
-Scales col_scales(const Args& args, u32 matrix) {
-  return {args.colwise.scales, args.col_scale_count(kForm), args.layout, matrix};
-}
 
 bool is_live(const Args& args, u32 matrix, u32 row) {
   return !config::skip_padding || args.experts.is_live(matrix, row);
@@ -98,7 +90,7 @@ class TileTask {
   Encoder given_encoder() const { return Encoder(args_.given_scale[matrix_ * args_.given_stride]); }
 
   void quantize_row(const Element* run, int r, u32 left, u8* codes) const {
-    const Scales scales = row_scales(args_, matrix_);
+    const Scales scales = row_scales(args_, args_.layout, matrix_);
     for (int c = 0; c < cols_; c += kBlock) {
       const Encoder encoder(maximum(run + c, r, c), args_.rule);
       const bool live = kFormat.scope == Scope::kSquare ? any_live(r / kBlock * kBlock) : live_[r];
@@ -109,7 +101,7 @@ class TileTask {
 
   void write_columns(int part) {
     const Element* run = transpose(values(part, 0), spare_buffer);
-    const Scales scales = col_scales(args_, matrix_);
+    const Scales scales = col_scales(args_, args_.layout, matrix_);
     for (int c = 0; c < cols_; ++c, run += kRows) {
       const u32 col = part * args_.cols + left_ + c;
       u8* const codes = args_.colwise.codes +
@@ -188,10 +180,11 @@ void write_other_scales(const Args& args, u32 matrix) {
   const auto zero_padding = [](const Scales& scales) {
     if (scales.has_padding()) scales.zero_padding(0, 1, [](u8* word) { kStore(word, 0); });
   };
-  if (config::rowwise) zero_padding(row_scales(args, matrix));
-  if (config::colwise) zero_padding(col_scales(args, matrix));
+  if (config::rowwise) zero_padding(row_scales(args, args.layout, matrix));
+  if (config::colwise) zero_padding(col_scales(args, args.layout, matrix));
   if (kFormat.scope == Scope::kTensor) {
-    kStore(row_scales(args, matrix).data, args.given_scale[matrix * args.given_stride]);
+    kStore(row_scales(args, args.layout, matrix).data,
+           args.given_scale[matrix * args.given_stride]);
   }
 }
 
@@ -199,7 +192,7 @@ void write_other_scales(const Args& args, u32 matrix) {
 
 CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
   const i64 matrices = args.matrices(kForm), rows = matrices * args.rows;
-  const bool use_threads = may_use_threads && rows * args.cols >= kElementsWorthThreads;
+  const bool use_threads = may_use_threads && rows * args.cols >= kLeastParallelElements;
   if constexpr (kFormat.scope == Scope::kRow) {
     parallel_for(rows, use_threads, [&](i64 row) { quantize_whole_row(args, row); });
   } else {

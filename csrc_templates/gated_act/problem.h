@@ -2,8 +2,6 @@
 #pragma once
 
 #include "common/adjustments.h"
-#include "common/base.h"
-#include "common/elements.h"
 #include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
 
@@ -91,13 +89,6 @@ struct Args {
   CAKE_INLINE u32 width(Form form) const { return form.parts() * cols; }
   CAKE_INLINE u32 matrices(Form form) const { return form.skip_padding ? experts.matrices() : 1; }
   CAKE_INLINE u32 sums_per_row() const { return ceil_div(cols, kSumCols); }
-
-  CAKE_INLINE ScaleCount row_scale_count(Form form) const {
-    return ScaleCount::of(form.format, rows, width(form));
-  }
-  CAKE_INLINE ScaleCount col_scale_count(Form form) const {
-    return ScaleCount::of(form.format, width(form), rows);
-  }
 };
 
 }  // namespace cake::gated_act

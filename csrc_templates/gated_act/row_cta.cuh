@@ -24,7 +24,7 @@ class RowCta {
 #pragma unroll 1
     for (u32 first = 0; first < chunks_; first += kLoads * blockDim.x)
       compute_and_keep(first, amax);
-    amax.share_in_team(maxima);
+    amax.template reduce_row<Cta<>>(maxima);
 
     const Encoder encoder(amax, args_.rule);
     if (threadIdx.x == 0) *scale = live_ ? encoder.scale() : 0;

@@ -64,9 +64,7 @@ class Source {
 
   // Adds up the shares of neighbouring lanes. Every lane of a warp must call this.
   CAKE_DEVICE void sum_weight_grad(bool in_range, u32 row, u32 col, float share) const {
-    float sum = in_range ? share : 0;
-#pragma unroll
-    for (int lanes = 1; lanes < kSumCols / N; lanes *= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+    const float sum = Lanes<kSumCols / N>::sum(in_range ? share : 0);
     if (in_range && col % kSumCols == 0 && args_.workspace) {
       args_.workspace[u64(row) * args_.sums_per_row() + col / kSumCols] = sum;
     }

@@ -27,10 +27,14 @@ class TileCta {
     }
 #pragma unroll 1
     for (u32 batch = 0; batch < config::batches; ++batch) run_batch(batch);
-    if constexpr (kStaged) __syncthreads();
     if constexpr (kStaged) {
+      __syncthreads();
       const bool realigns = config::colwise && kFit == Fit::kAligned && !has_aligned_columns(args_);
-      realigns ? quantize_staged<true>() : quantize_staged<false>();
+      if constexpr (kFormat.scope == Scope::kSquare) {
+        realigns ? quantize_squares<true>() : quantize_squares<false>();
+      } else {
+        realigns ? quantize_columns<true>() : quantize_columns<false>();
+      }
     }
     if constexpr (kGathers) flush_scales();
   }
@@ -110,7 +114,7 @@ class TileCta {
     } else if constexpr (kLineBlocks) {
       auto amax = Encoder::start();
       amax.add(chunk);
-      amax.template share_among_lanes<kBlock / kChunkCols>();
+      amax.template reduce_lanes<kBlock / kChunkCols>();
       const Encoder encoder(amax, args_.rule);
       row_writer(part).write_scale(row, col_, Live::any(row) ? encoder.scale() : 0);
       write_row_codes(part, row, encoder, chunk);
@@ -120,15 +124,6 @@ class TileCta {
   template <class AnyEncoder>
   CAKE_DEVICE void write_row_codes(int part, u32 row, AnyEncoder encoder, Chunk chunk) const {
     if (is_written(row)) row_writer(part).write_codes(row, col_, encoder.codes(chunk));
-  }
-
-  template <bool kRealigns>
-  CAKE_DEVICE void quantize_staged() const {
-    if constexpr (kFormat.scope == Scope::kSquare) {
-      quantize_squares<kRealigns>();
-    } else {
-      quantize_columns<kRealigns>();
-    }
   }
 
   // Four lanes hold a column of a strip, and a block of 128 takes two strips.
@@ -172,7 +167,7 @@ class TileCta {
       auto amax = Encoder::start();
 #pragma unroll
       for (const auto& run : piece.runs) amax.add(run);
-      amax.template share_among_lanes<min(kBlock / kColumnRun, 4)>();
+      amax.template reduce_lanes<min(kBlock / kColumnRun, 4)>();
       const Encoder encoder(amax, args_.rule);
       const bool live = Live::template any<kBlock>(piece.row / kBlock * kBlock);
       col_writer(piece.part).write_scale(piece.col, piece.row, live ? encoder.scale() : 0);
@@ -228,7 +223,7 @@ class TileCta {
       auto amax = Encoder::start();
       for (u32 row = first; row < kRows; row += kThreadsDown)
         amax.add(staged(p).get(row, col_ / 8));
-      amax.share_in_team(maxima[p]);
+      amax.template reduce_row<Cta<>>(maxima[p]);
       const Encoder encoder(amax, args_.rule);
       if constexpr (config::rowwise) {
         row_writer(p).write_only_scale(any_live_ ? encoder.scale() : 0);
@@ -272,8 +267,8 @@ class TileCta {
     const auto zero = [&](const Scales& scales) {
       if (scales.has_padding()) scales.zero_padding(worker, workers, GlobalMemory<kFit>::zero_word);
     };
-    if (config::rowwise) zero(row_scales(args_.layout));
-    if (config::colwise) zero(col_scales(args_.layout));
+    if (config::rowwise) zero(row_scales(args_, args_.layout, matrix_));
+    if (config::colwise) zero(col_scales(args_, args_.layout, matrix_));
   }
 
   CAKE_DEVICE float given_scale() const {
@@ -289,39 +284,25 @@ class TileCta {
 
   CAKE_DEVICE RowWriter row_writer(u32 part) const {
     __shared__ typename RowWriter::Stored gathered[kParts][RowWriter::kGathered];
-    return {args_.rowwise.codes + u64(first_row_) * width_,
-            row_scales(layout()),
-            width_,
-            top_,
-            part * args_.cols + left_,
-            rows_left_,
-            cols_left_,
-            gathered[part]};
+    u8* const codes = args_.rowwise.codes + u64(first_row_) * width_;
+    const Scales scales = row_scales(args_, layout(), matrix_);
+    return {codes, scales, width_, top_, left_of(part), rows_left_, cols_left_, gathered[part]};
   }
 
   CAKE_DEVICE ColumnWriter col_writer(u32 part) const {
     __shared__ typename ColumnWriter::Stored gathered[kParts][ColumnWriter::kGathered];
-    return {args_.colwise.codes + u64(first_row_) * width_,
-            col_scales(layout()),
-            args_.rows,
-            part * args_.cols + left_,
-            top_,
-            cols_left_,
-            rows_left_,
-            gathered[part]};
+    u8* const codes = args_.colwise.codes + u64(first_row_) * width_;
+    const Scales scales = col_scales(args_, layout(), matrix_);
+    return {codes, scales, args_.rows, left_of(part), top_, cols_left_, rows_left_, gathered[part]};
   }
+
+  CAKE_DEVICE u32 left_of(u32 part) const { return part * args_.cols + left_; }
 
   // Says what it can at compile time: see has_simple_scales.
   CAKE_DEVICE Layout layout() const {
     if (kFormat.scale == ScaleType::kE8M0 && !kEdges) return Layout::kSwizzled;
     if (!kEdges || !kLineBlocks) __builtin_assume(args_.layout != Layout::kPacked);
     return args_.layout;
-  }
-  CAKE_DEVICE Scales row_scales(Layout layout) const {
-    return {args_.rowwise.scales, args_.row_scale_count(kForm), layout, matrix_};
-  }
-  CAKE_DEVICE Scales col_scales(Layout layout) const {
-    return {args_.colwise.scales, args_.col_scale_count(kForm), layout, matrix_};
   }
 
   const Args& args_;

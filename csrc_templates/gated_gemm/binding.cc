@@ -11,9 +11,7 @@ struct Form {
   Dtype dtype;
 };
 
-Form form_of(const Program& program) {
-  return {program.flag("backward"), dtype_named(program.word("dtype").c_str())};
-}
+Form form_of(const Program& program) { return {program.flag("backward"), program.dtype("dtype")}; }
 
 std::optional<Projection> read(const Form& form, Call& call) {
   ProjectionReader reader(call, form.dtype);

@@ -11,7 +11,7 @@ struct Form {
 };
 
 Form form_of(const Program& program) {
-  return {dtype_named(program.word("dtype").c_str()),
+  return {program.dtype("dtype"),
           {program.flag("gated"), program.number("row_tiles"), program.number("token_tiles"),
            program.number("slices"), program.number("warps")}};
 }

@@ -26,9 +26,9 @@ struct alignas(16) TileSums {
 };
 using Sums = TileSums[kRowTiles][kTokenTiles];
 
-class Cta {
+class Decode {
  public:
-  CAKE_DEVICE explicit Cta(const Args& args) : args_(args) {}
+  CAKE_DEVICE explicit Decode(const Args& args) : args_(args) {}
 
   CAKE_DEVICE void run() const {
     __shared__ TileSums per_warp[kWarps][kRowTiles * kTokenTiles][kWarpSize];
@@ -163,7 +163,7 @@ class Cta {
 
 // Promising only one CTA an SM stops ptxas from delaying loads to save registers.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) gated_mlp_decode(const Args args) {
-  Cta(args).run();
+  Decode(args).run();
 }
 
 }  // namespace cake::gated_mlp

@@ -1,7 +1,6 @@
 // What the decode kernel and the binding agree on.
 #pragma once
 
-#include "common/base.h"
 #include "common/projection.h"
 
 namespace cake::gated_mlp {

@@ -9,8 +9,7 @@ struct Form {
 };
 
 Form form_of(const Program& program) {
-  return {dtype_named(program.word("dtype").c_str()),
-          dtype_named(program.word("weight_dtype").c_str())};
+  return {program.dtype("dtype"), program.dtype("weight_dtype")};
 }
 
 std::optional<Args> read(const Form& form, Call& call) {

@@ -1,8 +1,6 @@
 // What the kernels and the binding agree on: the arguments and the launch geometry.
 #pragma once
 
-#include "common/base.h"
-#include "common/elements.h"
 #include "reproducible_linear/contract.h"
 
 namespace cake::reproducible_linear {

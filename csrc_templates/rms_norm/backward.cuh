@@ -76,7 +76,7 @@ class Backward {
   }
 
   CAKE_DEVICE void add(const Row& row, u32 step, const Inputs& in, Sums& sums) const {
-    const auto weight = row.load_weight(step);
+    const auto weight = load_weight(args_, row, step);
     FloatPair squares, products;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -89,22 +89,17 @@ class Backward {
     sums.products += products.low + products.high;
   }
 
-  // Rows take turns with two sets of slots, so that one barrier a row is enough.
+  // Rows alternate between two sets of slots, so that one barrier a row is enough.
   static CAKE_DEVICE Sums sum_team(Sums sums, u32 parity) {
     __shared__ Sums per_warp[2][kWarpSize];
-    sums = {sum_lanes(sums.squares), sum_lanes(sums.products)};
-    if (blockDim.x <= kWarpSize) return sums;
-    const u32 warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    Sums* const slots = per_warp[parity] + threadIdx.y * warps;
-    if (lane == 0) slots[threadIdx.x / kWarpSize] = sums;
-    __syncthreads();
-    sums = lane < warps ? slots[lane] : Sums{};
-    return {sum_lanes(sums.squares), sum_lanes(sums.products)};
+    return row_reduce<Team>(sums, {}, per_warp[parity], [](auto lanes, Sums own) {
+      return Sums{lanes.sum(own.squares), lanes.sum(own.products)};
+    });
   }
 
   CAKE_DEVICE void finish(const Row& row, u32 step, const Inputs& in, float inverse, float share,
                           Part& part) const {
-    const auto weight = row.load_weight(step);
+    const auto weight = load_weight(args_, row, step);
     const Chunk sum_grad =
         config::adds && !kHoldsSum ? row.load(args_.residual, step) : in.sum_grad;
     Chunk result;

@@ -18,7 +18,7 @@ struct Form {
 };
 
 Form form_of(const Program& program) {
-  const Dtype dtype = dtype_named(program.word("dtype").c_str());
+  const Dtype dtype = program.dtype("dtype");
   const std::string weight = program.word("weight");
   return {program.flag("backward"),
           program.flag("adds"),
@@ -37,7 +37,7 @@ void read_forward(const Form& form, Call& call, const Tensor& x, const Argument&
   args.eps = call.next("eps").as<float>();
   args.weight_offset = call.next("weight_offset").as<float>();
   const Quantization quantization(form.format, call);
-  const Tensor out = call.next(form.format.quantizes() ? "row_output" : "out");
+  const Argument out = call.next(form.format.quantizes() ? "row_output" : "out");
   const Argument scales = call.next("row_scales");
   if (form.adds) args.sum = call.strided_output(call.next("sum"), residual);
   if (form.format.quantizes()) {

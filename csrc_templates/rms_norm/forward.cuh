@@ -54,12 +54,14 @@ class Forward {
 
   CAKE_DEVICE Inputs load(u32 step) const {
     return {row_.load(args_.x, step), config::adds ? row_.load(args_.residual, step) : Chunk{},
-            row_.load_weight(step)};
+            load_weight(args_, row_, step)};
   }
 
+  // Beside a residual, whole rows at once are up to 6% slower than a request for each line.
   CAKE_DEVICE void prefetch(const Row& row) const {
-    row.prefetch(args_.x);
-    if (config::adds) row.prefetch(args_.residual);
+    if (!config::adds) return row.prefetch_whole(args_.x);
+    row.template prefetch_lines<kHeld>(args_.x);
+    row.template prefetch_lines<kHeld>(args_.residual);
   }
 
   template <class Body>
@@ -82,7 +84,7 @@ class Forward {
         const FloatPair x = in.pair(i);
         terms[i] = fused_multiply_add(x.high, x.high, x.low * x.low);
       }
-      sum = sum_lanes<kGroupLanes>(sum_pairwise(terms));
+      sum = Lanes<kGroupLanes, true>::sum(sum_pairwise(terms));
       const u32 col = row_.col(step);
       if (lane % kGroupLanes == 0 && col < args_.cols) group_sums[col / kGroupCols] = sum;
     });
@@ -90,7 +92,7 @@ class Forward {
     sum = 0;
 #pragma unroll 1
     for (u32 group = lane; group < groups; group += kWarpSize) sum += group_sums[group];
-    return sum_lanes(sum);
+    return Team::Warp::sum(sum);
   }
 
   CAKE_DEVICE Chunk normalize(const Inputs& in) const {
@@ -132,7 +134,7 @@ class Forward {
   CAKE_DEVICE void quantize_blocks(u32 step, Chunk y) const {
     auto amax = Encoder::start();
     amax.add(y);
-    amax.template share_among_lanes<kBlock / kChunkCols>();
+    amax.template reduce_lanes<kBlock / kChunkCols>();
     const Encoder encoder(amax, args_.rule);
     const StoreIf store{row_.col(step) % kBlock == 0 && row_.room(step) > 0};
     scales_.put(row_.index(), row_.col(step) / kBlock, encoder.scale(), store);
@@ -149,11 +151,7 @@ class Forward {
       for (int step = 0; step < kHeld; ++step) amax.add(results_[step] = normalize(held_[step]));
 #pragma unroll 1
       for (u32 step = kHeld; row_.has(step); ++step) amax.add(normalize(load(step)));
-      if (blockDim.x <= kWarpSize) {
-        amax.share_among_lanes(blockDim.x);
-      } else {
-        amax.share_in_team(maxima + threadIdx.y * blockDim.x / kWarpSize);
-      }
+      amax.template reduce_row<Team>(maxima);
       return Encoder(amax, args_.rule);
     }
   }

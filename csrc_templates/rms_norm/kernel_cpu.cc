@@ -12,8 +12,6 @@ namespace {
 using Step = Steps<CpuMath<kDtype>>;
 using Encoder = CpuEncoder<kFormat, kDtype>;
 
-constexpr i64 kElementsWorthThreads = 1 << 15;
-
 // Some columns of a row.
 struct Group {
   const Args& args;
@@ -155,7 +153,7 @@ void backward_all(const Args& args, bool use_threads) {
 }  // namespace
 
 CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
-  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kElementsWorthThreads;
+  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kLeastParallelElements;
   if constexpr (config::backward) {
     backward_all(args, use_threads);
   } else {

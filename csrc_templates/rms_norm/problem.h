@@ -1,8 +1,6 @@
 // What the kernels and the binding agree on: the arguments and the launch geometry.
 #pragma once
 
-#include "common/base.h"
-#include "common/elements.h"
 #include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
 #include "common/rows/strided.h"

@@ -63,8 +63,11 @@ def test_blackwells_forward_row_takes_at_most_18_instructions_an_element():
 
 PRINT_FLAWS = r"""
 #include <cstdio>
+#include <cstdlib>
 
 #include "gated_act/geometry.h"
+
+void cake::unknown_name(const char*, const char*) { abort(); }
 
 int main() {
   using namespace cake::gated_act;
@@ -72,8 +75,8 @@ int main() {
   int rowwise, colwise;
   for (Tile t{}; scanf("%63s %d %d %d %d %d %d %d", format, &rowwise, &colwise, &t.rows, &t.cols,
                        &t.rows_per_thread, &t.cols_per_thread, &t.batches) == 8;) {
-    const Form form{Stage::kBackward, cake::fp8::format_named(format), rowwise > 0, colwise > 0};
-    puts(t.flaw(form) ? t.flaw(form) : "");
+    const Form form{Stage::kBackward, cake::format_named(format), rowwise > 0, colwise > 0};
+    puts(t.broken_rule(form) ? t.broken_rule(form) : "");
   }
 }
 """

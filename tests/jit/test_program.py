@@ -37,7 +37,7 @@ def test_paths_and_time_stamps_do_not_count(templates):
     ("file", "changed"),
     [
         ("common/base.h", [True, True, True]),
-        ("common/cuda_driver.h", [True, True, True]),  # included at second hand
+        ("common/binding/cuda_driver.h", [True, True, True]),  # at second hand
         ("common/ptx.cuh", [True, False, False]),
         ("common/activations.h", [True, True, False]),
         ("gated_act/kernel_cpu.cc", [False, True, False]),

@@ -65,9 +65,9 @@ class ProjectionReader {
   }
 
   // They may be halves of one tensor, whose ranges in memory interleave.
-  void read_halves(const Tensor& gate, const Tensor& up, Rows (&halves)[2]) {
+  void read_halves(const Argument& gate, const Argument& up, Rows (&halves)[2]) {
     halves[0] = output(gate);
-    halves[1] = output(up, gate.name());
+    halves[1] = output(up, gate.name);
   }
 
   const u16* bias(const Argument& bias) {

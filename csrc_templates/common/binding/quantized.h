@@ -27,18 +27,19 @@ struct Quantization {
     rule = {float(floor), pow2 ? 0x7FFFFFu : 0};
   }
 
-  // Both take the shape of the values. `like` has its leading dimensions.
-  Side rowwise(Call& call, const Tensor& codes, const Tensor& scales, const Tensor& like, i64 rows,
-               i64 cols) const {
+  // Each side of a matrix of `rows` by `cols` values. `like` has its leading dimensions.
+  Side rowwise(Call& call, const Argument& codes, const Argument& scales, const Tensor& like,
+               i64 rows, i64 cols) const {
     return {
         call.dense_output<u8>(codes, {kE4M3}, like.shape_with_width(format.bytes_of_codes(cols))),
         read_scales(call, scales, ScaleCount::of(format, rows, cols), false)};
   }
-  Side colwise(Call& call, const Tensor& codes, const Tensor& scales, i64 rows, i64 cols) const {
+  Side colwise(Call& call, const Argument& codes, const Argument& scales, i64 rows,
+               i64 cols) const {
     const i64 height = format.bytes_of_codes(rows);
-    call.output(codes, {kE4M3}, stacked(matrices, {height, cols}))
-        .expect_strides(stacked(height * cols, {1, height}));
-    return {codes.data<u8>(), read_scales(call, scales, ScaleCount::of(format, cols, rows), true)};
+    const Tensor tensor = call.output(codes, {kE4M3}, stacked(matrices, {height, cols}));
+    tensor.expect_strides(stacked(height * cols, {1, height}));
+    return {tensor.data<u8>(), read_scales(call, scales, ScaleCount::of(format, cols, rows), true)};
   }
 
  private:

@@ -2,10 +2,51 @@
 #pragma once
 
 #include "common/formats/fp8.h"
-#include "common/ptx.cuh"
+#include "common/rows/reduce.cuh"
 #include "common/run.cuh"
 
 namespace cake {
+
+// The largest magnitude so far, or NaN. 16-bit values are compared two at a time, and FP16 as if it
+// were BF16: magnitudes are in the order of their bits, and what is NaN as BF16 is NaN as FP16.
+template <Dtype kDtype, int kArch>
+class Amax {
+ public:
+  CAKE_DEVICE explicit Amax(u32 least_bits = 0) : bits_(least_bits) {}
+
+  template <int N>
+  CAKE_DEVICE void add(const Run<kDtype, N>& run) {
+#pragma unroll
+    for (int i = 0; i < run.kWords; ++i) bits_ = larger(bits_, run.word[i]);
+  }
+
+  template <int kLanes>
+  CAKE_DEVICE void reduce_lanes() {
+    Lanes<kLanes>::reduce(larger, bits_);
+  }
+
+  template <class Owner>
+  CAKE_DEVICE void reduce_row(u32* slots) {
+    if (Owner::is_within_warp()) return Owner::Warp::reduce(larger, bits_);
+    bits_ = row_reduce<Owner>(bits(), 0u, slots,
+                              [](auto, u32 own) { return __reduce_max_sync(~0u, own); });
+  }
+
+  // A 16-bit magnitude is in both halves.
+  CAKE_DEVICE u32 bits() const {
+    return kDtype == Dtype::kFp32 ? bits_ : ptx::magnitude(larger(bits_, ptx::swap_halves(bits_)));
+  }
+
+  CAKE_DEVICE float value() const { return widen<kDtype>(bits()); }
+
+ private:
+  static CAKE_DEVICE u32 larger(u32 most, u32 word) {
+    return kDtype == Dtype::kFp32 ? max(most, word & 0x7FFFFFFF)
+                                  : ptx::max_magnitude<kArch>(most, word);
+  }
+
+  u32 bits_;
+};
 
 template <int kArch>
 CAKE_DEVICE u32 encode_four(FloatPair first, FloatPair second) {

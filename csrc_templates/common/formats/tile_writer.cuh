@@ -3,7 +3,6 @@
 
 #include "common/formats/scale_layouts.h"
 #include "common/global_memory.cuh"
-#include "common/ptx.cuh"
 
 namespace cake {
 
