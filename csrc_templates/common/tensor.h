@@ -280,7 +280,11 @@ class Tensor {
 class OverlapCheck {
  public:
   // Inputs may overlap each other, so they are added first.
-  void add_input(const Tensor& input) { seen_[count_++].tensor = input; }
+  void add_input(const Tensor& input) {
+    if (count_ == kMaxTensors)
+      fail("CakeJitError", "a call may have at most %d tensors", kMaxTensors);
+    seen_[count_++].tensor = input;
+  }
 
   // `replaces` names an input that it may overlap.
   void add_output(const Tensor& output, const char* replaces = "") {
@@ -294,10 +298,12 @@ class OverlapCheck {
   }
 
  private:
+  static constexpr int kMaxTensors = 32;
+
   union Slot {
     Slot() {}
     Tensor tensor;
-  } seen_[16];
+  } seen_[kMaxTensors];
   int count_ = 0;
 };
 

@@ -62,32 +62,31 @@ void read_matrices(const Form& form, Call& call, Args& args) {
   call.input(logits, {dlpack_type(form.dtype)}, {args.rows, args.cols}).expect_rows();
   args.logits = logits.data<void>(), args.logits_stride = logits.row_stride();
 
+  if (stage == Stage::kStats) {
+    const Tensor stats = call.next("stats");
+    args.shards = stats.rows() > args.rows;
+    args.stats = array_of<Stats>(call.output(stats, {kFloat32}, {args.rows + args.shards, 4}));
+    return;
+  }
   if (stage == Stage::kGrad) {
     args.softmax = array_of<Softmax>(call.input(call.next("softmax"), {kFloat32}, {args.rows, 2}));
-  }
-  if (stage == Stage::kGrad || stage == Stage::kFused) {
+    args.totals = array_of<Totals>(call.input(call.next("totals"), {kFloat32}, 2));
+  } else if (stage == Stage::kFused) {
     const Argument totals = call.next("totals");
-    if (totals.given() || stage == Stage::kGrad)
-      args.totals = array_of<Totals>(call.input(totals, {kFloat32}, 2));
+    if (totals.given()) args.totals = array_of<Totals>(call.input(totals, {kFloat32}, 2));
   }
-  if (stage != Stage::kStats) {
-    if (const Argument upstream = call.next("upstream");
-        upstream.given() || stage == Stage::kRescale) {
-      args.upstream_stride = Tensor(upstream).rank() > 0;
-      const Dims shape = args.upstream_stride ? Dims(args.rows) : Dims(nullptr, 0);
-      args.upstream = array_of<float>(call.input(upstream, {kFloat32}, shape));
-    }
+  const Argument upstream = call.next("upstream");
+  if (upstream.given() || stage == Stage::kRescale) {
+    args.upstream_stride = Tensor(upstream).rank() > 0;
+    const Dims shape = args.upstream_stride ? Dims(args.rows) : Dims(nullptr, 0);
+    args.upstream = array_of<float>(call.input(upstream, {kFloat32}, shape));
   }
-  if (stage == Stage::kStats || stage == Stage::kFused) {
-    const Tensor stats = call.next("stats");
-    args.shards = stage == Stage::kStats && stats.rows() > args.rows;
-    args.stats = array_of<Stats>(call.output(stats, {kFloat32}, {args.rows + args.shards, 4}));
+  if (stage == Stage::kFused) {
+    args.stats = array_of<Stats>(call.output(call.next("stats"), {kFloat32}, {args.rows, 4}));
   }
-  if (stage != Stage::kStats) {
-    const Tensor grad = call.next("grad");
-    call.output(grad, {logits.dtype()}, logits.shape(), grad.is(logits) ? "logits" : "");
-    args.grad = grad.expect_separate_rows().data<void>(), args.grad_stride = grad.row_stride();
-  }
+  const Tensor grad = call.next("grad");
+  call.output(grad, {logits.dtype()}, logits.shape(), grad.is(logits) ? "logits" : "");
+  args.grad = grad.expect_separate_rows().data<void>(), args.grad_stride = grad.row_stride();
 }
 
 std::optional<Args> read(const Form& form, Call& call) {

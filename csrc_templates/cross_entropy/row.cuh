@@ -15,7 +15,7 @@ using Memory =
     GlobalMemory<Fit::kAligned, kStage == Stage::kStats ? Access::kReadOnly : Access::kReadWrite>;
 
 struct Math : GpuMath<kDtype> {
-  // Of x * scale. The short way errs by 5e-7, which is far below the rounding of a 16-bit logit.
+  // Of x * scale. The 16-bit formula errs by 5e-7, which is far below a logit's rounding.
   // The special-function unit bounds its speed, so the pair shares one reciprocal.
   static CAKE_DEVICE Real tanh(Real x, float scale) {
     if (kDtype == Dtype::kFp32) return (x * scale).map([](float each) { return tanhf(each); });

@@ -13,7 +13,8 @@ constexpr u32 kBatchCols = config::loads * kDealCols;
 
 CAKE_DEVICE int run_offset(int run) { return run / 2 * kDealCols + run % 2 * 8; }
 
-// A batch of the CTA's tokens. Batches take turns with two buffers, so one barrier each is enough.
+// A batch of the CTA's tokens. Batches alternate between two buffers, so one barrier each is
+// enough.
 template <Fit kFit>
 class StagedTokens {
  public:

@@ -2,7 +2,7 @@
 //   forward:  (x, residual, weight, scale, eps, weight_offset, scale_layout, amax_floor,
 //              pow2_scales, out, scales, sum)
 //   backward: (x, sum_grad, weight, grad_output, eps, weight_offset, workspace, x_grad,
-//   weight_grad)
+//              weight_grad)
 // One that a form has no use for is None, or zero-size if it is an output. In forward, `out` may be
 // x and `sum` may be the residual.
 #include "common/binding/binding.h"
@@ -12,20 +12,22 @@
 namespace cake::rms_norm {
 
 struct Form {
-  bool backward, adds, has_weight;
+  bool backward, adds;
   Format format;
-  Dtype dtype, weight_dtype;
+  Dtype dtype;
+  WeightType weight;
 };
 
 Form form_of(const Program& program) {
   const Dtype dtype = program.dtype("dtype");
-  const std::string weight = program.word("weight");
-  return {program.flag("backward"),
-          program.flag("adds"),
-          weight != "none",
-          format_named(program.word("format").c_str()),
-          dtype,
-          weight == "fp32" ? Dtype::kFp32 : dtype};
+  return {program.flag("backward"), program.flag("adds"),
+          format_named(program.word("format").c_str()), dtype,
+          weight_named(program.word("weight").c_str(), dtype)};
+}
+
+bool is_taken(const Argument& argument, bool taken) {
+  if (!taken) argument.expect_none("for this program", "TypeError");
+  return taken;
 }
 
 void read_forward(const Form& form, Call& call, const Tensor& x, const Argument& residual,
@@ -55,28 +57,26 @@ void read_backward(const Form& form, Call& call, const Tensor& x, Args& args) {
   args.weight_offset = call.next("weight_offset").as<float>();
   const Argument workspace = call.next("workspace");
   args.out = {call.dense_output<void>(call.next("x_grad"), {x.dtype()}, x.shape()), args.cols};
-  if (!form.has_weight || !workspace.given()) return;
+  if (!form.weight.exists || !workspace.given()) return;
 
   const i64 partials = max<i64>(Tensor(workspace).expect_min_rank(2).rows(), 1);
   args.partials = min<i64>(partials, 1 << 20);
   args.workspace = call.dense_output<float>(workspace, {kFloat32}, {partials, args.cols});
   args.weight_grad = call.dense_output<void>(call.next("weight_grad"),
-                                             {dlpack_type(form.weight_dtype)}, args.cols);
+                                             {dlpack_type(form.weight.dtype)}, args.cols);
 }
 
 std::optional<Args> read(const Form& form, Call& call) {
   call.expect_count(form.backward ? 9 : 12);
   const Tensor x = call.next("x");
-  const Argument added = call.next(form.backward ? "sum_grad" : "residual"),
-                 weight = call.next("weight");
   x.expect_min_rank(1).expect_at_most(30, kLog2MaxCols);
   Args args{u32(x.rows()), u32(x.width()),
             call.strided_input(x, dlpack_type(form.dtype), x.shape())};
-  if (form.adds) args.residual = call.strided_input(added, x.dtype(), x.shape());
-  if (!form.adds) added.expect_none("for this program", "TypeError");
-  if (form.has_weight)
-    args.weight = call.dense_input<void>(weight, {dlpack_type(form.weight_dtype)}, args.cols);
-  if (!form.has_weight) weight.expect_none("for this program", "TypeError");
+  const Argument added = call.next(form.backward ? "sum_grad" : "residual");
+  if (is_taken(added, form.adds)) args.residual = call.strided_input(added, x.dtype(), x.shape());
+  if (const Argument weight = call.next("weight"); is_taken(weight, form.weight.exists)) {
+    args.weight = call.dense_input<void>(weight, {dlpack_type(form.weight.dtype)}, args.cols);
+  }
   form.backward ? read_backward(form, call, x, args) : read_forward(form, call, x, added, args);
   if (args.cols == 0 && !form.format.quantizes()) return {};
   return args;

@@ -7,8 +7,8 @@
 namespace cake::rms_norm {
 
 constexpr Dtype kDtype = dtype_named(config::dtype);
-constexpr Dtype kWeightDtype = same(config::weight, "fp32") ? Dtype::kFp32 : kDtype;
-constexpr bool kHasWeight = !same(config::weight, "none");
+constexpr Dtype kWeightDtype = weight_named(config::weight, kDtype).dtype;
+constexpr bool kHasWeight = weight_named(config::weight, kDtype).exists;
 constexpr Format kFormat = format_named(config::format);
 constexpr int kBlock = kFormat.block;
 

@@ -82,9 +82,9 @@ Encoder row_encoder(const Args& args, u32 row, float inverse) {
 void forward(const Args& args, u32 row) {
   const auto input = [](const Group& group, int i) { return group.input(i); };
   const float inverse = inverse_rms(args, sum_products(args, row, input, input));
-  const Encoder encoder_of_row = row_encoder(args, row, inverse);
+  const Encoder whole_row = row_encoder(args, row, inverse);
   if (kFormat.scope == Scope::kRow || (kFormat.scope == Scope::kTensor && row == 0)) {
-    scales_of(args).put(row, 0, encoder_of_row.scale(), kStore);
+    scales_of(args).put(row, 0, whole_row.scale(), kStore);
   }
   for_each_group(args, row, [&](const Group group) {
     Element y[kGroupCols];
@@ -94,7 +94,7 @@ void forward(const Args& args, u32 row) {
     if constexpr (!kFormat.quantizes()) {
       memcpy(group.of(args.out), y, group.count * sizeof(Element));
     } else if constexpr (kBlock == 1) {
-      encoder_of_row.write(y, group.count, codes);
+      whole_row.write(y, group.count, codes);
     } else {
       for (int i = 0; i < group.count; i += kBlock) {
         const Encoder encoder(Encoder::maximum(y + i, kBlock), args.rule);

@@ -7,6 +7,16 @@
 
 namespace cake::rms_norm {
 
+struct WeightType {
+  bool exists;
+  Dtype dtype;
+};
+
+CAKE_INLINE constexpr WeightType weight_named(const char* name, Dtype x) {
+  return look_up<WeightType>(
+      "weight", name, {{"same", {true, x}}, {"fp32", {true, Dtype::kFp32}}, {"none", {false, x}}});
+}
+
 // In backward, x is what was normalized, `residual` is the sum's gradient, and `out` is x's.
 struct Args {
   u32 rows, cols;

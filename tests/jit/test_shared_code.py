@@ -73,5 +73,5 @@ def test_an_unknown_name_does_not_compile(arch, constant):
         need_compiler(arch)
     program = FWD_ROW.program(arch)
     program.constants[constant] = "unheard_of"
-    with pytest.raises(cake_jit.BuildError, match="constant|constexpr"):
+    with pytest.raises(cake_jit.BuildError, match=r"constant|constexpr"):
         cache.obtain(program.units(arch)[1:])

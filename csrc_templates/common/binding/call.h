@@ -46,15 +46,14 @@ class Call {
 
   Call(DLDevice device, tvm::ffi::PackedArgs values) : device_(device), values_(values) {}
 
-  // This comes before `next`.
   void expect_count(int count) const {
     if (values_.size() != count) {
       fail("TypeError", "expected %d arguments, got %d arguments", count, values_.size());
     }
   }
 
-  Argument next(const char* name) { return {name, values_[taken_++]}; }
-  Argument peek(const char* name) const { return {name, values_[taken_]}; }
+  Argument next(const char* name) { return at(taken_++, name); }
+  Argument peek(const char* name) const { return at(taken_, name); }
 
   // (gate_scale, alpha, limit, up_offset), each of which may be None.
   Adjustments next_adjustments() {
@@ -95,6 +94,11 @@ class Call {
   }
 
  private:
+  Argument at(int index, const char* name) const {
+    if (index >= values_.size()) fail("TypeError", "%s is missing", name);
+    return {name, values_[index]};
+  }
+
   static StridedRows strided(const Tensor& tensor) {
     const auto [inner_rows, stride, outer_rows, outer_stride] = tensor.expect_nested_rows();
     if (outer_rows == 1) return {tensor.data<u8>(), stride};

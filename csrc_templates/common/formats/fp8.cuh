@@ -76,7 +76,7 @@ class GeneralEncoder {
 
   template <int N>
   CAKE_DEVICE Words<N / 4> codes(const Run<kDtype, N>& run) const {
-    static_assert(kFormat.code_bits == 8);
+    static_assert(kFormat.code_bits == 8, "these encoders write E4M3");
     Words<N / 4> result;
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
@@ -130,7 +130,8 @@ class Bf16MxEncoder {
 };
 
 template <const Format& kFormat, Dtype kDtype, int kArch>
-using EncoderOf = If<kFormat.scale == ScaleType::kE8M0 && kDtype == Dtype::kBf16 && kArch >= 890,
+using EncoderOf = If<kFormat.code_bits == 8 && kFormat.scale == ScaleType::kE8M0 &&
+                         kDtype == Dtype::kBf16 && kArch >= 890,
                      Bf16MxEncoder<kArch>, GeneralEncoder<kFormat, kDtype, kArch>>;
 
 }  // namespace cake

@@ -15,6 +15,8 @@ constexpr auto kStore = [](u8* to, auto value, bool wanted = true) {
 
 template <const Format& kFormat, Dtype kDtype>
 class CpuEncoder {
+  static_assert(kFormat.code_bits == 8 || !kFormat.quantizes(), "this encoder writes E4M3");
+
  public:
   using Element = Bits<kDtype>;
 
