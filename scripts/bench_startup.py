@@ -35,10 +35,9 @@ device = torch.empty(1, device="cuda" if torch.cuda.is_available() else "cpu").d
 
 def measure(operation, name, caches, statement, setup="", repeats=1):
     """Runs `statement` in a new process for each cache."""
-    code, samples = (
-        f"import timeit; print(timeit.timeit({statement!r}, {setup!r}, number={repeats}))",
-        [],
-    )
+    setup = f"import gc; gc.enable()\n{setup}"
+    code = f"import timeit; print(timeit.timeit({statement!r}, {setup!r}, number={repeats}))"
+    samples = []
     for cache in caches:
         environment = {**os.environ, "CAKE_JIT_CACHE_DIR": str(cache), "CAKE_JIT_PREBUILT": ""}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode

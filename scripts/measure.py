@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 from cake_jit import cli, settings
@@ -16,15 +17,19 @@ parser.add_argument("--into", type=Path, default=settings.ROUTES, help="default:
 args, flags = parser.parse_known_args()
 if any(flag.partition("=")[0] in ("--form", "--op", "--ledger") for flag in flags):
     parser.error("choose with --family and --into")
+if not args.into.is_dir():
+    parser.error(f"{args.into} is not a folder")
 
 failed = []
 for family in args.family or families:
     with tempfile.NamedTemporaryFile() as fresh:
         try:
             status = cli.main(["bench", f"--family={family}", f"--ledger={fresh.name}", *flags])
-        finally:  # what was measured before a failure is kept
-            if measurements := ledger.read(Path(fresh.name)):
-                ledger.merge(args.into / f"{family}.jsonl", measurements)
+        except Exception:  # what was measured is kept, and the other families still run
+            traceback.print_exc()
+            status = 1
+        if measurements := ledger.read(Path(fresh.name)):
+            ledger.merge(args.into / f"{family}.jsonl", measurements)
     if status == 128 + signal.SIGINT:
         sys.exit(status)
     if status:

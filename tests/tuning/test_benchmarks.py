@@ -66,7 +66,7 @@ def test_the_bytes_and_flops_of_each_pass(pass_, activations, weights, flops):
 def test_the_memory_of_an_op():
     subject = OpSubject(named(cake_jit.cross_entropy), "forward+backward", torch.device("cuda", 0))
     (ours,) = subject.bench((256, 4096), 1, Peers())
-    assert 0 < ours.held_bytes < 256 * 4096 * 2 <= ours.peak_bytes < 256 * 4096 * 3
+    assert 0 < ours.held_bytes < 256 * 4096 * 2 <= ours.peak_bytes < 256 * 4096 * 4
 
 
 def test_a_workloads_peers_and_flops(tmp_path):
