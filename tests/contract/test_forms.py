@@ -20,7 +20,9 @@ def guarded(workload):
     moved = {id(old): new.copy_(old) for old, new in zip(written, buffers.out, strict=True)}
     inputs = [moved.get(id(each), each) for each in workload.inputs]
     outputs = [moved[id(each)] for each in workload.outputs]
-    return dataclasses.replace(workload, inputs=inputs, outputs=outputs, workspace=None), buffers
+    in_place = [moved[id(each)] for each in workload.in_place]
+    changes = {"inputs": inputs, "outputs": outputs, "in_place": in_place, "workspace": None}
+    return dataclasses.replace(workload, **changes), buffers
 
 
 @pytest.mark.parametrize("form", SHIPPED.forms())

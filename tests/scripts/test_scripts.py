@@ -58,5 +58,5 @@ def test_qualify_tunes_only_after_the_gpu_tests_of_every_op(tmp_path, status):
     script(tmp_path / ".venv/bin/python", f'echo "$*"; [ "$2" != pytest ] || exit {status}')
     qualify = shutil.copy(SCRIPTS / "qualify", tmp_path / "scripts")
     _, tests, *rest = run(qualify, "--budget=5m", status=status).stdout.splitlines()
-    assert tests == "-m pytest -q -m gpu tests/ops"
+    assert tests == "-m pytest -q -m gpu tests/contract tests/ops"
     assert rest == ([] if status else ["-m cake_jit tune --all-sizes --budget=5m"])
