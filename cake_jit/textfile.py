@@ -7,14 +7,15 @@ import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from cake_jit import locks
-from cake_jit.errors import os_errors_as, unknown
+from cake_jit.errors import located, os_errors_as, unknown
 
 MAX_BYTES = 4 << 20
 MAX_NESTING = 8
 
+_T = TypeVar("_T")
 # No closing quote is required, so that a string that lacks one is not scanned again.
 _STRING_OR_COMMENT = "|".join(
     [
@@ -39,6 +40,18 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not {error.encoding.upper()}; save it as UTF-8") from None
+
+
+def parse_lines(path: Path, parse: Callable[[str], _T], limit: int = MAX_BYTES) -> list[_T]:
+    """Parses each line that is not blank. A `ValueError` names the file and the line."""
+    with located(path, ValueError):
+        lines = read_text(path, limit).split("\n")
+    parsed = []
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            with located(f"{path}, line {number}", ValueError):
+                parsed.append(parse(line))
+    return parsed
 
 
 def replace_text(path: Path, text: str) -> None:

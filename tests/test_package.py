@@ -1,6 +1,7 @@
 """The package as it is installed."""
 
 import ast
+import graphlib
 import importlib.util
 import sys
 import zipfile
@@ -104,6 +105,16 @@ def test_imports_run_one_way():
     assert {path.parts[0].removesuffix(".py") for path in sources} == RANKS.keys()
     found = {str(path): forbidden_imports(source, path) for path, source in sources.items()}
     assert {path: layers for path, layers in found.items() if layers} == {}
+
+
+@pytest.mark.parametrize("layer", ["jit", "routing"])
+def test_no_modules_import_each_other(layer):
+    files = {f"cake_jit.{layer}.{f.stem}": f for f in (ROOT / "cake_jit" / layer).glob("*.py")}
+    graph = {
+        module: {".".join(name.split(".")[:3]) for name in imported(file.read_text(), "cake_jit")}
+        for module, file in files.items()
+    }
+    assert set(graphlib.TopologicalSorter(graph).static_order()) >= files.keys()
 
 
 @pytest.mark.parametrize(

@@ -36,10 +36,9 @@ class _Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
-        hint = (
-            "" if message.endswith("--help`") else f"; see `{self.prog} --help`"
-        )  # a subcommand's
-        raise argparse.ArgumentError(None, message + hint)
+        if not message.endswith("--help`"):  # else a subcommand has added its own
+            message += f"; see `{self.prog} --help`"
+        raise argparse.ArgumentError(None, message)
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         sys.stdout.flush()  # of `--help` or `--version`, while a failure can still be reported
@@ -57,7 +56,8 @@ def _run(argv: Sequence[str]) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        importlib.import_module(f"cake_jit.cli.{name}").configure(command)
+        if name in argv:  # the others' imports are spared
+            importlib.import_module(f"cake_jit.cli.{name}").configure(command)
 
     # Container builds are cancelled with SIGTERM, which must clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

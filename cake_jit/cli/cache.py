@@ -1,7 +1,6 @@
 """`cake-jit cache`"""
 
 import argparse
-import dataclasses
 import time
 
 from cake_jit.cli import common, units
@@ -9,7 +8,6 @@ from cake_jit.cli.progress import Progress
 from cake_jit.errors import CakeJitError
 from cake_jit.jit import folders, inventory
 from cake_jit.jit.entry import CorruptEntry
-from cake_jit.jit.inventory import Item
 from cake_jit.jit.prune import Pruner
 from cake_jit.routing.selection import is_routed
 
@@ -37,32 +35,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prune.set_defaults(run=_prune)
 
 
-def _all_items() -> list[Item]:
-    return [item for root in folders.search_path() for item in inventory.items(root)]
-
-
 def _list(args: argparse.Namespace) -> int:
-    entries, lines, total = [], [["arch", "hash", "name", "size", "idle", "compiler", "cache"]], 0
-    for item in _all_items():
-        contents, manifest = item.contents(), item.manifest or {}
+    entries, rows = [], [["arch", "hash", "name", "size", "idle", "compiler", "cache"]]
+    for item in inventory.all_items():
+        (size, last_used, _), manifest = item.contents(), item.manifest or {}
         name = manifest.get("name", "(corrupt)" if item.is_corrupt else "(unreadable)")
         about = {key: manifest.get(key) for key in ("options", "params", "compiler", "needs")}
-        about |= {"size": contents.size, "last_used": contents.last_used, "path": item.folder}
+        about |= {"size": size, "last_used": last_used, "path": item.folder}
         entries.append({"arch": item.arch, "hash": item.hash, "name": name, **about})
-        size, idle = contents.size, units.format_duration(time.time() - contents.last_used)
+        idle = units.format_duration(time.time() - last_used)
         where = manifest.get("compiler", ""), str(item.folder.parents[2])
-        lines.append([item.arch, item.hash, name, units.format_size(size), idle, *where])
-        total += size
-    if args.json:
-        common.print_json({"entries": entries})
-    else:
-        print(common.table(lines) + "\n" if entries else "", end="")
-        print(f"{len(entries)} entries, {units.format_size(total)}")
+        rows.append([item.arch, item.hash, name, units.format_size(size), idle, *where])
+    total = f"{len(entries)} entries, {units.format_size(sum(each['size'] for each in entries))}"
+    common.show(args, {"entries": entries}, common.table(rows) if entries else "", total)
     return 0
 
 
 def _verify(args: argparse.Namespace) -> int:
-    items = _all_items()
+    items = inventory.all_items()
     corrupt: list[dict[str, object]] = []
     unchecked: list[dict[str, object]] = []
     with Progress(len(items)) as progress:
@@ -71,13 +61,11 @@ def _verify(args: argparse.Namespace) -> int:
                 found = corrupt if isinstance(fault, CorruptEntry) else unchecked
                 found.append({"path": item.folder, "reason": str(fault)})
             progress.advance(None if count % _REPORT_EVERY else "verifying")
-    if args.json:
-        common.print_json({"entries": len(items), "corrupt": corrupt, "unchecked": unchecked})
-    else:
-        for each in corrupt + unchecked:
-            print("{path}: {reason}".format(**each))
-        advice = "; `cake-jit prewarm` or the next call builds them anew" if corrupt else ""
-        print(f"{len(items)} entries, {len(unchecked)} unchecked, {len(corrupt)} corrupt{advice}")
+    lines = [f"{each['path']}: {each['reason']}" for each in corrupt + unchecked]
+    advice = "; `cake-jit prewarm` or the next call builds them anew" if corrupt else ""
+    total = f"{len(items)} entries, {len(unchecked)} unchecked, {len(corrupt)} corrupt{advice}"
+    facts = {"entries": len(items), "corrupt": corrupt, "unchecked": unchecked}
+    common.show(args, facts, *lines, total)
     return 1 if corrupt else 0
 
 
@@ -85,31 +73,24 @@ def _path(args: argparse.Namespace) -> int:
     root = folders.writable_cache()
     if root is None:
         raise CakeJitError("there is no home folder to keep the cache in; set CAKE_JIT_CACHE_DIR")
-    if args.json:
-        common.print_json({"cache": root, "prebuilt": folders.prebuilt_caches()})
-    else:
-        print(root)
+    common.show(args, {"cache": root, "prebuilt": folders.prebuilt_caches()}, str(root))
     return 0
 
 
 def _prune(args: argparse.Namespace) -> int:
-    root = folders.writable_cache()
-    if root is None or not root.exists():
-        removed, spared = [], []
-    else:
+    removed, spared = [], []
+    if (root := folders.writable_cache()) and root.exists():
         pruner = Pruner(root if args.dry_run else folders.prepare_cache(), args.dry_run)
         pruner.sweep_leftovers()
         pruner.trim_entries(args.older_than, args.max_size, is_routed if args.unused else None)
-        removed, spared = pruner.removed, pruner.spared
-    freed = sum(finding.size for finding in removed)
-    if args.json:
-        lists = {"removed": removed, "spared": spared}
-        found = {name: [dataclasses.asdict(each) for each in lists[name]] for name in lists}
-        common.print_json({**found, "bytes": freed, "dry_run": args.dry_run})
-        return 0
-    verb = "would remove" if args.dry_run else "removed"
-    for action, findings in ((verb, removed), ("kept", spared)):
-        for finding in findings:
-            print(f"{action} {finding.path}: {finding.reason}")
-    print(f"{verb} {len(removed)} in all, {units.format_size(freed)}")
+        removed = [each._asdict() for each in pruner.removed]
+        spared = [each._asdict() for each in pruner.spared]
+    freed, verb = (
+        sum(each["size"] for each in removed),
+        "would remove" if args.dry_run else "removed",
+    )
+    lines = [f"{verb} {each['path']}: {each['reason']}" for each in removed]
+    lines += [f"kept {each['path']}: {each['reason']}" for each in spared]
+    facts = {"removed": removed, "spared": spared, "bytes": freed, "dry_run": args.dry_run}
+    common.show(args, facts, *lines, f"{verb} {len(removed)} in all, {units.format_size(freed)}")
     return 0

@@ -1,7 +1,6 @@
 """Arguments and output that several commands share."""
 
 import argparse
-import itertools
 import json
 import os
 import re
@@ -9,7 +8,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from cake_jit.jit.choices import Choices, owner_of
+from cake_jit.jit.choices import Choices, every_combination, owner_of
 from cake_jit.jit.family import Value
 from cake_jit.routing.route_file import is_route_file, is_shipped, user_paths
 from cake_jit.routing.table import Table
@@ -56,8 +55,8 @@ def add_route_file(parser: argparse.ArgumentParser) -> None:
 
 
 def hint_to_use(file: Path) -> str:
-    ways = [file.resolve(), file.parent.resolve()] if is_route_file(file) else [file.resolve()]
-    if is_shipped(file) or any(path.resolve() in ways for path in user_paths()):
+    places = [file.resolve(), file.parent.resolve()] if is_route_file(file) else [file.resolve()]
+    if is_shipped(file) or any(path.resolve() in places for path in user_paths()):
         return ""
     paths = os.pathsep.join(map(str, [file, *user_paths()]))
     return f"\nTo use it: export CAKE_JIT_ROUTES={shlex.quote(paths)}"
@@ -85,7 +84,7 @@ def option_variants(
     for name, texts in map(_split, assignments):
         owner = owner_of(name, choices)
         values.setdefault(name, []).extend(owner.read(name, text) for text in texts.split(","))
-    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
+    return every_combination(**values)
 
 
 def _split(assignment: str) -> tuple[str, str]:

@@ -17,18 +17,8 @@ from cake_jit.routing.devices import target_of
 from cake_jit.routing.support import is_supported
 from cake_jit.routing.table import current_table
 
-_SUFFIXES = [
-    "CACHE_DIR",
-    "PREBUILT",
-    "NO_COMPILE",
-    "RECORD",
-    "ROUTES",
-    "COMPILER",
-    "NVRTC",
-    "LOG",
-    "LEDGER",
-]
-_VARIABLES = [f"CAKE_JIT_{suffix}" for suffix in _SUFFIXES]
+_SUFFIXES = "CACHE_DIR PREBUILT NO_COMPILE RECORD ROUTES COMPILER NVRTC LOG LEDGER"
+_VARIABLES = [f"CAKE_JIT_{suffix}" for suffix in _SUFFIXES.split()]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,19 +33,13 @@ def run(args: argparse.Namespace) -> int:
             section(report)
     problems = list(dict.fromkeys(report.problems))
     warnings = [each for each in dict.fromkeys(report.warnings) if each not in problems]
-    if args.json:
-        common.print_json({**report.facts, "warnings": warnings, "problems": problems})
-    else:
-        for title, facts in report.facts.items():
-            if facts:
-                print(
-                    f"{title.capitalize()}\n{common.table([['', *row] for row in facts.items()])}"
-                )
-        for label, messages in (("Warning", warnings), ("Problem", problems)):
-            for message in messages:
-                print(f"\n{label}: {message}")
-        if not problems:
-            print("\nNo problem found.")
+    lines = []
+    for title, facts in report.facts.items():
+        if facts:
+            lines += [title.capitalize(), common.table([["", *row] for row in facts.items()])]
+    lines += [f"\nWarning: {each}" for each in warnings]
+    lines += [f"\nProblem: {each}" for each in problems] or ["\nNo problem found."]
+    common.show(args, {**report.facts, "warnings": warnings, "problems": problems}, *lines)
     return 1 if problems else 0
 
 
@@ -98,10 +82,8 @@ def _versions(report: _Report) -> None:
 def _variables(report: _Report) -> None:
     for name in sorted(os.environ):
         ours = name.startswith("CAKE_JIT_")
-        if (ours or name in ("CUDA_HOME", "CXX", "MAX_JOBS")) and (
-            value := settings.variable(name)
-        ):
-            report.section[name] = value
+        if os.environ[name] and (ours or name in ("CUDA_HOME", "CXX", "MAX_JOBS")):
+            report.section[name] = os.environ[name]
             if ours and name not in _VARIABLES:
                 report.warnings.append(unknown("variable", name, _VARIABLES))
     if (home := settings.path("CUDA_HOME")) and not home.is_dir():
@@ -185,9 +167,8 @@ def _devices(report: _Report) -> None:
             level = host.cpu_level() if device == "cpu" else arch
             forms = [form for form in table.forms() if _needs_a_program(form, arch)]
             lacking = [form for form in forms if not is_supported(device, form)]
-            report.section[device] += (
-                f", {level}: {len(forms) - len(lacking)} of {len(forms)} forms"
-            )
+            count = f"{len(forms) - len(lacking)} of {len(forms)} forms"
+            report.section[device] = f"{name}, {level}: {count}"
             if lacking and (device in gpus or not gpus):
                 # An image may hold just the forms that its server uses.
                 partly = len(lacking) < len(forms)

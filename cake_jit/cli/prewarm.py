@@ -1,7 +1,6 @@
 """`cake-jit prewarm`"""
 
 import argparse
-import dataclasses
 
 from cake_jit.cli import common
 from cake_jit.cli.progress import Progress
@@ -46,18 +45,14 @@ def run(args: argparse.Namespace) -> int:
     with Progress(len(units)) as progress:
         if not args.check:
             progress.say("building what is missing")
-        result = prewarm_units(
-            units,
-            args.check,
-            args.jobs,
-            lambda unit, built: progress.advance(f"built {unit}" if built else None),
-        )
-    if args.json:
-        common.print_json({"cache": folders.writable_cache(), **dataclasses.asdict(result)})
-    elif result.built:
-        print(
-            f"{len(result.built)} built in {folders.writable_cache()}, {len(result.cached)} cached"
-        )
-    else:
-        print(f"all {len(result.cached)} entries are cached" if units else "nothing needs building")
+
+        def settled(unit: object, built: bool) -> None:
+            progress.advance(f"built {unit}" if built else None)
+
+        result = prewarm_units(units, args.check, args.jobs, settled)
+    root = folders.writable_cache()
+    text = f"all {len(result.cached)} entries are cached" if units else "nothing needs building"
+    if result.built:
+        text = f"{len(result.built)} built in {root}, {len(result.cached)} cached"
+    common.show(args, {"cache": root, "built": result.built, "cached": result.cached}, text)
     return 0

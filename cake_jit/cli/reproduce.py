@@ -20,25 +20,13 @@ def run(args: argparse.Namespace) -> int:
 
     arch, index = target_of(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     device = torch.device("cpu") if arch == "cpu" else torch.device("cuda", index)
-    found = {case: case.digest(reproducible_linear, device) for case in DIGESTS}
-    differing = sum(found[case] != digest for case, digest in DIGESTS.items())
-    if args.json:
-        cases = [
-            {"case": str(case), "expected": DIGESTS[case], "digest": found[case]}
-            for case in DIGESTS
-        ]
-        common.print_json(
-            {"hardware": hardware(device), "arch": arch, "cases": cases, "differing": differing}
-        )
-    else:
-        print(
-            common.table(
-                [
-                    [case, found[case], "ok" if found[case] == DIGESTS[case] else "DIFFERS"]
-                    for case in DIGESTS
-                ]
-            )
-        )
-        score = f"{len(DIGESTS) - differing} of {len(DIGESTS)} cases"
-        print(f"{hardware(device)}, {arch}: {score} have the contract's bits")
+    cases, rows = [], []
+    for case, expected in DIGESTS.items():
+        digest = case.digest(reproducible_linear, device)
+        cases.append({"case": str(case), "expected": expected, "digest": digest})
+        rows.append([case, digest, "ok" if digest == expected else "DIFFERS"])
+    differing = sum(each["digest"] != each["expected"] for each in cases)
+    facts = {"hardware": hardware(device), "arch": arch, "cases": cases, "differing": differing}
+    score = f"{len(cases) - differing} of {len(cases)} cases have the contract's bits"
+    common.show(args, facts, common.table(rows), f"{hardware(device)}, {arch}: {score}")
     return 1 if differing else 0

@@ -8,16 +8,8 @@ from typing import Any
 from cake_jit.cli import common, routes_add
 from cake_jit.jit import arch as archs
 from cake_jit.jit.choices import assignments
-from cake_jit.jit.family import Value
-from cake_jit.routing.record import (
-    ANY_GPU,
-    MAX_SIZE,
-    Record,
-    parse_archs,
-    parse_size,
-    program_of,
-    spell_size,
-)
+from cake_jit.jit.family import Values
+from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, parse_archs, parse_size, spell_size
 from cake_jit.routing.route_file import user_paths
 from cake_jit.routing.table import Table, current_table
 from cake_jit.tuning.evidence import STALE, Evidence
@@ -57,7 +49,7 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
         "when": record.when,
         "params": record.params,
         "use": record.use or None,
-        "hash": None if record.use else program_of(record, family, arch).hash,
+        "hash": None if record.use else record.program(family, arch).hash,
         "evidence": evidence.status(record, arch),
         "source": record.source,
         "shared_by": record.shared_by,
@@ -67,12 +59,6 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
 def _sizes(row: Mapping[str, Any]) -> str:
     last = "" if row["max_size"] is None else spell_size(row["max_size"])
     return f"{spell_size(row['min_size'])}..{last}"
-
-
-def _source(row: Mapping[str, Any]) -> str:
-    return (
-        f"{row['source']}, for {' '.join(row['shared_by'])}" if row["shared_by"] else row["source"]
-    )
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -87,9 +73,6 @@ def _list(args: argparse.Namespace) -> int:
         for arch in record.archs
         if not wanted or arch in wanted
     ]
-    if args.json:
-        common.print_json({"records": rows})
-        return 0
     lines = [["form", "arch", "sizes", "hash", "evidence", "source", "when and params"]]
     for row in rows:
         use = {"use": row["use"]} if row["use"] else {}
@@ -97,7 +80,7 @@ def _list(args: argparse.Namespace) -> int:
         where = row["source"].rpartition("/")[2] + (" (shared)" if row["shared_by"] else "")
         hash = row["hash"] or "-"
         lines.append([row["form"], row["arch"], _sizes(row), hash, row["evidence"], where, values])
-    print(common.table(lines))
+    common.show(args, {"records": rows}, common.table(lines))
     return 0
 
 
@@ -109,40 +92,33 @@ def _explain(args: argparse.Namespace) -> int:
     choices = family.options_of(form)
     options = choices.complete(common.read_values(args.option, choices))
     route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
-    rows, decided = [], False
+    rows, tried, is_decided = [], [], False
     for layer in table.layers(form, arch):
         for record in sorted(layer, key=lambda each: each.rank):
-            chosen = record.source == route.source and not decided
-            reason = _objection(table, record, arch, size, options) or (
-                "an earlier one admits the call" if decided else "chosen"
+            verdict = _objection(table, record, arch, size, options)
+            if verdict is None:
+                verdict = "an earlier one admits the call" if is_decided else "chosen"
+                is_decided = True
+            row = _describe(record, arch if arch in record.archs else ANY_GPU, evidence)
+            rows.append({**row, "verdict": verdict})
+            shared = f", for {' '.join(record.shared_by)}" if record.shared_by else ""
+            tried.append(
+                ["", row["arch"], _sizes(row), verdict, row["evidence"], record.source + shared]
             )
-            decided |= chosen
-            name = arch if arch in record.archs else ANY_GPU
-            rows.append({**_describe(record, name, evidence), "verdict": reason})
     hash = route.program.hash if route.program else None
-    if args.json:
-        about: dict[str, Any] = {"hash": hash, "params": route.params, "source": route.source}
-        about |= {"served_by": route.form, "via": route.via}
-        common.print_json({"form": form, "arch": arch, "size": size, **about, "records": rows})
-        return 0
     other = f" of {route.form}" if hash and route.form != form else ""
-    print(f"{form} on {arch} at size {size} runs {hash or route.form}{other}")
+    lines = [f"{form} on {arch} at size {size} runs {hash or route.form}{other}"]
     if route.program:
-        print(f"  {' '.join(assignments(route.params))}")
-    for source in route.via:
-        print(f"  by way of {source}")
-    print("\nRecords, in the order that they are tried:")
-    print(
-        common.table(
-            [["", r["arch"], _sizes(r), r["verdict"], r["evidence"], _source(r)] for r in rows]
-        )
-    )
+        lines.append(f"  {' '.join(assignments(route.params))}")
+    lines += [f"  by way of {source}" for source in route.via]
+    lines += ["\nRecords, in the order that they are tried:", common.table(tried)]
+    call = {"form": form, "arch": arch, "size": size, "hash": hash, "params": route.params}
+    found = {"source": route.source, "served_by": route.form, "via": route.via, "records": rows}
+    common.show(args, {**call, **found}, *lines)
     return 0
 
 
-def _objection(
-    table: Table, record: Record, arch: str, size: int, options: Mapping[str, Value]
-) -> str | None:
+def _objection(table: Table, record: Record, arch: str, size: int, options: Values) -> str | None:
     if not record.admits(options):
         return f"only when {' '.join(assignments(record.when))}"
     if size < record.min_size:
@@ -156,23 +132,17 @@ def _objection(
 def _check(args: argparse.Namespace) -> int:
     table = Table([*(file.absolute() for file in args.files), *user_paths()])
     table.validate()
-    evidence, files = Evidence(table), tuple(f"{file}, " for file in table.user_files)
-    rows = []
-    for form in table.forms():
-        records = table.records(form)
-        rows += [
-            _describe(r, arch, evidence)
-            for r in records
-            if r.source.startswith(files)
-            for arch in r.archs
-        ]
-    stale = [row for row in rows if row["evidence"] == STALE]
-    if args.json:
-        common.print_json({"files": table.user_files, "records": rows, "stale": len(stale)})
-    else:
-        for row in stale:
+    evidence, files = Evidence(table), table.user_files
+    records = [record for form in table.forms() for record in table.user_records(form)]
+    rows = [_describe(record, arch, evidence) for record in records for arch in record.archs]
+    stale = []
+    for row in rows:
+        if row["evidence"] == STALE:
             which = f", for {row['form']}" if row["shared_by"] else ""
-            print(f"{row['source']}{which}: stale; its kernel has changed since it was measured")
-        advice = "; run `cake-jit tune` again" if stale else ""
-        print(f"{len(rows)} valid records in {len(files)} files, {len(stale)} stale{advice}")
+            stale.append(
+                f"{row['source']}{which}: stale; its kernel has changed since it was measured"
+            )
+    advice = "; run `cake-jit tune` again" if stale else ""
+    total = f"{len(rows)} valid records in {len(files)} files, {len(stale)} stale{advice}"
+    common.show(args, {"files": files, "records": rows, "stale": len(stale)}, *stale, total)
     return 1 if stale and args.strict else 0

@@ -1,6 +1,7 @@
 """`cake-jit routes add`"""
 
 import argparse
+from typing import Any
 
 from cake_jit.cli import common
 from cake_jit.errors import BuildError
@@ -8,15 +9,7 @@ from cake_jit.jit import arch as archs
 from cake_jit.jit import cache
 from cake_jit.jit.family import Family
 from cake_jit.routing import editor
-from cake_jit.routing.record import (
-    ANY_GPU,
-    MAX_SIZE,
-    TORCH,
-    Record,
-    parse_archs,
-    parse_size,
-    program_of,
-)
+from cake_jit.routing.record import ANY_GPU, MAX_SIZE, TORCH, Record, parse_archs, parse_size
 
 # A record for any GPU is compiled for the oldest, and for one with FP8 instructions.
 _SOME_GPUS = ("sm_80", "sm_90a")
@@ -27,13 +20,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--arch", required=True, metavar="LIST", help="such as 8.9, cuda or cpu")
     parser.add_argument("--min-size", default=0, metavar="SIZE", help="such as 2^20")
     parser.add_argument("--max-size", default=MAX_SIZE, metavar="SIZE", help="inclusive")
-    way = parser.add_mutually_exclusive_group()
-    for group, flag, what in (
-        (parser, "--when", "an option that must hold"),
-        (way, "--param", "a param"),
-    ):
-        group.add_argument(flag, action="extend", nargs="+", default=[], metavar="K=V", help=what)
-    way.add_argument("--use", metavar="FORM", help="in place of params: another form, or torch")
+    values: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "K=V"}
+    parser.add_argument("--when", help="an option that must hold", **values)
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--param", help="a param", **values)
+    either.add_argument("--use", metavar="FORM", help="in place of params: another form, or torch")
     common.add_route_file(parser)
     parser.set_defaults(run=run)
 
@@ -59,18 +50,16 @@ def run(args: argparse.Namespace) -> int:
             draft.table.check_uses(form)
         hash = None if record.use else _compile(record, family)
         draft.save()
-    if args.json:
-        common.print_json({"file": file, "source": source, "hash": hash})
-    else:
-        added = f"added {hash or 'it'} as {source}"
-        print(f"{editor.spell_record(record)}\n\n{added}{common.hint_to_use(file)}")
+    added = f"added {hash or 'it'} as {source}{common.hint_to_use(file)}"
+    facts = {"file": file, "source": source, "hash": hash}
+    common.show(args, facts, editor.spell_record(record), f"\n{added}")
     return 0
 
 
 def _compile(record: Record, family: Family) -> str:
     """Returns the hash on its first architecture."""
     targets = [arch for n in record.archs for arch in (_SOME_GPUS if n == ANY_GPU else [n])]
-    programs = {arch: program_of(record, family, arch) for arch in targets}
+    programs = {arch: record.program(family, arch) for arch in targets}
     try:
         cache.obtain([program.units(arch)[1] for arch, program in programs.items()])
     except BuildError as error:

@@ -23,8 +23,9 @@ from cake_jit.errors import (
     reraise_interrupt,
     suppress_os_errors,
 )
-from cake_jit.jit import cache, entry, folders, host, ninja, scratch
+from cake_jit.jit import entry, folders, host, ninja, scratch
 from cake_jit.jit.jobs import job_limit
+from cake_jit.jit.lookup import look_up
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import Recipe, recipe_for
 from cake_jit.settings import log
@@ -43,8 +44,7 @@ def build(units: Sequence[Unit], jobs: int | None = None, progress: Progress | N
 
     A failure is raised at the end, so that all else is kept.
     """
-    failures = try_build(units, jobs, progress)
-    if failures:
+    if failures := try_build(units, jobs, progress):
         others = f"\n{len(failures) - 1} more failed." if len(failures) > 1 else ""
         raise BuildError(f"{next(iter(failures.values()))}{others}")
 
@@ -55,7 +55,9 @@ def try_build(
     """Like `build`, but returns why each unit that did not compile failed."""
     folders.usable_cache()
     recipes = {unit: recipe_for(unit) for unit in units}
-    builder = _Builder(folders.prepare_cache(), recipes, jobs or job_limit(), progress)
+    builder = _Builder(
+        folders.prepare_cache(), recipes, jobs or job_limit(), progress or (lambda *_: None)
+    )
     ordered = sorted(recipes, key=lambda unit: unit.key)  # one order for all, so no deadlock
     advice = "make room, or set CAKE_JIT_CACHE_DIR to another folder"
     with os_errors_as(BuildError, f"cannot write to the cache {builder.root}", advice):
@@ -69,7 +71,7 @@ class _Builder:
     root: Path
     recipes: dict[Unit, Recipe]
     jobs: int
-    progress: Progress | None
+    progress: Progress
     failures: dict[Unit, str] = field(default_factory=dict)
 
     def run(self, batch: list[Unit]) -> None:
@@ -81,7 +83,7 @@ class _Builder:
                 if held is False:
                     log.warning("giving up on %s and building %s here", file, unit)
                 if self._is_cached(unit):
-                    self._report(unit, built=False)
+                    self.progress(unit, False)
                 else:
                     locked[unit] = bool(held)
             if locked:
@@ -92,7 +94,7 @@ class _Builder:
     def _is_cached(self, unit: Unit) -> bool:
         """A cubin must be as new as this compiler's, and need no newer driver."""
         recipe = self.recipes[unit]
-        found = cache.look_up(unit, recipe.cuda_major).entry
+        found = look_up(unit, recipe.cuda_major).entry
         return found is not None and found.cuda_release >= entry.cuda_release_of(recipe.compiler)
 
     def _compile(self, work: Path, units: list[Unit]) -> None:
@@ -106,10 +108,9 @@ class _Builder:
                 return
             _seal(folder, unit, recipe)
             _publish(self.root, folder, unit, recipe)
-            log.info(
-                "built %s with %s in %.2f s", unit, recipe.compiler, time.monotonic() - started
-            )
-            self._report(unit, built=True)
+            seconds = time.monotonic() - started
+            log.info("built %s with %s in %.2f s", unit, recipe.compiler, seconds)
+            self.progress(unit, True)
 
         for step, unit in enumerate(units):
             log.debug("compiling %s: %s", unit, shlex.join(self.recipes[unit].command))
@@ -122,10 +123,6 @@ class _Builder:
         except BuildError:
             _raise_if_full(work)
             raise
-
-    def _report(self, unit: Unit, built: bool) -> None:
-        if self.progress:
-            self.progress(unit, built)
 
 
 def _seal(folder: Path, unit: Unit, recipe: Recipe) -> None:
@@ -161,25 +158,16 @@ def _publish(root: Path, folder: Path, unit: Unit, recipe: Recipe) -> None:
             if reason := folders.distrust_contents(target.parent):
                 raise BuildError(f"the cache {root} is not safe for native code: {reason}")
             folder.rename(target)
+            return
         except FileNotFoundError:
             continue  # a prune removed the empty parent
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise
-            if _is_sound(target):
+            if entry.fault_of(target) is None:
                 return  # a builder with no lock got there first
             with contextlib.suppress(FileNotFoundError):
                 scratch.set_aside(root, unit.key, target)
-        else:
-            return
-
-
-def _is_sound(folder: Path) -> bool:
-    try:
-        cache.checked(folder)
-    except entry.UnusableEntry:
-        return False
-    return True
 
 
 def _raise_if_full(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Finds the compilers and ninja, and chooses among the CUDA compilers."""
 
+import contextlib
 import functools
 import os
 import re
@@ -8,28 +9,23 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from cake_jit import settings
-from cake_jit.errors import (
-    ToolchainError,
-    reraise_interrupt,
-)
+from cake_jit.errors import ToolchainError, reraise_interrupt
 from cake_jit.jit import arch as archs
 from cake_jit.jit import host, toolkits
 
 _PROBE_SECONDS = 120
 
 
-@dataclass(frozen=True)
-class HostCompiler:
+class HostCompiler(NamedTuple):
     command: tuple[str, ...]
     description: str
 
 
-@dataclass(frozen=True)
-class CudaCompiler:
+class CudaCompiler(NamedTuple):
     name: str  # "nvrtc" or "nvcc"
     path: Path
     command: tuple[str, ...]
@@ -48,25 +44,17 @@ class CudaCompiler:
             return f"is too old: {arch} needs CUDA {host.dotted(first)} or later"
         if number not in self.capabilities:
             return f"does not compile for {arch}"
-        driver = host.driver_version()
-        if driver and driver[0] < self.version[0]:
-            return (
-                f"needs a driver for CUDA {self.version[0]}, and this one is for "
-                f"{host.dotted(driver)}"
-            )
-        return None
+        return host.lacks_driver_for(self.version[0])
 
 
 def find_ninja() -> str:
     folders = []
-    try:
+    with contextlib.suppress(ImportError):
         import ninja
 
         # BIN_DIR misses `pip install --target`, and another environment that is on `sys.path`.
         site = Path(ninja.__file__).parents[1]
         folders = [ninja.BIN_DIR, str(site / "bin"), str(site.parent.parent.parent / "bin")]
-    except ImportError:
-        pass
     if found := _which("ninja", *folders):
         return found
     raise ToolchainError("ninja was not found; run `pip install ninja`")
@@ -185,7 +173,6 @@ def _output(command: tuple[str, ...], what: str) -> str:
             command,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
             errors="replace",
             timeout=_PROBE_SECONDS,
         )

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cake_jit.errors import reraise_interrupt
+from cake_jit.errors import os_errors_as, suppress_os_errors
+from cake_jit.jit import folders
 
 FORMAT_VERSION = 1
 BUILD_DIGITS = 12
@@ -57,10 +58,6 @@ class Entry(NamedTuple):
             raise CorruptEntry(f"{name} does not match the manifest")
         return data
 
-    def verify(self) -> None:
-        for name in self.manifest["files"]:
-            self.read(name)
-
 
 def cuda_release_of(compiler: str) -> tuple[int, ...]:
     """Reads a manifest's `compiler`, such as `nvrtc 12.8`. Empty for a host compiler."""
@@ -69,16 +66,14 @@ def cuda_release_of(compiler: str) -> tuple[int, ...]:
 
 
 def identity_of(folder: Path) -> tuple[int, int] | None:
-    try:
+    with suppress_os_errors():
         status = folder.stat()
-    except OSError as error:
-        reraise_interrupt(error)
-        return None
-    return status.st_ino, status.st_mtime_ns
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 def open_entry(folder: Path) -> Entry:
-    """Reads the manifest of `<arch>/<hash>/<build>`. `Entry.verify` checks the rest."""
+    """Reads the manifest of `<arch>/<hash>/<build>`. `checked` reads the rest."""
     identity = identity_of(folder)
     try:
         manifest = json.loads(_read(folder / MANIFEST, _open_unnoticed, _MAX_MANIFEST_BYTES))
@@ -93,6 +88,25 @@ def open_entry(folder: Path) -> Entry:
     if (manifest["arch"], manifest["hash"]) != folder.parts[-3:-1]:
         raise CorruptEntry(f"it holds {manifest['hash']} for {manifest['arch']}")
     return Entry(folder, manifest, identity)
+
+
+def checked(folder: Path) -> Entry:
+    """The entry in `folder`, if it is whole and no other user could have replaced it."""
+    entry = open_entry(folder)
+    with os_errors_as(UnusableEntry, "it cannot be read"):
+        if reason := folders.distrust(folder):
+            raise CorruptEntry(reason)
+    for name in entry.manifest["files"]:
+        entry.read(name)
+    return entry
+
+
+def fault_of(folder: Path) -> UnusableEntry | None:
+    try:
+        checked(folder)
+    except UnusableEntry as error:
+        return error
+    return None
 
 
 def seal(folder: Path, names: list[str], fields: Mapping[str, Any]) -> None:
@@ -128,13 +142,11 @@ def _open_unnoticed(path: str, flags: int) -> int:
 
 
 def _read(path: Path, opener: Callable[[str, int], int] | None, limit: int = -1) -> bytes:
-    try:
-        with open(path, "rb", opener=opener) as file:
-            if os.fstat(file.fileno()).st_mode & stat.S_IWOTH:
-                raise CorruptEntry(f"any user can write to {path.name}")
-            return file.read(limit)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
-        raise CorruptEntry(f"{path.name} is missing") from None
-    except OSError as error:
-        reraise_interrupt(error)
-        raise UnusableEntry(f"{path.name} cannot be read: {error.strerror}") from None
+    with os_errors_as(UnusableEntry, f"{path.name} cannot be read"):
+        try:
+            with open(path, "rb", opener=opener) as file:
+                if os.fstat(file.fileno()).st_mode & stat.S_IWOTH:
+                    raise CorruptEntry(f"any user can write to {path.name}")
+                return file.read(limit)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            raise CorruptEntry(f"{path.name} is missing") from None

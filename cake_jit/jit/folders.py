@@ -5,11 +5,7 @@ import stat
 from pathlib import Path
 
 from cake_jit import settings
-from cake_jit.errors import (
-    BuildError,
-    os_errors_as,
-    suppress_os_errors,
-)
+from cake_jit.errors import BuildError, os_errors_as, suppress_os_errors
 
 # The writable cache holds these beside one folder for each architecture.
 LOCKS, LOGS, WORK, CORRUPT = "locks", "logs", "tmp", "corrupt"

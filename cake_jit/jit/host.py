@@ -9,11 +9,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from cake_jit.errors import (
-    ToolchainError,
-    reraise_interrupt,
-    suppress_os_errors,
-)
+from cake_jit.errors import ToolchainError, suppress_os_errors
 
 _V3_FEATURES = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
 _SYMBOL_VERSION = rb"\0(GLIBC|GLIBCXX|CXXABI)_(\d+(?:\.\d+)+)(?=\0)"
@@ -45,12 +41,10 @@ def _cpu_field(name: str) -> str:
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA that the driver supports, or None where there is no driver."""
     version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError as error:
-        reraise_interrupt(error)
-        return None
-    return None if failed else (version.value // 1000, version.value % 1000 // 10)
+    with suppress_os_errors():
+        if ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version)) == 0:
+            return version.value // 1000, version.value % 1000 // 10
+    return None
 
 
 @functools.cache
@@ -84,9 +78,8 @@ def unmet(needs: Mapping[str, str], newest_cuda: int | None = None) -> str | Non
     """Says why this host cannot run a build with these needs, or returns None if it can."""
     for name, needed in needs.items():
         if name == "cuda":
-            driver = driver_version()
-            if driver and driver[0] < int(needed):
-                return f"it needs a driver for CUDA {needed}, and this one is for {dotted(driver)}"
+            if reason := lacks_driver_for(int(needed)):
+                return f"it {reason}"
             if newest_cuda and newest_cuda < int(needed):
                 return f"it needs a driver for CUDA {needed}, and CUDA {newest_cuda} is wanted"
         elif name in ("GLIBC", "GLIBCXX", "CXXABI"):
@@ -95,6 +88,14 @@ def unmet(needs: Mapping[str, str], newest_cuda: int | None = None) -> str | Non
                 return f"it needs {name}_{needed}, which this host's {library} lacks"
         elif (found := identity(name)) != needed:
             return f"it needs {name} {needed}, and this host has {found}"
+    return None
+
+
+def lacks_driver_for(cuda_major: int) -> str | None:
+    """Says why the driver cannot run code from that release. A host with no driver only builds."""
+    driver = driver_version()
+    if driver and driver[0] < cuda_major:
+        return f"needs a driver for CUDA {cuda_major}, and this one is for {dotted(driver)}"
     return None
 
 
@@ -123,11 +124,8 @@ def _provides(prefix: str, version: str) -> bool:
 
 def _libstdcxx() -> Path | None:
     """The copy that this process uses, which under conda is not the system's."""
-    try:
-        symbol = ctypes.CDLL("libstdc++.so.6").__getitem__("__cxa_demangle")
-    except OSError as error:
-        reraise_interrupt(error)
-        return None
-    info = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the file's name
-    ctypes.CDLL(None).dladdr(symbol, info)
-    return Path(os.fsdecode(info[0] or b""))
+    with suppress_os_errors():
+        info = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the file's name
+        ctypes.CDLL(None).dladdr(ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"], info)
+        return Path(os.fsdecode(info[0] or b""))
+    return None

@@ -3,12 +3,11 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cake_jit.errors import reraise_interrupt
-from cake_jit.jit import cache, entry
+from cake_jit.errors import suppress_os_errors
+from cake_jit.jit import entry, folders
 
 _ARCH_NAME = re.compile(r"host|cpu|sm_\d+a?")
 _HASH_NAME = re.compile(r"[0-9a-f]{20}")
@@ -18,15 +17,13 @@ _BUILD_FILE = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Contents:
+class Contents(NamedTuple):
     size: int
     last_used: float  # as far as the file system records reads
     foreign: list[str]  # files that cake_jit did not write
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     """A folder at `<arch>/<hash>/<build>`."""
 
     folder: Path
@@ -41,20 +38,13 @@ class Item:
     def hash(self) -> str:
         return self.folder.parts[-2]
 
-    @property
-    def key(self) -> str:
-        return f"{self.arch}-{self.hash}"
-
     def contents(self) -> Contents:
         return contents_of(self.folder, self.manifest)
 
     def fault(self) -> entry.UnusableEntry | None:
         """Reads every file."""
-        try:
-            cache.checked(self.folder)
-        except entry.UnusableEntry as error:
-            return error if self.folder.exists() else None
-        return None
+        error = entry.fault_of(self.folder)
+        return error if self.folder.exists() else None
 
 
 def items(root: Path, hash_prefix: str = "") -> Iterator[Item]:
@@ -66,6 +56,10 @@ def items(root: Path, hash_prefix: str = "") -> Iterator[Item]:
                 item = Item(folder, None, isinstance(error, entry.CorruptEntry))
             if folder.exists():
                 yield item
+
+
+def all_items(hash_prefix: str = "") -> list[Item]:
+    return [item for root in folders.search_path() for item in items(root, hash_prefix)]
 
 
 def hash_folders(root: Path, prefix: str = "") -> Iterator[Path]:
@@ -91,15 +85,11 @@ def contents_of(folder: Path, manifest: Mapping[str, Any] | None = None) -> Cont
     for parent, subfolders, files in os.walk(folder):
         links = [name for name in subfolders if os.path.islink(f"{parent}/{name}")]
         for path in (Path(parent, name) for name in files + links):
-            try:
-                status = path.lstat()
-            except OSError as error:
-                reraise_interrupt(error)
-                continue
-            name = str(path.relative_to(folder))
-            size += status.st_size
-            if name != entry.MANIFEST:  # which does not list itself
-                times += [status.st_atime, status.st_mtime]
-                if not (name in manifest["files"] if manifest else _BUILD_FILE.fullmatch(name)):
-                    foreign.append(name)
+            with suppress_os_errors():
+                status, name = path.lstat(), str(path.relative_to(folder))
+                size += status.st_size
+                if name != entry.MANIFEST:  # which does not list itself
+                    times += [status.st_atime, status.st_mtime]
+                    if not (name in manifest["files"] if manifest else _BUILD_FILE.fullmatch(name)):
+                        foreign.append(name)
     return Contents(size, max(times, default=0.0), foreign)

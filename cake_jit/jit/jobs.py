@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cake_jit import settings
-from cake_jit.errors import (
-    ToolchainError,
-    suppress_os_errors,
-)
+from cake_jit.errors import ToolchainError, suppress_os_errors
 
 BYTES_PER_JOB = 512 << 20  # the largest step, a binding under g++, peaks at about half of this
 

@@ -47,7 +47,8 @@ def _open_binding(entry: Entry) -> Any:
 
     for error in (errors.CakeJitError, errors.RouteError, errors.ToolchainError):
         tvm_ffi.register_error(error.__name__, error)
-    path = _library_path(entry)
+    check_executable(entry.folder)
+    path = str(entry.binary)
     if path.isascii():
         return tvm_ffi.load_module(path).get_function("bind")
     # tvm-ffi encodes a path as UTF-8, which the locale may not. dlopen knows a library by its path,
@@ -62,13 +63,9 @@ def _open_binding(entry: Entry) -> Any:
 
 def _code(entry: Entry, arch: str) -> bytes:
     if arch == archs.CPU:
-        return os.fsencode(_library_path(entry))
+        check_executable(entry.folder)
+        return os.fsencode(entry.binary)
     return entry.read(entry.binary.name, counts_as_use=True)
-
-
-def _library_path(entry: Entry) -> str:
-    check_executable(entry.folder)
-    return str(entry.binary)
 
 
 def check_executable(folder: Path) -> None:

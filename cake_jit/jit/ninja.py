@@ -1,5 +1,6 @@
 """Runs independent commands in parallel under ninja."""
 
+import contextlib
 import os
 import shlex
 import signal
@@ -7,11 +8,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cake_jit.errors import (
-    BuildError,
-    ToolchainError,
-    reraise_interrupt,
-)
+from cake_jit.errors import BuildError, ToolchainError, os_errors_as, suppress_os_errors
 from cake_jit.jit import compilers, entry
 
 
@@ -26,7 +23,7 @@ def run(
     # MAKEFLAGS could tie ninja to a job server that this process does not pass on.
     environment = {**os.environ, "NINJA_STATUS": "finished ", "TMPDIR": "..", "MAKEFLAGS": ""}
     program = compilers.find_ninja()
-    try:
+    with os_errors_as(ToolchainError, f"ninja at {program} does not run"):
         ninja = subprocess.Popen(
             [program, "-j", str(jobs)],
             cwd=work,
@@ -34,12 +31,8 @@ def run(
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
             errors="replace",
         )
-    except OSError as error:
-        reraise_interrupt(error)
-        raise ToolchainError(f"ninja at {program} does not run: {error.strerror}") from None
     output = []
     with ninja:
         try:
@@ -75,8 +68,6 @@ def _manifest(commands: Sequence[Sequence[str]]) -> str:
 
 
 def _status(file: Path) -> int:
-    try:
+    with suppress_os_errors(), contextlib.suppress(ValueError):
         return int(file.read_text())
-    except (OSError, ValueError) as error:  # the disk is full, or the shell itself was killed
-        reraise_interrupt(error)
-        return -1
+    return -1  # the disk is full, or the shell itself was killed

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from cake_jit import locks
 from cake_jit.errors import suppress_os_errors
@@ -23,11 +24,11 @@ _CORRUPT = "corrupt"
 _DAY = 24 * 3600
 _UNLOCKED_WORK_SECONDS = _DAY  # with no lock to ask, only age shows that work is abandoned
 _LOG_SECONDS = 7 * _DAY
+_UNLESS_GONE = contextlib.suppress(FileNotFoundError)
 _LOG_NAME = re.compile(rf"{scratch.KEY}\.log")
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     path: Path
     size: int
     reason: str
@@ -48,7 +49,7 @@ class Pruner:
             if self._is_all_ours(folder, contents := inventory.contents_of(folder)):
                 self._delete(Finding(folder, contents.size, _CORRUPT))
         for log in (self.root / folders.LOGS).glob("*.log"):
-            with _unless_gone():
+            with _UNLESS_GONE:
                 if _LOG_NAME.fullmatch(log.name) and _age(log) > _LOG_SECONDS:
                     self._delete(Finding(log, log.lstat().st_size, "old log"))
 
@@ -82,9 +83,10 @@ class Pruner:
                 break
             if self._remove(item, contents, "over the size limit"):
                 total -= contents.size
-        for parent in [] if self.dry_run else inventory.hash_folders(self.root):
-            with suppress_os_errors():
-                parent.rmdir()  # if it is empty
+        if not self.dry_run:
+            for parent in inventory.hash_folders(self.root):
+                with suppress_os_errors():
+                    parent.rmdir()  # if it is empty
 
     def _lock_if_free(self, key: str) -> contextlib.AbstractContextManager[bool | None]:
         return locks.holding(folders.lock_file(self.root, key), patience=0)
@@ -92,27 +94,28 @@ class Pruner:
     def _sweep_work(self, folder: Path) -> None:
         name = scratch.NAME.fullmatch(folder.name)
         assert name is not None
-        with self._lock_if_free(name["key"]) as held, _unless_gone():
-            age, has_no_lock = _age(folder), name["unlocked"] or held is None
-            if age > _UNLOCKED_WORK_SECONDS if has_no_lock else held:
+        with self._lock_if_free(name["key"]) as held, _UNLESS_GONE:
+            is_abandoned = held
+            if name["unlocked"] or held is None:
+                is_abandoned = _age(folder) > _UNLOCKED_WORK_SECONDS
+            if is_abandoned:
                 size = inventory.contents_of(folder).size
                 self._delete(Finding(folder, size, "left by a killed process"))
 
     def _remove(self, item: Item, contents: Contents, reason: str) -> bool:
         if not self._is_all_ours(item.folder, contents):
             return False
+        key, finding = f"{item.arch}-{item.hash}", Finding(item.folder, contents.size, reason)
         if not self.dry_run:
-            with self._lock_if_free(item.key) as held:
+            with self._lock_if_free(key) as held:
                 if held is False:
-                    self.spared.append(
-                        Finding(item.folder, contents.size, "a builder has its lock")
-                    )
+                    self.spared.append(finding._replace(reason="a builder has its lock"))
                     return False
                 if reason == _CORRUPT and item.fault() is None:
                     return False  # rebuilt since it was listed
-                with scratch.work_folder(self.root, item.key, bool(held)) as work, _unless_gone():
+                with scratch.work_folder(self.root, key, bool(held)) as work, _UNLESS_GONE:
                     item.folder.rename(work / "entry")
-        self.removed.append(Finding(item.folder, contents.size, reason))
+        self.removed.append(finding)
         return True
 
     def _is_all_ours(self, folder: Path, contents: Contents) -> bool:
@@ -129,10 +132,6 @@ class Pruner:
                 finding.path.unlink()
         if self.dry_run or not os.path.exists(finding.path):
             self.removed.append(finding)
-
-
-def _unless_gone() -> contextlib.suppress:
-    return contextlib.suppress(FileNotFoundError)
 
 
 def _age(path: Path) -> float:

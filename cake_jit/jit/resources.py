@@ -27,7 +27,6 @@ def read_resources(log: str) -> list[Resources]:
         if "declare_block" in name:
             when_empty = registers
         else:
-            kernels.append(
-                Resources(name, threads, registers, shared + dynamic_bytes, stack, spill)
-            )
+            shared += dynamic_bytes
+            kernels.append(Resources(name, threads, registers, shared, stack, spill))
     return sorted(each for each in kernels if each.registers != when_empty)

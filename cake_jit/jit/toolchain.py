@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from cake_jit import settings
 from cake_jit.jit import arch as archs
@@ -17,8 +17,7 @@ _CPU_KERNEL = ("-O3", "-fopenmp", "-ffp-contract=off", "-fno-trapping-math", "-f
 _CPU_LEVELS = {"x86-64-v3": ("-mavx2", "-mfma", "-mbmi", "-mbmi2", "-mf16c", "-mmovbe")}
 
 
-@dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """How to build a unit. The command runs in a folder that holds the unit's files in `src/`."""
 
     compiler: str
@@ -72,10 +71,8 @@ def _cubin(source: str, arch: str) -> Recipe:
         arguments = ("kernel.cubin", source, *flags, "-default-device", *uncached)
     else:
         arguments = (*flags, *_nvcc_host_flags(), "-cubin", source, "-o", "kernel.cubin")
-    needs = {"cuda": str(compiler.version[0])}
-    return Recipe(
-        compiler.description, (*compiler.command, *arguments), flags, "kernel.cubin", needs
-    )
+    command, needs = (*compiler.command, *arguments), {"cuda": str(compiler.version[0])}
+    return Recipe(compiler.description, command, flags, "kernel.cubin", needs)
 
 
 def _nvcc_host_flags() -> tuple[str, ...]:

@@ -31,9 +31,7 @@ def nvrtc_libraries() -> list[Path]:
         if not found:
             raise ToolchainError(f"CAKE_JIT_NVRTC={chosen} is not libnvrtc.so or a folder with it")
     else:
-        found = [
-            path for site in _site_folders() for path in _libraries_under(site, "nvidia/*/lib")
-        ]
+        found = [lib for site in _site_folders() for lib in _libraries_under(site, "nvidia/*/lib")]
         for root in _toolkit_roots():
             found += _libraries_under(root, "lib64", "lib", f"lib/{host.machine()}-linux-gnu")
     return sorted(found, key=_release_of, reverse=True)
@@ -42,9 +40,8 @@ def nvrtc_libraries() -> list[Path]:
 @functools.cache
 def newest_nvrtc() -> tuple[int, ...]:
     """The release of the newest NVRTC whose code the driver can run. Empty if there is none."""
-    driver = host.driver_version()
     releases = filter(None, map(_release_of, nvrtc_libraries()))
-    return next((each for each in releases if not driver or each[0] <= driver[0]), ())
+    return next((each for each in releases if not host.lacks_driver_for(each[0])), ())
 
 
 def nvcc_programs(on_path: str | None) -> Iterator[Path]:

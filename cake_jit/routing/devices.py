@@ -1,9 +1,7 @@
 """Which architecture a device has."""
 
-from __future__ import annotations
-
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from cake_jit.errors import CakeJitError
 from cake_jit.jit import arch as archs
@@ -11,7 +9,7 @@ from cake_jit.jit import arch as archs
 if TYPE_CHECKING:
     import torch
 
-    Device = torch.device | str | int
+Device: TypeAlias = "torch.device | str | int"
 
 
 class Target(NamedTuple):

@@ -1,20 +1,14 @@
 """From a form, a device and a size to a loaded binding."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from cake_jit import settings
 from cake_jit.errors import RouteError
 from cake_jit.jit.family import Value
 from cake_jit.jit.load import Binding, load_program
 from cake_jit.jit.program import Program
-from cake_jit.routing.devices import Target, target_of
+from cake_jit.routing.devices import Device, Target, target_of
 from cake_jit.routing.table import Route, check_size, current_table
-
-if TYPE_CHECKING:
-    from cake_jit.routing.devices import Device
 
 _bindings: dict[tuple[str, Target], Binding] = {}
 
@@ -43,7 +37,7 @@ def load(form: str, device: Device, size: int, **options: Value) -> Binding:
 
 
 def find(form: str, device: Device, size: int, **options: Value) -> tuple[str, Binding] | None:
-    """As `load`, for an op: the form that serves with its binding, or None for PyTorch's way."""
+    """As `load`, for an op: the form that serves with its binding, or None for the fallback."""
     target = target_of(device)
     program = _route(form, target, size, options).program
     return (program.form, bind(program, target)) if program else None
@@ -55,6 +49,5 @@ def _route(form: str, target: Target, size: int, options: Mapping[str, Value]) -
     if settings.variable("CAKE_JIT_RECORD"):
         from cake_jit.routing import usage
 
-        choices = table.family_of(form).options_of(form)
-        usage.note(usage.Use(form, choices.complete(options)))
+        usage.note(usage.Use(form, table.options_of(form).complete(options)))
     return route

@@ -1,11 +1,8 @@
 """Building, and loading, before the first call."""
 
-from __future__ import annotations
-
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from cake_jit import settings
 from cake_jit.errors import ToolchainError
@@ -13,14 +10,10 @@ from cake_jit.jit import arch as archs
 from cake_jit.jit import cache
 from cake_jit.jit.family import Value
 from cake_jit.jit.program import Unit
-from cake_jit.routing.devices import target_of
+from cake_jit.routing.devices import Device, target_of
 from cake_jit.routing.dispatch import bind
 from cake_jit.routing.selection import Forms, Records, programs_of, select, served, units_of
 from cake_jit.routing.table import current_table
-
-if TYPE_CHECKING:
-    from cake_jit.jit.build import Progress
-    from cake_jit.routing.devices import Device
 
 
 @dataclass(frozen=True)
@@ -57,38 +50,31 @@ def prewarm(
 
 
 def prewarm_units(
-    units: Sequence[Unit], check: bool, jobs: int | None, progress: Progress | None = None
+    units: Sequence[Unit],
+    check: bool,
+    jobs: int | None,
+    progress: Callable[[Unit, bool], None] = lambda unit, built: None,
 ) -> Prewarmed:
-    majors = {
-        arch: _chosen_cuda(arch, check) for arch in dict.fromkeys(unit.arch for unit in units)
-    }
-    lookups = {unit: cache.look_up(unit, majors[unit.arch]) for unit in units}
-    missing = {
-        unit: rejected
-        for unit, (entry, rejected) in lookups.items()
-        if entry is None or (not check and cache.is_superseded(entry))
-    }
+    majors = {arch: _chosen_cuda(arch, check) for arch in sorted({unit.arch for unit in units})}
+    entries, missing = cache.survey(units, majors)
     if missing and check:
         raise cache.not_prebuilt(missing, units)
-    built = set()
+    was_built: dict[Unit, bool] = {}
 
-    def settled(unit: Unit, here: bool) -> None:
-        if here:
-            built.add(unit)
-        if progress:
-            progress(unit, here)
+    def settled(unit: Unit, built: bool) -> None:
+        was_built[unit] = built
+        progress(unit, built)
 
-    for unit in units:
-        if unit not in missing:
+    for unit, entry in entries.items():
+        if check or not cache.is_superseded(entry):
             settled(unit, False)
-    if missing:
+    if wanted := [unit for unit in units if unit not in was_built]:
         from cake_jit.jit.build import build  # a full cache does without its imports
 
-        build(list(missing), jobs, settled)
-    names = {unit: f"{unit.arch}/{unit.hash}" for unit in units}
+        build(wanted, jobs, settled)
     return Prewarmed(
-        tuple(name for unit, name in names.items() if unit in built),
-        tuple(name for unit, name in names.items() if unit not in built),
+        built=tuple(f"{unit.arch}/{unit.hash}" for unit in units if was_built[unit]),
+        cached=tuple(f"{unit.arch}/{unit.hash}" for unit in units if not was_built[unit]),
     )
 
 

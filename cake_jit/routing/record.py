@@ -59,13 +59,13 @@ class Record(NamedTuple):
     def overlaps(self, low: int, high: int) -> bool:
         return self.min_size <= high and low <= self.max_size
 
-
-def program_of(record: Record, family: Family, arch: str) -> Program:
-    """For the default options, or else for others that the record can serve."""
-    backend = archs.backend(arch)
-    options = family.usable_options(record.form, backend, record.when, record.params)
-    options = family.options_of(record.form).among(options)
-    return Program(family, record.form, backend, options, record.params)
+    def program(self, family: Family, arch: str) -> Program:
+        """For the default options, or else for others that the record can serve."""
+        backend = archs.backend(arch)
+        options = family.usable_options(self.form, backend, self.when, self.params)
+        return Program(
+            family, self.form, backend, family.options_of(self.form).among(options), self.params
+        )
 
 
 def group_by_form(records: Iterable[Record]) -> dict[str, list[Record]]:

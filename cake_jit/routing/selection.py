@@ -38,10 +38,8 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> Selec
     chosen = table.matching(forms)
     uses = [Use(form, {}) for form in chosen]
     if record is not None:
-        files = [
-            Path(each) for each in ([record] if isinstance(record, str | os.PathLike) else record)
-        ]
-        uses = [use for file in files for use in read_uses(file, table) if use.form in chosen]
+        files = [record] if isinstance(record, str | os.PathLike) else list(record)
+        uses = [use for file in files for use in read_uses(Path(file), table) if use.form in chosen]
         if not uses:
             raise ValueError(f"record {', '.join(map(str, files))} names none of the chosen forms")
     if not uses:
@@ -59,7 +57,7 @@ def options_in_play(forms: Sequence[str]) -> dict[str, Choices]:
     table = current_table()
     families = dict.fromkeys(map(table.family_of, forms))
     needed = [form for family in families for form in table.needs(family)]
-    return {form: table.family_of(form).options_of(form) for form in [*forms, *needed]}
+    return {form: table.options_of(form) for form in [*forms, *needed]}
 
 
 def _needed(
@@ -101,8 +99,7 @@ def is_routed(item: Item) -> bool:
     """Whether some size of today's table leads to a cache entry."""
     table, manifest = current_table(), item.manifest or {}
     if item.arch == HOST:
-        families = {table.family_of(form) for form in table.forms()}
-        return any(binding_of(family).hash == item.hash for family in families)
+        return any(binding_of(family).hash == item.hash for family in table.families())
     try:
         programs = table.spans(manifest["name"], item.arch, manifest["options"]).programs
     except (ValueError, RouteError):  # its form, an option or its records are no more

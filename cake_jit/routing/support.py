@@ -1,11 +1,8 @@
 """Whether calls would work, found without building or writing anything."""
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from cake_jit.errors import ORDINARY, reraise_interrupt
 from cake_jit.jit import cache, compilers, folders
@@ -13,12 +10,9 @@ from cake_jit.jit.family import Value
 from cake_jit.jit.load import check_executable
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import recipe_for
-from cake_jit.routing.devices import target_of
+from cake_jit.routing.devices import Device, target_of
 from cake_jit.routing.selection import Forms, options_in_play, select, units_of
 from cake_jit.routing.table import current_table
-
-if TYPE_CHECKING:
-    from cake_jit.routing.devices import Device
 
 
 @dataclass(frozen=True)
@@ -61,18 +55,12 @@ def _check_arguments(
 
 
 def _check(units: Sequence[Unit]) -> None:
-    missing = {}
-    for unit in units:
-        entry, rejected = cache.look_up(unit)
-        if entry is None:
-            missing[unit] = rejected
-        elif entry.binary.suffix == ".so":
+    entries, missing, _ = cache.survey_for_call(units)
+    for entry in entries.values():
+        if entry.binary.suffix == ".so":
             check_executable(entry.folder)
-        else:
-            cache.superseded({unit: entry})  # raises, as a call would, if a variable is wrong
     if not missing:
         return
-    cache.refuse_if_forbidden(missing, units)
     root = folders.usable_cache()
     compilers.find_ninja()
     for unit in missing:

@@ -34,10 +34,8 @@ class Use(NamedTuple):
 
 def note(use: Use) -> None:
     """Adds a form and its options to `CAKE_JIT_RECORD`. The first failure is a warning."""
-    name, line = (
-        settings.variable("CAKE_JIT_RECORD"),
-        " ".join([use.form, *assignments(use.options)]),
-    )
+    name = settings.variable("CAKE_JIT_RECORD")
+    line = " ".join([use.form, *assignments(use.options)])
     if (name, line) in _noted:
         return
     try:
@@ -54,14 +52,8 @@ def note(use: Use) -> None:
 
 
 def read_uses(file: Path, table: Table) -> list[Use]:
-    where, uses = str(file), []
-    try:
-        for number, line in enumerate(textfile.read_text(file).split("\n"), 1):
-            where = f"{file}, line {number}"
-            uses += _parse(line, table)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    return uses
+    lines = textfile.parse_lines(file, functools.partial(_parse, table=table))
+    return [use for uses in lines for use in uses]
 
 
 def _parse(line: str, table: Table) -> list[Use]:
@@ -77,7 +69,7 @@ def _parse(line: str, table: Table) -> list[Use]:
             raise ValueError(f"expected NAME=VALUE after the form, got {name!r}")
     if len({name for name, _, _ in pairs}) < len(pairs):
         raise ValueError("an option is given twice; use a line for each value")
-    choices = [table.family_of(form).options_of(form) for form in table.matching(words[0])]
+    choices = [table.options_of(form) for form in table.matching(words[0])]
     for name, _, _ in pairs:
         owner_of(name, choices)
     return [

@@ -166,15 +166,7 @@ def beside(route_file: Path) -> Path:
 
 
 def read(path: Path) -> list[Measurement]:
-    where, measurements = str(path), []
-    try:
-        for number, line in enumerate(textfile.read_text(path, MAX_BYTES).split("\n"), 1):
-            where = f"{path}, line {number}"
-            if line.strip():
-                measurements.append(_parse(line))
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    return measurements
+    return textfile.parse_lines(path, _parse, MAX_BYTES)
 
 
 def read_existing(paths: Iterable[Path | None]) -> list[Measurement]:

@@ -171,7 +171,7 @@ class Tuner:
         subject = trial.subject
         bindings, kernels = zip(*(each.units(self.target.arch) for each in programs), strict=True)
         cache.obtain(list(dict.fromkeys(bindings)))
-        failures = try_build([unit for unit in kernels if not cache.look_up(unit).entry])
+        failures = try_build(list(cache.survey(kernels)[1]))
         rejected = {unit.hash: f"does not compile: {why}" for unit, why in failures.items()}
         judges = [race.Judge(case, subject.reference(case)) for case in subject.hard_cases()]
         for program in (each for each in programs if each.hash not in rejected):

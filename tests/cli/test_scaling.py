@@ -18,6 +18,7 @@ from cake_jit.tuning import ledger
 FAMILY = SHIPPED.family_of(FWD_ROW.name)
 ARCH = "sm_90a"
 USER = "gated_act.mxfp8_fwd_col"  # whose records use FWD_ROW
+CHOSEN = "--form=gated_act.mxfp8_fwd_*"
 EXPLAIN = ["routes", "explain", f"--arch={ARCH}", "--size=5"]
 
 
@@ -67,7 +68,7 @@ def calls_of(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     "command",
     [
-        ["routes", "list"],
+        ["routes", "list", CHOSEN],
         ["routes", "check"],
         [*EXPLAIN, f"--form={FWD_ROW.name}"],
         [*EXPLAIN, f"--form={USER}"],
@@ -82,7 +83,7 @@ def test_work_is_linear(calls_of, programs, command, distinct):
 
 
 def test_each_of_many_records_has_its_own_evidence(calls_of, programs, capsys):
-    calls_of(["routes", "list", "--json"], programs)
+    calls_of(["routes", "list", CHOSEN, "--json"], programs)
     rows = json.loads(capsys.readouterr().out)["records"]
     mine = [row for row in rows if "0.toml" in row["source"]]
     found = {

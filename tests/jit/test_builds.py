@@ -73,7 +73,8 @@ while sum(name.startswith("rank") for name in os.listdir("{tmp_path}")) < 8:
 """
     (tmp_path / "main.py").write_text(barrier + ONE_CALL)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=8"]
-    run(*torchrun, "--standalone", "--local-addr=127.0.0.1", tmp_path / "main.py")
+    forking = ["--start-method=fork", "--run-path"]  # so that torch is imported once
+    run(*torchrun, *forking, "--standalone", "--local-addr=127.0.0.1", tmp_path / "main.py")
     assert len(compiler.pids) == 2  # the binding and the kernel
 
 

@@ -1,5 +1,7 @@
 """`cake-jit tune`, on real programs with a scripted clock."""
 
+import dataclasses
+import functools
 import json
 import signal
 import tomllib
@@ -30,8 +32,16 @@ class Clock:
         return Timing(50, 0), [Timing(time, 0.001) for time in times]
 
 
+@functools.cache
+def hard_cases(form, device, make=gated_act.hard_cases, **options):
+    """Every run checks its programs on the real ones, whose references are computed once."""
+    cases = make(form, device, **options)
+    return [dataclasses.replace(each, reference=functools.cache(each.reference)) for each in cases]
+
+
 @pytest.fixture
 def clock(monkeypatch):
+    monkeypatch.setattr(gated_act, "hard_cases", hard_cases)
     monkeypatch.setattr(race, "race", clock := Clock())
     monkeypatch.setattr(gated_act, "candidates", lambda *_: [{"tile_cols": n} for n in (32, 64)])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
