@@ -1,6 +1,7 @@
 """Gives the entries of units: from a cache, or after a build where that is allowed."""
 
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 
 from cake_jit import settings
@@ -74,7 +75,7 @@ def not_prebuilt(missing: Missing, wanted: Sequence[Unit], because: str = "") ->
     what = f"{first} is" if len(missing) == 1 else f"{first} and {len(missing) - 1} more are"
     forms: dict[tuple[str, str], dict[str, None]] = {}  # by the command's other arguments
     for kernel in kernels:
-        options = "".join(f" --option {each}" for each in assignments(kernel.options))
+        options = "".join(f" --option {shlex.quote(each)}" for each in assignments(kernel.options))
         forms.setdefault((kernel.arch, options), {})[f" --form {kernel.name}"] = None
     commands = "".join(
         f"\n  cake-jit prewarm --arch {arch}{''.join(names)}{options}"

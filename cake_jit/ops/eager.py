@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -75,7 +76,9 @@ class Eager:
                     return self.run(args, out)
 
             if out:
-                results, copied = self._complete(plan, inputs, out)
+                pairs = zip_longest(out, plan.allocators)
+                results = [allocate() if given is None else given for given, allocate in pairs]
+                copied = self._set_aside(plan, inputs, out, results) if self._buffer_levels else ()
             else:
                 results = [allocate() for allocate in plan.allocators]
             if not is_dense:
@@ -100,22 +103,18 @@ class Eager:
         plan = _plans[key] = Plan(launch, args[0].device)
         return plan
 
-    def _complete(
-        self, plan: Plan, inputs: Sequence[Any], out: Buffers
-    ) -> tuple[list[Any], list[tuple[int, Tensor]]]:
-        """The results, and the buffers that the kernel cannot reach, which get a copy later."""
-        results: list[Any] = [*out, *[None] * (len(plan.outputs) - len(out))]
+    def _set_aside(
+        self, plan: Plan, inputs: Sequence[Any], out: Buffers, results: list[Any]
+    ) -> list[tuple[int, Tensor]]:
+        """Replaces the buffers that the kernel cannot reach, which get a copy later."""
         copied = []
-        for i, buffer in enumerate(results):
-            if buffer is None:
-                results[i] = plan.allocators[i]()
         for i, levels in self._buffer_levels.items():
             buffer, output = results[i], plan.outputs[i]
             if output is not None and not views.is_writable(buffer, levels, (*inputs, *out)):
                 output.check(buffer, inputs[0].device)
                 results[i] = plan.allocators[i]()
                 copied.append((i, buffer))
-        return results, copied
+        return copied
 
     def _readable(self, inputs: Sequence[Any], results: list[Any]) -> list[Tensor | None]:
         return [

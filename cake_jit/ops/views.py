@@ -19,6 +19,8 @@ def readable(tensor: Tensor, levels: int, outputs: Sequence[Any]) -> Tensor:
 
 
 def is_writable(buffer: Tensor, levels: int, others: Sequence[Any]) -> bool:
+    if buffer.is_contiguous():
+        return not buffer.is_neg()
     if levels < 2 or not _is_nested(buffer, others):
         return as_rows(buffer) is buffer
     (rows, stride), (_, outer_stride) = sorted(_row_levels(buffer), key=lambda level: level[1])

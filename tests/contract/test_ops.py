@@ -190,7 +190,8 @@ def test_one_compiled_graph_serves_every_batch(example, device):
     counter = CompileCounterWithBackend("inductor" if device.type == "cuda" else "aot_eager")
     function = getattr(cake_jit, example.function)
     compiled = torch.compile(function, fullgraph=True, backend=counter)
-    for tokens in (5, 129, 300):
+    # Inductor itself guards on whether a pitch that is padded to a multiple of 4 has padding.
+    for tokens in (5, 129, 302 if device.type == "cuda" else 300):
         tensors = Tensors(device, tokens)
         arguments = example.arguments(tensors)
         for each in tensors.by_token:

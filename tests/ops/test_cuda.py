@@ -67,8 +67,7 @@ def test_the_first_call_and_a_new_size_may_come_during_capture(tmp_path):
     python(
         """
         import torch
-        from sanitizer import assert_sanitized
-from support import FWD_BOTH, assert_same, normals
+        from support import FWD_BOTH, assert_same, normals
 
         for rows in (8, 16384):
             x, _ = normals(rows, 8192, "cuda")
