@@ -123,6 +123,10 @@ def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
     return document
 
 
+def comments_in(toml: str) -> list[str]:
+    return [each for each in re.findall(_STRING_OR_COMMENT, toml) if each.startswith("#")]
+
+
 def check_version(version: object, newest: int) -> None:
     if type(version) is not int or version < 1:
         raise ValueError(f"must begin with `version = {newest}`")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import statistics
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,12 +17,17 @@ from cake_jit.tuning import ledger
 from cake_jit.tuning.ledger import Measurement
 
 if TYPE_CHECKING:
+    from cake_jit.ops.workload import Shape
     from cake_jit.tuning.op_bench import OpSubject
     from cake_jit.tuning.subject import Subject
 
 _FORM_WIDTH = 35
 _ROW = "{} {:>12} {:>11} {:>7} {:>8} {:>11} {:>9} {}"
 _COLUMNS = ["form", "shape", "time (us)", "spread", "GB/s", "floor (us)", "of floor", ""]
+_WORST = (
+    "{}: at worst {share_of_floor:.1%} of the floor, at {workload}; "
+    "the median of {shapes} shapes is {median_share_of_floor:.1%}"
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +39,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ]:
         help += "; may be repeated"
         parser.add_argument(flag, action="append", default=[], metavar=metavar, help=help)
+    parser.add_argument(
+        "--held-out",
+        nargs="?",
+        const=1,
+        type=common.positive,
+        metavar="MULTIPLE",
+        help="time drawn shapes that tune never sees, and show each form's worst; "
+        "their token counts are any, or multiples of this",
+    )
     parser.add_argument("--rounds", type=common.positive, default=25, help="default: 25")
     parser.add_argument(
         "--against", type=Path, metavar="FILE", help="fail on a regression from this ledger"
@@ -50,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     earlier = ledger.standings(ledger.read(args.against)) if args.against else []
     baseline = {each.record.contest: each for each in earlier}
-    shapes = measuring.shapes(args, _subjects(args))
+    shapes = _held_out(args) if args.held_out else measuring.shapes(args, _subjects(args))
     subjects = list(shapes)
 
     from cake_jit.ops.workload import spell_shape
@@ -69,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{hardware}: {timer.method(subjects[0].device)}")
     show(*_COLUMNS)
     results, skipped, peers = [], [], Peers(args.peer)
+    measured: dict[str, list[Measurement]] = {}  # ours, by label
     for subject, shape in [(each, shape) for each in subjects for shape in shapes[each]]:
         label, workload = measuring.label(subject), spell_shape(shape)
         try:
@@ -87,6 +103,7 @@ def run(args: argparse.Namespace) -> int:
             show(label, workload, "no memory", *[""] * 5)
             continue
         measuring.save(args, [*theirs, ours])
+        measured.setdefault(label, []).append(ours)
         standing = baseline.get(ours.contest)
         comparison = _compare(ours, standing.routed if standing else None, args.tolerance / 100)
         results += [ours.to_json() | comparison, *(each.to_json() for each in theirs)]
@@ -99,12 +116,45 @@ def run(args: argparse.Namespace) -> int:
     if args.against and not any("change" in each for each in results):
         raise CakeJitError(f"{args.against} has no measurement of these workloads on {hardware}")
     regressions = sum(each.get("regression", False) for each in results)
+    worst = {label: _worst(each) for label, each in measured.items()} if args.held_out else {}
     if args.json:
         outcome = {"results": results, "skipped": skipped, "regressions": regressions}
+        outcome |= {"worst": list(worst.values())} if args.held_out else {}
         common.print_json(outcome | {"peers_left_out": peers.left_out})
-    elif args.against:
-        print(f"regressions against {args.against}: {regressions}")
+    else:
+        for label, figures in worst.items():
+            print(_WORST.format(label, **figures))
+        if args.against:
+            print(f"regressions against {args.against}: {regressions}")
     return 1 if regressions else 0
+
+
+def _held_out(args: argparse.Namespace) -> dict[Subject | OpSubject, list[Shape]]:
+    if args.shape or args.op:
+        raise ValueError("--held-out draws the shapes of forms, so it takes no --shape or --op")
+
+    from cake_jit.ops.shapes import Draw
+    from cake_jit.tuning.subject import Subject
+
+    draw = Draw(held_out=True, multiple=args.held_out)
+    drawn = {each: each.drawn_shapes(draw) for each in _subjects(args) if isinstance(each, Subject)}
+    if not any(drawn.values()):
+        which = f" with a multiple of {draw.multiple} tokens" if draw.multiple > 1 else ""
+        raise ValueError(f"none of the chosen forms has `drawn_shapes`{which}")
+    return {subject: shapes for subject, shapes in drawn.items() if shapes}
+
+
+def _worst(measurements: list[Measurement]) -> dict[str, Any]:
+    shares = [each.share_of_floor or 0 for each in measurements]
+    worst = measurements[shares.index(min(shares))]
+    return {
+        "operation": worst.operation,
+        "options": worst.options,
+        "workload": worst.workload,
+        "share_of_floor": round(min(shares), 4),
+        "median_share_of_floor": round(statistics.median(shares), 4),
+        "shapes": len(shares),
+    }
 
 
 def _subjects(args: argparse.Namespace) -> list[Subject | OpSubject]:

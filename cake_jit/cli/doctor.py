@@ -133,11 +133,11 @@ def _routes(report: _Report) -> None:
     current_table().validate()
 
 
-def _needs_a_program(form: str, arch: str) -> bool:
+def _needs_a_program(form: str, arch: str, gpu: str) -> bool:
     """A form that is left to PyTorch says nothing of what can be built or loaded."""
     table = current_table()
     try:
-        return table.serves(form, arch) and bool(table.spans(form, arch, {}).programs)
+        return table.serves(form, arch) and bool(table.programs(form, arch, {}, gpu))
     except RouteError:
         return True
 
@@ -165,7 +165,7 @@ def _devices(report: _Report) -> None:
         with report.failures_as(report.problems):
             arch = target_of(device).arch
             level = host.cpu_level() if device == "cpu" else arch
-            forms = [form for form in table.forms() if _needs_a_program(form, arch)]
+            forms = [form for form in table.forms() if _needs_a_program(form, arch, name)]
             lacking = [form for form in forms if not is_supported(device, form)]
             count = f"{len(forms) - len(lacking)} of {len(forms)} forms"
             report.section[device] = f"{name}, {level}: {count}"

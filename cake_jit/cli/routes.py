@@ -1,6 +1,7 @@
 """`cake-jit routes list`, `explain` and `check`"""
 
 import argparse
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from cake_jit.cli import common, routes_add
 from cake_jit.jit import arch as archs
 from cake_jit.jit.choices import assignments
 from cake_jit.jit.family import Values
+from cake_jit.routing import gpu_names
 from cake_jit.routing.record import ANY_GPU, MAX_SIZE, Record, parse_archs, parse_size, spell_size
 from cake_jit.routing.route_file import user_paths
 from cake_jit.routing.table import Table, current_table
@@ -28,6 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     size = explain.add_mutually_exclusive_group(required=True)
     size.add_argument("--size", help="such as 1048576 or 2^20")
     size.add_argument("--shape", type=common.shape, metavar="MxK", help="as for bench")
+    explain.add_argument("--device", metavar="NAME", help="the GPU's name, such as 'NVIDIA H200'")
+    explain.add_argument("--rows", help="default: those of --shape, if the size is its width")
     common.add_option(explain)
     explain.set_defaults(run=_explain)
 
@@ -46,6 +50,9 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
         "arch": arch,
         "min_size": record.min_size,
         "max_size": None if record.max_size == MAX_SIZE else record.max_size,
+        "device": record.scope.device or None,
+        "min_rows": record.scope.min_rows,
+        "max_rows": None if record.scope.max_rows == MAX_SIZE else record.scope.max_rows,
         "when": record.when,
         "params": record.params,
         "use": record.use or None,
@@ -56,9 +63,17 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
     }
 
 
+def _gpus(row: Mapping[str, Any]) -> str:
+    return f"{row['arch']} ({row['device']})" if row["device"] else str(row["arch"])
+
+
 def _sizes(row: Mapping[str, Any]) -> str:
-    last = "" if row["max_size"] is None else spell_size(row["max_size"])
-    return f"{spell_size(row['min_size'])}..{last}"
+    sizes, rows = _range(row["min_size"], row["max_size"]), _range(row["min_rows"], row["max_rows"])
+    return sizes if rows == _range(0, None) else f"{sizes}, rows {rows}"
+
+
+def _range(low: int, high: int | None) -> str:
+    return f"{spell_size(low)}..{'' if high is None else spell_size(high)}"
 
 
 def _list(args: argparse.Namespace) -> int:
@@ -79,7 +94,7 @@ def _list(args: argparse.Namespace) -> int:
         values = " ".join(assignments({**row["when"], **row["params"], **use}))
         where = row["source"].rpartition("/")[2] + (" (shared)" if row["shared_by"] else "")
         hash = row["hash"] or "-"
-        lines.append([row["form"], row["arch"], _sizes(row), hash, row["evidence"], where, values])
+        lines.append([row["form"], _gpus(row), _sizes(row), hash, row["evidence"], where, values])
     common.show(args, {"records": rows}, common.table(lines))
     return 0
 
@@ -89,13 +104,19 @@ def _explain(args: argparse.Namespace) -> int:
     form, arch = common.one_form(table, args.form), archs.parse(args.arch)
     family = table.family_of(form)
     size = family.size_of(args.shape) if args.shape else parse_size(args.size, "--size")
+    gpu = "" if args.device is None else gpu_names.parse(args.device, "--device")
+    count = None if args.rows is None else parse_size(args.rows, "--rows")
+    if count is None and args.shape and family.size == "last":
+        count = math.prod(args.shape[:-1])
     choices = family.options_of(form)
     options = choices.complete(common.read_values(args.option, choices))
-    route, evidence = table.spans(form, arch, options).at(size), Evidence(table)
+    route, evidence = table.spans(form, arch, options, gpu, count).at(size), Evidence(table)
     rows, tried, is_decided = [], [], False
     for layer in table.layers(form, arch):
         for record in sorted(layer, key=lambda each: each.rank):
-            verdict = _objection(table, record, arch, size, options)
+            verdict = _out_of_scope(record, gpu, count) or _objection(
+                table, record, arch, size, options
+            )
             if verdict is None:
                 verdict = "an earlier one admits the call" if is_decided else "chosen"
                 is_decided = True
@@ -103,19 +124,35 @@ def _explain(args: argparse.Namespace) -> int:
             rows.append({**row, "verdict": verdict})
             shared = f", for {' '.join(record.shared_by)}" if record.shared_by else ""
             tried.append(
-                ["", row["arch"], _sizes(row), verdict, row["evidence"], record.source + shared]
+                ["", _gpus(row), _sizes(row), verdict, row["evidence"], record.source + shared]
             )
     hash = route.program.hash if route.program else None
     other = f" of {route.form}" if hash and route.form != form else ""
-    lines = [f"{form} on {arch} at size {size} runs {hash or route.form}{other}"]
+    call: dict[str, Any] = {
+        "form": form,
+        "arch": arch,
+        "device": gpu or None,
+        "size": size,
+        "rows": count,
+    }
+    with_rows = "" if count is None else f" with {count} rows"
+    lines = [f"{form} on {_gpus(call)} at size {size}{with_rows} runs {hash or route.form}{other}"]
     if route.program:
         lines.append(f"  {' '.join(assignments(route.params))}")
     lines += [f"  by way of {source}" for source in route.via]
     lines += ["\nRecords, in the order that they are tried:", common.table(tried)]
-    call = {"form": form, "arch": arch, "size": size, "hash": hash, "params": route.params}
+    call |= {"hash": hash, "params": route.params}
     found = {"source": route.source, "served_by": route.form, "via": route.via, "records": rows}
     common.show(args, {**call, **found}, *lines)
     return 0
+
+
+def _out_of_scope(record: Record, gpu: str, rows: int | None) -> str | None:
+    if not record.scope.admits_rows(rows):
+        return "no --rows is given" if rows is None else "rows are outside its bounds"
+    if not record.scope.admits(gpu, rows):
+        return "it is for another device" if gpu else "no --device is given"
+    return None
 
 
 def _objection(table: Table, record: Record, arch: str, size: int, options: Values) -> str | None:

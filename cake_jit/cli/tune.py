@@ -11,13 +11,15 @@ from cake_jit.cli.progress import Progress
 from cake_jit.errors import CakeJitError
 from cake_jit.jit.choices import assignments
 from cake_jit.jit.program import Program
-from cake_jit.routing import editor
-from cake_jit.routing.devices import target_of
+from cake_jit.routing import editor, gpu_names
+from cake_jit.routing.devices import gpu_name, target_of
+from cake_jit.routing.record import MAX_SIZE, Scope
 from cake_jit.tuning import ledger
 from cake_jit.tuning.journal import Journal, OutOfTime
 
 if TYPE_CHECKING:
     from cake_jit.ops.workload import Shape
+    from cake_jit.tuning.scopes import Shapes
     from cake_jit.tuning.subject import Subject
 
 
@@ -42,6 +44,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="write one set of records for all the chosen forms and options of a family",
     )
+    parser.add_argument(
+        "--for-device",
+        nargs="?",
+        const=True,
+        metavar="NAME",
+        help="write records for this GPU's model alone, or for a word or glob that matches its "
+        "name (default: for its architecture, unless its model has records)",
+    )
     parser.set_defaults(run=run)
 
 
@@ -52,15 +62,23 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         raise ValueError(f"tune keeps the measurements of {file.name} in {error}") from None
     journal = Journal(file, args.budget)
-    chosen = measuring.subjects(args, editor.Draft(file).table, args.all_options)
+    draft = editor.Draft(file)
+    chosen = measuring.subjects(args, draft.table, args.all_options)
+    device = _device(args)
     groups: dict[object, dict[Subject, list[Shape]]] = {}
     for subject, shapes in measuring.shapes(args, chosen, for_tuning=True).items():
         groups.setdefault(subject.family if args.shared else subject, {})[subject] = shapes
-    outcomes = []
+
+    from cake_jit.tuning.scopes import split
+
+    outcomes, lines, done = [], [], 0
     with Progress(len(groups)) as progress:
         try:
             for group in groups.values():
-                outcomes.append(_tune(group, args, file, journal, progress))
+                for scope, part in split(group, draft, device).items():
+                    outcomes.append(_tune(part, scope, args, file, journal, progress))
+                    lines.append(_text(part, scope, outcomes[-1]))
+                done += 1
                 progress.advance()
             journal.close()
         except OutOfTime:
@@ -68,21 +86,33 @@ def run(args: argparse.Namespace) -> int:
         except Exception:
             journal.close()  # its steps may hold what the user is about to mend
             raise
-    finished = len(outcomes) == len(groups)
-    lines = list(map(_text, groups.values(), outcomes))
+    finished = done == len(groups)
     count = sum(len(outcome["records"]) for outcome in outcomes)
     wrote = f"wrote {count} records to {file}{common.hint_to_use(file)}"
     lines.append(wrote if count else "no record changed")
     if not finished:
-        lines.append(
-            f"out of time after {len(outcomes)} of {len(groups)} forms; run again to resume"
-        )
+        lines.append(f"out of time after {done} of {len(groups)} forms; run again to resume")
     common.show(args, {"file": file, "finished": finished, "forms": outcomes}, *lines)
     return 0
 
 
+def _device(args: argparse.Namespace) -> str | None:
+    if args.for_device is None:
+        return None
+    gpu = gpu_name(target_of(measuring.device_of(args)))
+    if not gpu:
+        raise ValueError("--for-device names a GPU model, but this run is on the CPU")
+    if args.for_device is True:
+        return gpu_names.model_of(gpu)
+    pattern = gpu_names.parse(args.for_device, "--for-device")
+    if not gpu_names.matches(pattern, gpu):
+        raise ValueError(f"--for-device must match this GPU's name, {gpu!r}, got {pattern!r}")
+    return pattern
+
+
 def _tune(
-    group: dict[Subject, list[Shape]],
+    group: Shapes,
+    scope: Scope,
     args: argparse.Namespace,
     file: Path,
     journal: Journal,
@@ -96,20 +126,22 @@ def _tune(
 
     first = next(iter(group))
     first.require_kernel()
-    key: list[object] = [hardware(first.device), args.all_sizes]
+    key: list[object] = [hardware(first.device), args.all_sizes, scope]
     for subject, shapes in group.items():
         sources = Program(first.family, subject.form, first.device.type, subject.options, {}).hash
         key += [subject.form, subject.when, sources, shapes]
     if journal.has(key):  # done before the interruption
         return dict(journal.step(key, dict))
 
-    tuner = Tuner(editor.Draft(file).table, target_of(first.device), journal, progress.say)
+    by_octave = not args.shape and any(subject.tunes_on_a_draw for subject in group)
+    table, target = editor.Draft(file).table, target_of(first.device)
+    tuner = Tuner(table, target, journal, progress.say, by_octave)
     points = tuner.run(group)
     if tuner.skipped and (args.shape or not points):
         raise CakeJitError(f"{spell_shape(tuner.skipped[0])} does not fit in memory")
     if not points:
         raise ValueError("the chosen forms have no size in common; give one with --shape")
-    new, replaced, routed = commit(tuner.trials, points, tuner.target.arch, file, args.all_sizes)
+    new, replaced, routed = commit(tuner, points, scope, file, args.all_sizes)
     before = [trial.measurements[name_of(trial.routed)] for trial in tuner.trials]
     pairs = [(old, now) for old, now in zip(before, routed, strict=True) if now]
     measuring.save(args, [old for old, now in pairs if old != now] + [now for _, now in pairs])
@@ -118,6 +150,8 @@ def _tune(
         "form": forms if len(forms) > 1 else forms[0],
         "options": first.options,
         "when": common_when(list(group)),
+        "device": scope.device or None,
+        "max_rows": None if scope.max_rows == MAX_SIZE else scope.max_rows,
         "candidates": len({name_of(p) for t in tuner.trials for p in t.candidates.values()}),
         "rejected": tuner.rejected,
         "replaced": list(map(editor.spell_record, replaced)),
@@ -137,7 +171,7 @@ def _tune(
     return outcome
 
 
-def _text(group: dict[Subject, list[Shape]], outcome: dict[str, Any]) -> str:
+def _text(group: Shapes, scope: Scope, outcome: dict[str, Any]) -> str:
     rows = [["", "shape", "before (us)", "now (us)", "of floor", "params"]]
     for each in outcome["shapes"]:
         times = [f"{each[key]:.2f}" for key in ("before_microseconds", "microseconds")]
@@ -147,7 +181,8 @@ def _text(group: dict[Subject, list[Shape]], outcome: dict[str, Any]) -> str:
         which = " ".join([each["operation"], *assignments(changed)]) if len(group) > 1 else ""
         rows.append([which, each["workload"], *times, f"{each['share_of_floor']:.1%}", params])
     counts = f"{outcome['candidates']} programs, {len(outcome['records'])} new records"
-    lines = [f"{', '.join(map(measuring.label, group))}: {counts}"]
+    title = ", ".join([*map(measuring.label, group), *assignments(scope.stated)])
+    lines = [f"{title}: {counts}"]
     lines += [f"  rejected {hash}: it {why}" for hash, why in outcome["rejected"].items()]
     lines += [f"  skipped {shape}: it does not fit in memory" for shape in outcome["skipped"]]
     for text in outcome["replaced"]:

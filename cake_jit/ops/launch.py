@@ -51,6 +51,7 @@ class Launch(NamedTuple):
         outputs: None stands where this call has no such output.
         workspace: Is asked only for real tensors, so it may depend on their device and sizes.
         after: Is called with the inputs and the results, after each launch.
+        rows: Lets records tell decode from prefill, for a form whose size is a width.
     """
 
     form: str
@@ -60,6 +61,7 @@ class Launch(NamedTuple):
     outputs: Sequence[Output | None]
     workspace: Callable[[], Output | None] | None = None
     after: Callable[[Sequence[Any], Sequence[Any]], None] | None = None
+    rows: int | None = None
 
 
 class Planner:

@@ -30,6 +30,7 @@ class Workload:
     flops: int | None = None
     in_place: Sequence[Tensor] = ()  # those of `outputs` that the call also reads
     peers: Mapping[str, Function] = field(default_factory=dict)  # each takes copies of `inputs`
+    rows: int | None = None  # as the op gives them to `load`
     _initial: Sequence[Tensor] = field(init=False, repr=False, compare=False)
 
     @classmethod
@@ -49,7 +50,7 @@ class Workload:
             return [nothing if each is None else next(found) for each in launch.outputs]
 
         outputs = [nothing if each is None else each.new(x) for each in launch.outputs]
-        return cls(launch.size, inputs, outputs, expected, **more)
+        return cls(launch.size, inputs, outputs, expected, rows=launch.rows, **more)
 
     def __post_init__(self) -> None:
         if type(self.size) is not int or self.size < 0:
@@ -61,8 +62,9 @@ class Workload:
             raise ValueError(f"tolerance must be a finite number from 0, got {self.tolerance!r}")
         if self.torch is not None and not callable(self.torch):
             raise TypeError(f"torch must be a function or None, got {type(self.torch).__name__}")
-        if self.flops is not None and (type(self.flops) is not int or self.flops < 0):
-            raise ValueError(f"flops must be an integer from 0, got {self.flops!r}")
+        for name, count in ("flops", self.flops), ("rows", self.rows):
+            if count is not None and (type(count) is not int or count < 0):
+                raise ValueError(f"{name} must be an integer from 0, got {count!r}")
         if not isinstance(self.peers, Mapping) or not all(map(callable, self.peers.values())):
             raise TypeError("peers must be a dict of names and functions")
         if not all(is_among(each, self.outputs) for each in self.in_place):

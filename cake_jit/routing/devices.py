@@ -1,4 +1,4 @@
-"""Which architecture a device has."""
+"""Which architecture and name a device has."""
 
 import functools
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -36,6 +36,18 @@ def target_of(device: Device) -> Target:
     if not torch.cuda.is_available():
         raise CakeJitError(f"torch {torch.__version__} finds no CUDA device")
     return _gpu(torch.cuda.current_device() if device.index is None else device.index)
+
+
+def gpu_name(target: Target) -> str:
+    """What records' `device` is matched against. It is empty for the CPU."""
+    return "" if target.arch == archs.CPU else _name(target.device_index)
+
+
+@functools.cache
+def _name(index: int) -> str:
+    import torch
+
+    return torch.cuda.get_device_name(index)
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from cake_jit.errors import RouteError, located
 from cake_jit.jit.choices import literal
 from cake_jit.jit.family import Values
 from cake_jit.routing.record import MAX_SIZE, Record, spell_size
-from cake_jit.routing.route_file import FORMAT_VERSION, RouteFile, user_paths
+from cake_jit.routing.route_file import FORMAT_VERSION, RouteFile, is_shipped, user_paths
 from cake_jit.routing.table import Table
 
 DEFAULT_NAME = "cake_jit_routes.toml"
@@ -32,10 +31,18 @@ class Draft:
         self.path = path.absolute()
         with located(path):
             text = textfile.read_text(path) if os.path.lexists(path) else ""
-        self._take(text if text.strip() else f"version = {FORMAT_VERSION}\n")
+        self._take(text if text.strip() else "version = 1\n")
+
+    def layer(self, form: str, arch: str) -> list[Record]:
+        """The records, of any file, that this file's records for `arch` are ranked among."""
+        layers = self.table.layers(form, arch)
+        return layers[len(layers) // 2 if is_shipped(self.path) else 0]
 
     def change(self, remove: Collection[int], add: Sequence[Record]) -> None:
-        """`remove` holds records' numbers; their comments stay. New records go at the end."""
+        """`remove` holds records' numbers; their comments stay. New records go at the end.
+
+        The file keeps its version unless a new record needs a later one.
+        """
         import tomlkit
 
         with located(self.path):
@@ -45,15 +52,16 @@ class Draft:
                 raise ValueError("to be edited, each record must begin with [[route]]")
         comments = ""
         for number, table in enumerate(tables, 1):
-            if number in remove:  # no value in a record can hold a `#`
-                comments += "".join(
-                    re.findall("#.*\n", f"{table.trivia.comment}\n{table.as_string()}\n")
-                )
+            if number in remove:
+                found = textfile.comments_in(f"{table.trivia.comment}\n{table.as_string()}")
+                comments += "".join(f"{comment}\n" for comment in found)
             else:
                 table.trivia.indent, comments = comments + table.trivia.indent, ""
         for number in sorted(remove, reverse=True):
             del tables[number - 1]
-        kept = tomlkit.dumps(document) + comments if remove else self._text
+        if has_scope := any(record.scope.stated for record in add):
+            document["version"] = FORMAT_VERSION
+        kept = tomlkit.dumps(document) + comments if remove or has_scope else self._text
         self._take("\n\n".join([kept.rstrip("\n"), *map(spell_record, add)]) + "\n")
 
     def save(self) -> None:
@@ -83,7 +91,14 @@ def editing(path: Path) -> Iterator[Draft]:
 def spell_record(record: Record) -> str:
     forms = record.shared_by or (record.form,)
     lines = ["[[route]]", f"form = {_names(forms)}", f"arch = {_names(record.archs)}"]
-    bounds = ("min_size", record.min_size, 0), ("max_size", record.max_size, MAX_SIZE)
+    if record.scope.device:
+        lines.append(f"device = {json.dumps(record.scope.device, ensure_ascii=False)}")
+    bounds = [
+        ("min_size", record.min_size, 0),
+        ("max_size", record.max_size, MAX_SIZE),
+        ("min_rows", record.scope.min_rows, 0),
+        ("max_rows", record.scope.max_rows, MAX_SIZE),
+    ]
     for key, size, default in bounds:
         if size != default:
             text = spell_size(size)

@@ -10,7 +10,7 @@ from cake_jit.jit import arch as archs
 from cake_jit.jit import cache
 from cake_jit.jit.family import Value
 from cake_jit.jit.program import Unit
-from cake_jit.routing.devices import Device, target_of
+from cake_jit.routing.devices import Device, gpu_name, target_of
 from cake_jit.routing.dispatch import bind
 from cake_jit.routing.selection import Forms, Records, programs_of, select, served, units_of
 from cake_jit.routing.table import current_table
@@ -33,7 +33,7 @@ def prewarm(
     jobs: int | None = None,
     **options: Value,
 ) -> Prewarmed:
-    """Builds every size route of the chosen forms into the cache. Needs no GPU, and no torch.
+    """Builds every route of the chosen forms, for every GPU model. Needs no GPU, and no torch.
 
     Args:
         arch: Architectures, as a list or as text such as `"9.0 10.0"`.
@@ -79,18 +79,18 @@ def prewarm_units(
 
 
 def warmup(device: Device, forms: Forms = "*", record: Records = None, **options: Value) -> None:
-    """Registers the ops, and builds and loads every size route of the chosen forms.
+    """Registers the ops, and builds and loads every route of the chosen forms for a device.
 
     After it, no call of those forms on `device` compiles or loads anything. The other arguments are
     those of `prewarm`.
     """
     target = target_of(device)
     uses = select(forms, record, options)
-    cache.obtain(units_of(uses, [target.arch]))
+    cache.obtain(units_of(uses, [target.arch], gpu_name(target)))
     for use in served(uses, target.arch):
         if ops := current_table().family_of(use.form).ops:
             importlib.import_module(ops)
-    for program in programs_of(uses, target.arch):
+    for program in programs_of(uses, target.arch, gpu_name(target)):
         bind(program, target)
 
 

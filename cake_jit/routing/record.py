@@ -11,6 +11,7 @@ from cake_jit.errors import RouteError
 from cake_jit.jit import arch as archs
 from cake_jit.jit.family import Family, Value, Values
 from cake_jit.jit.program import Program
+from cake_jit.routing import gpu_names
 
 ANY_GPU = "cuda"
 TORCH = "torch"
@@ -33,6 +34,35 @@ class Implementation(NamedTuple):
         return cls("", tuple(changed.items()))
 
 
+class Scope(NamedTuple):
+    """The GPUs and the numbers of rows that a record is for. By default, all."""
+
+    device: str = ""
+    min_rows: int = 0
+    max_rows: int = MAX_SIZE  # inclusive
+
+    @property
+    def rank(self) -> tuple[bool, int, str, int, int]:
+        return not self.device, *gpu_names.rank(self.device), -self.min_rows, self.max_rows
+
+    @property
+    def stated(self) -> dict[str, Value]:
+        """The keys that a route file has for it."""
+        return {n: v for n, v in self._asdict().items() if v != self._field_defaults[n]}
+
+    def admits(self, gpu: str, rows: int | None) -> bool:
+        return self.admits_rows(rows) and (not self.device or gpu_names.matches(self.device, gpu))
+
+    def admits_rows(self, rows: int | None) -> bool:
+        """A call that states no rows is admitted only where there are no bounds."""
+        if rows is None:
+            return self.min_rows == 0 and self.max_rows == MAX_SIZE
+        return self.min_rows <= rows <= self.max_rows
+
+
+Rank = tuple[tuple[object, ...], int, bool]
+
+
 class Record(NamedTuple):
     """For one form. A shared record, whose `form` is a glob or a list, gives one for each."""
 
@@ -46,11 +76,12 @@ class Record(NamedTuple):
     number: int = 0  # in its file, from 1
     shared_by: tuple[str, ...] = ()  # the names and globs of a shared record
     use: str = ""  # in place of params, TORCH or another form
+    scope: Scope = Scope()
 
     @property
-    def rank(self) -> tuple[int, bool]:
+    def rank(self) -> Rank:
         """Within a layer, the lowest wins."""
-        return -self.min_size, not self.when
+        return self.scope.rank, -self.min_size, not self.when
 
     def admits(self, options: Values) -> bool:
         """Whether `when` agrees with `options` wherever both name one."""
@@ -88,12 +119,12 @@ def group_by_form(records: Iterable[Record]) -> dict[str, list[Record]]:
 
 def winners(layers: Sequence[Sequence[Record]]) -> list[tuple[int, int, Record | None]]:
     """Sweeps all sizes upwards. Gives each run's first and last size, and its winner."""
-    starting: dict[int, list[tuple[int, tuple[int, bool], int, Record]]] = {0: []}
+    starting: dict[int, list[tuple[int, Rank, int, Record]]] = {0: []}
     for depth, layer in enumerate(layers):
         for index, record in enumerate(layer):
             starting.setdefault(record.min_size, []).append((depth, record.rank, index, record))
             starting.setdefault(record.max_size + 1, [])
-    live: list[tuple[int, tuple[int, bool], int, Record]] = []  # a heap, with the best first
+    live: list[tuple[int, Rank, int, Record]] = []  # a heap, with the best first
     runs: list[tuple[int, int, Record | None]] = []
     for start, stop in itertools.pairwise(sorted({*starting, MAX_SIZE + 1})):
         for ranked in starting[start]:

@@ -10,11 +10,12 @@ from cake_jit.errors import RouteError, located, os_errors_as
 from cake_jit.jit import arch as archs
 from cake_jit.jit.choices import Choices, Value, owner_of
 from cake_jit.jit.family import Family, is_glob
+from cake_jit.routing import gpu_names
 from cake_jit.routing.catalog import Catalog
-from cake_jit.routing.record import MAX_SIZE, TORCH, Record, parse_archs, parse_size
+from cake_jit.routing.record import MAX_SIZE, TORCH, Record, Scope, parse_archs, parse_size
 from cake_jit.textfile import expect_keys, expect_patterns, expect_table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds the keys of a `Scope`
 
 
 class RouteFile:
@@ -71,7 +72,8 @@ def is_shipped(file: Path) -> bool:
 
 
 def _parse(table: dict[str, Any], source: str, number: int, catalog: Catalog) -> list[Record]:
-    expect_keys(table, ["form", "arch"], ["params", "use", "min_size", "max_size", "when"])
+    optional = ["params", "use", "min_size", "max_size", "when", *Scope._fields]
+    expect_keys(table, ["form", "arch"], optional)
     if "params" in table and "use" in table:
         raise ValueError("has both `params` and `use`; remove one")
     if "params" not in table and "use" not in table:
@@ -90,18 +92,32 @@ def _parse(table: dict[str, Any], source: str, number: int, catalog: Catalog) ->
     for name in when:
         owner_of(name, choices)
     when = _read_values(when, family.options)
-    min_size = parse_size(table.get("min_size", 0), "min_size")
-    max_size = parse_size(table.get("max_size", MAX_SIZE), "max_size")
-    if max_size < min_size:
-        raise ValueError(f"max_size {max_size} is below min_size {min_size}")
+    sizes = _read_bounds(table, "min_size", "max_size")
+    scope = Scope(_read_device(table, names), *_read_bounds(table, "min_rows", "max_rows"))
     changed = family.options.changed(when).keys()  # no call of a form that lacks one is admitted
     forms = [each.form for each in choices if changed.isdisjoint(each.lacking)]
     if not forms:
         raise ValueError(f"none of its forms has all of the options {', '.join(changed)}")
     return [
-        Record(form, names, min_size, max_size, when, params, source, number, shared_by, use)
+        Record(form, names, *sizes, when, params, source, number, shared_by, use, scope)
         for form in forms
     ]
+
+
+def _read_bounds(table: Mapping[str, Any], min_key: str, max_key: str) -> tuple[int, int]:
+    low = parse_size(table.get(min_key, 0), min_key)
+    high = parse_size(table.get(max_key, MAX_SIZE), max_key)
+    if high < low:
+        raise ValueError(f"{max_key} {high} is below {min_key} {low}")
+    return low, high
+
+
+def _read_device(table: Mapping[str, Any], names: Sequence[str]) -> str:
+    if "device" not in table:
+        return ""
+    if archs.CPU in names:
+        raise ValueError("device names a GPU model, so a record for cpu cannot have one")
+    return gpu_names.parse(table["device"], "device")
 
 
 def _read_forms(patterns: list[str], catalog: Catalog) -> tuple[Family, list[Choices]]:

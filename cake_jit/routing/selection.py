@@ -1,5 +1,6 @@
 """Which programs a choice of forms, options and usage records stands for."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -83,25 +84,26 @@ def served(uses: Selection, arch: str) -> Selection:
     return [use for use in left if isinstance(use, Use) or use.needed_by in chosen] or uses
 
 
-def programs_of(uses: Selection, arch: str) -> list[Program]:
-    """The program of every size route that has one."""
+def programs_of(uses: Selection, arch: str, gpu: str | None = None) -> list[Program]:
+    """The program of every route that has one, for the GPU of this name or else for any."""
     table = current_table()
-    spans = (table.spans(use.form, arch, use.options) for use in served(uses, arch))
-    return list({program.hash: program for each in spans for program in each.programs}.values())
+    found = (table.programs(use.form, arch, use.options, gpu) for use in served(uses, arch))
+    return list({program.hash: program for each in found for program in each}.values())
 
 
-def units_of(uses: Selection, names: Iterable[str]) -> list[Unit]:
-    programs = [(arch, program) for arch in names for program in programs_of(uses, arch)]
+def units_of(uses: Selection, names: Iterable[str], gpu: str | None = None) -> list[Unit]:
+    programs = [(arch, program) for arch in names for program in programs_of(uses, arch, gpu)]
     return list(dict.fromkeys(unit for arch, program in programs for unit in program.units(arch)))
 
 
 def is_routed(item: Item) -> bool:
-    """Whether some size of today's table leads to a cache entry."""
+    """Whether today's table leads some call, on any GPU, to a cache entry."""
     table, manifest = current_table(), item.manifest or {}
     if item.arch == HOST:
         return any(binding_of(family).hash == item.hash for family in table.families())
-    try:
-        programs = table.spans(manifest["name"], item.arch, manifest["options"]).programs
-    except (ValueError, RouteError):  # its form, an option or its records are no more
-        return False
+    form, programs = manifest["name"], []
+    with contextlib.suppress(ValueError, RouteError):  # its form or an option is no more
+        for case in table.cases(form, item.arch).every():
+            with contextlib.suppress(RouteError):  # another case may still have its records
+                programs += table.spans_in(case, form, item.arch, manifest["options"]).programs
     return any(program.hash == item.hash for program in programs)

@@ -10,7 +10,7 @@ from cake_jit.jit.family import Value
 from cake_jit.jit.load import check_executable
 from cake_jit.jit.program import Unit
 from cake_jit.jit.toolchain import recipe_for
-from cake_jit.routing.devices import Device, target_of
+from cake_jit.routing.devices import Device, gpu_name, target_of
 from cake_jit.routing.selection import Forms, options_in_play, select, units_of
 from cake_jit.routing.table import current_table
 
@@ -32,10 +32,10 @@ def is_supported(device: Device, form: Forms = "*", **options: Value) -> Support
     or on torch, such as `precision`. Raises nothing of its own.
     """
     try:
-        arch = target_of(device).arch
+        target = target_of(device)
         form = current_table().matching(form)
         options = _check_arguments(device, form, options)
-        _check(units_of(select(form, None, options), [arch]))
+        _check(units_of(select(form, None, options), [target.arch], gpu_name(target)))
     except ORDINARY as error:
         reraise_interrupt(error)
         return Support(str(error) or type(error).__name__)

@@ -2,19 +2,22 @@
 
 import bisect
 import functools
+import itertools
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cake_jit import settings
 from cake_jit.errors import RouteError, located
 from cake_jit.jit import arch as archs
+from cake_jit.jit.choices import Choices, assignments
 from cake_jit.jit.family import Value, Values
 from cake_jit.jit.program import Program
-from cake_jit.routing import catalog
+from cake_jit.routing import catalog, gpu_names
+from cake_jit.routing.cases import Case, Cases
 from cake_jit.routing.record import ANY_GPU, MAX_SIZE, TORCH, Record, group_by_form, winners
 from cake_jit.routing.route_file import RouteFile, files_in, is_shipped
 
@@ -64,8 +67,9 @@ class Table(catalog.Catalog):
         super().__init__()
         self._drafts = {os.path.realpath(path): text for path, text in drafts.items()}
         self._shipped: dict[str, dict[str, list[Record]]] = {}  # by family and form
-        self._spans: dict[tuple[Value, ...], Spans] = {}
-        self._winners: dict[tuple[Value, ...], list[tuple[int, int, Record | None]]] = {}
+        self._cases: dict[tuple[str, str], Cases] = {}  # by form and arch
+        self._spans: dict[tuple[object, ...], Spans] = {}
+        self._winners: dict[tuple[object, ...], list[tuple[int, int, Record | None]]] = {}
         self.user_files = [file for file in files_in(user_paths) if not is_shipped(file)]
         files = list(map(self._read, self.user_files))
         for file in files:
@@ -112,13 +116,33 @@ class Table(catalog.Catalog):
             return None
         return family.broken_rule(record.form, backend, {**options, **record.params}, rules)
 
-    def spans(self, form: str, arch: str, options: Values) -> Spans:
+    def cases(self, form: str, arch: str) -> Cases:
+        if (form, arch) not in self._cases:
+            forms, scopes = [form], []
+            for each in forms:
+                records = [record for layer in self.layers(each, arch) for record in layer]
+                scopes.append({record.scope for record in records})
+                forms += sorted({record.use for record in records} - {"", TORCH, *forms})
+            self._cases[form, arch] = Cases(scopes)
+        return self._cases[form, arch]
+
+    def spans(
+        self, form: str, arch: str, options: Values, gpu: str = "", rows: int | None = None
+    ) -> Spans:
+        """`gpu` is its name. Without that or `rows`, the records that ask for one are left out."""
         options = self.options_of(form).complete(options)
-        key = (form, arch, *options.values())
-        if key not in self._spans:
-            found = dict(self._resolve(form, arch, options, 0, MAX_SIZE, ()))
-            self._spans[key] = Spans(list(found), list(found.values()))
-        return self._spans[key]
+        return self._spans_of(form, arch, options, self.cases(form, arch).of(gpu, rows))
+
+    def spans_in(self, case: Case, form: str, arch: str, options: Values) -> Spans:
+        return self._spans_of(form, arch, self.options_of(form).complete(options), case)
+
+    def programs(
+        self, form: str, arch: str, options: Values, gpu: str | None = None
+    ) -> list[Program]:
+        """All that some size and number of rows lead to, on this GPU or else on any."""
+        cases = self.cases(form, arch).every(gpu)
+        spans = (self.spans_in(case, form, arch, options) for case in cases)
+        return list({each.hash: each for span in spans for each in span.programs}.values())
 
     def validate(self) -> None:
         """Raises `RouteError` if a source file is missing, or a record that some call needs."""
@@ -128,7 +152,7 @@ class Table(catalog.Catalog):
             named = {arch for record in self.records(form) for arch in record.archs}
             lacking = self.family_of(form).backends.keys() - set(map(archs.backend, named))
             for arch in sorted(named | lacking):
-                for program in self.spans(form, arch, {}).programs[:1]:
+                for program in self.programs(form, arch, {})[:1]:
                     program.units(arch)
             self.check_uses(form)
 
@@ -147,13 +171,27 @@ class Table(catalog.Catalog):
         for arch in sorted(named):
             if any(self.layers(form, arch)):
                 for _, given in cases:
-                    self.spans(form, arch, self.options_of(form).admitted(given))
+                    self.programs(form, arch, self.options_of(form).admitted(given))
+
+    def _spans_of(self, form: str, arch: str, options: Values, case: Case) -> Spans:
+        key = (form, arch, case, *options.values())
+        if key not in self._spans:
+            found = dict(self._resolve(form, arch, options, case, 0, MAX_SIZE, ()))
+            self._spans[key] = Spans(list(found), list(found.values()))
+        return self._spans[key]
 
     def _resolve(
-        self, form: str, arch: str, options: Values, low: int, high: int, chain: Sequence[Record]
+        self,
+        form: str,
+        arch: str,
+        options: Values,
+        case: Case,
+        low: int,
+        high: int,
+        chain: Sequence[Record],
     ) -> Iterator[tuple[int, Route]]:
         """Each route from `low` to `high`, with its start. The records of `chain` led here."""
-        runs = self._winners_of(form, arch, options)
+        runs = self._winners_of(form, arch, options, case)
         first = bisect.bisect_left(runs, low, key=operator.itemgetter(1))
         stop = bisect.bisect_right(runs, high, key=operator.itemgetter(0))
         for start, end, record in runs[first:stop]:
@@ -164,20 +202,21 @@ class Table(catalog.Catalog):
             if record.use not in ("", TORCH):
                 with located(f"cannot route {asked.form} on {arch} at size {start}"):
                     passed = self._hand_over(path, options)
-                yield from self._resolve(record.use, arch, passed, start, end, path)
+                yield from self._resolve(record.use, arch, passed, case, start, end, path)
                 continue
             family, backend = self.family_of(form), archs.backend(arch)
             program = None if record.use else Program(family, form, backend, options, record.params)
             yield start, Route(program, asked.min_size, asked.source, tuple(r.source for r in via))
 
     def _winners_of(
-        self, form: str, arch: str, options: Values
+        self, form: str, arch: str, options: Values, case: Case
     ) -> list[tuple[int, int, Record | None]]:
-        key = (form, arch, *options.values())
+        key = (form, arch, case, *options.values())
         if key not in self._winners:  # every record that uses this form asks again
+            layers = [[r for r in layer if r.scope in case] for layer in self.layers(form, arch)]
             layers = [
                 [r for r in layer if r.admits(options) and not self.broken_rule(r, arch, options)]
-                for layer in self.layers(form, arch)
+                for layer in layers
             ]
             self._winners[key] = winners(layers)
         return self._winners[key]
@@ -197,15 +236,13 @@ class Table(catalog.Catalog):
     def _unrouted(
         self, form: str, arch: str, options: Values, size: int, chain: Sequence[Record]
     ) -> RouteError:
-        causes = (
-            _links(chain)
-            + [
-                f"{record.source} is passed over, as {self.broken_rule(record, arch, options)}"
-                for layer in self.layers(form, arch)
-                for record in layer
-                if record.admits(options) and record.overlaps(size, size)
-            ][:1]
-        )
+        causes = _links(chain)
+        for record in itertools.chain(*self.layers(form, arch)):
+            if record.admits(options) and record.overlaps(size, size):
+                scope = " ".join(assignments(record.scope.stated))
+                reason = self.broken_rule(record, arch, options) or f"it is only for {scope}"
+                causes.append(f"{record.source} is passed over, as {reason}")
+                break
         because = f": {'; '.join(causes)}" if causes else ""
         return RouteError(f"no record routes {form} on {arch} at size {size}{because}")
 
@@ -227,16 +264,42 @@ def _table(variable: str | None) -> Table:
     return Table(settings.split_paths(variable))
 
 
-def check_size(size: int) -> int:
+def check_size(size: Any, name: str = "size") -> int:
     try:
-        size = operator.index(size)
+        count = operator.index(size)
     except TypeError:
-        raise TypeError(f"size must be an integer, got {size!r}") from None
-    if size < 0:
-        raise ValueError(f"size must be at least 0, got {size}")
-    return size
+        raise TypeError(f"{name} must be an integer, got {size!r}") from None
+    if count < 0:
+        raise ValueError(f"{name} must be at least 0, got {count}")
+    return count
 
 
-def route(form: str, arch: str, size: int, **options: Value) -> Route:
-    """The route that a call of `form` takes on `arch` at `size`. Builds nothing."""
-    return current_table().spans(form, archs.parse(arch), options).at(check_size(size))
+def unless_an_option(
+    name: str, value: Value | None, choices: Choices, options: dict[str, Value]
+) -> Value | None:
+    """A form's option keeps its name: an argument that shares it is moved into `options`."""
+    if value is None or name not in choices.by_name:
+        return value
+    options[name] = value
+    return None
+
+
+def route(
+    form: str,
+    arch: str,
+    size: int,
+    *,
+    device: Value | None = None,
+    rows: Value | None = None,
+    **options: Value,
+) -> Route:
+    """The route that a call of `form` takes on `arch` at `size`. Builds nothing.
+
+    `device` is the GPU's name. If the form has an option called `device` or `rows`, that is meant.
+    """
+    table = current_table()
+    device = unless_an_option("device", device, table.options_of(form), options)
+    rows = unless_an_option("rows", rows, table.options_of(form), options)
+    gpu = "" if device is None else gpu_names.parse(device, "device")
+    count = None if rows is None else check_size(rows, "rows")
+    return table.spans(form, archs.parse(arch), options, gpu, count).at(check_size(size))

@@ -11,9 +11,9 @@ from cake_jit.jit import host
 from cake_jit.jit.kernel_hash import kernel_hash
 from cake_jit.jit.program import Program
 from cake_jit.ops.workload import Function, Shape, Workload, spell_shape
-from cake_jit.routing.devices import target_of
+from cake_jit.routing.devices import gpu_name, target_of
 from cake_jit.routing.record import TORCH
-from cake_jit.routing.table import current_table
+from cake_jit.routing.table import Route, Table, current_table
 from cake_jit.tuning import ledger, race, timer
 from cake_jit.tuning.ledger import Measurement
 from cake_jit.tuning.peers import Peers
@@ -25,13 +25,17 @@ def subject_of(form: str, device: torch.device) -> Subject:
     return Subject(current_table().family_of(form), form, device)
 
 
+def routed(table: Table, subject: Subject, size: int, rows: int | None) -> Route:
+    target = target_of(subject.device)
+    return table.spans(subject.form, target.arch, subject.options, gpu_name(target), rows).at(size)
+
+
 def bench(
     subject: Subject, shape: Shape, rounds: int, peers: Peers | None = None
 ) -> list[Measurement]:
     """Each peer's measurement, then the route's."""
     device, workload = subject.device, subject.workload(shape)
-    spans = current_table().spans(subject.form, target_of(device).arch, subject.options)
-    program = spans.at(workload.size).program
+    program = routed(current_table(), subject, workload.size, workload.rows).program
     if program is None:
         subject.check_torch(workload)
 
@@ -82,6 +86,7 @@ def measurement(
         kernel_hash=kernel_hash(program) if program else "",
         params=program.params if program else {},
         size=workload.size,
+        rows=workload.rows,
         bytes=workload.bytes_moved,
         flops=workload.flops,
     )

@@ -13,7 +13,7 @@ LEAST_GAIN, GAIN_OVER_NOISE = 0.02, 2
 
 
 class Point(NamedTuple):
-    """The timings at one size."""
+    """The timings at one size, or the worst of those in the octave that ends at it."""
 
     size: int
     times: Mapping[Implementation, float]
@@ -44,6 +44,13 @@ class Neighbours(NamedTuple):
     general: list[Record]  # all
     rivals: list[Record]  # some, and of those some were measured
     bystanders: list[Record]  # only some that were not measured
+
+
+def worst_case(timings: Sequence[Mapping[Implementation, float]]) -> dict[Implementation, float]:
+    """Each candidate's largest time, over some shapes, relative to the fastest at that shape."""
+    return {
+        each: max(times[each] / min(times.values()) for times in timings) for each in timings[0]
+    }
 
 
 def cover(points: Sequence[Point], changing: Sequence[bool]) -> list[Choice]:

@@ -4,6 +4,7 @@ import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from cake_jit import settings
 from cake_jit.errors import RouteError
@@ -19,8 +20,14 @@ from cake_jit.tuning.ledger import Measurement
 MEASURED, STALE, COMPILED_ONLY = "measured", "stale", "compiled only"
 
 
-# The status that measurements give to a record that admits their calls; their arch and options.
-_Finding = tuple[str, str, tuple[tuple[str, Value], ...]]
+class _Finding(NamedTuple):
+    """The status that measurements give to a record that admits their calls."""
+
+    status: str
+    arch: str
+    hardware: str
+    rows: int | None
+    options: tuple[tuple[str, Value], ...]
 
 
 def ledgers_of(table: Table) -> list[Path | None]:
@@ -46,11 +53,12 @@ class Evidence:
     def status(self, record: Record, arch: str) -> str:
         """Stale means that these params were measured, but only before their kernel changed."""
         found = set()
-        for (status, its_arch, options), sizes in self._findings_of(record, arch).items():
-            if arch in (its_arch, ANY_GPU) and record.admits(dict(options)):
+        for each, sizes in self._findings_of(record, arch).items():
+            is_in_scope = record.scope.admits(each.hardware, each.rows)
+            if arch in (each.arch, ANY_GPU) and is_in_scope and record.admits(dict(each.options)):
                 first = bisect.bisect_left(sizes, record.min_size)
                 if first < len(sizes) and sizes[first] <= record.max_size:
-                    found.add(status)
+                    found.add(each.status)
         return next((status for status in (MEASURED, STALE) if status in found), COMPILED_ONLY)
 
     def _key(self, form: str, arch: str, params: Values | None) -> object:
@@ -72,7 +80,8 @@ class Evidence:
             for each in self._measurements[key]:
                 options = {**defaults, **each.options}
                 if status := self._judge(record, each, options):
-                    findings[status, each.arch, tuple(options.items())].append(each.size)
+                    call = each.arch, each.hardware, each.rows, tuple(options.items())
+                    findings[_Finding(status, *call)].append(each.size)
         return self._findings[key, record.use]
 
     def _judge(self, record: Record, taken: Measurement, options: Values) -> str | None:
@@ -101,4 +110,5 @@ class Evidence:
             family, backend = self.table.family_of(record.form), archs.backend(taken.arch)
             return Program(family, record.form, backend, options, record.params)
         options = self.table.options_of(record.use).among(options)
-        return self.table.spans(record.use, taken.arch, options).at(taken.size).program
+        spans = self.table.spans(record.use, taken.arch, options, taken.hardware, taken.rows)
+        return spans.at(taken.size).program

@@ -23,7 +23,7 @@ _REQUIRED = ["operation", "workload", "dtype", "hardware", "arch", "implementati
 _REQUIRED += ["microseconds", "method", "date"]
 _TYPES: dict[str, Any] = {"options": dict, "params": dict}
 _TYPES |= dict.fromkeys(["microseconds", "spread", "floor_microseconds", "speedup"], float)
-_TYPES |= dict.fromkeys(["size", "bytes", "flops", "peak_bytes", "held_bytes"], int)
+_TYPES |= dict.fromkeys(["size", "rows", "bytes", "flops", "peak_bytes", "held_bytes"], int)
 
 
 def now() -> str:
@@ -45,6 +45,7 @@ class Measurement:
     kernel_hash: str = ""  # of the code that it ran on the device; version 1 has none
     params: Mapping[str, Value] = field(default_factory=dict)
     size: int = 0
+    rows: int | None = None  # if its route was looked up with them
     bytes: int | None = None
     flops: int | None = None
     microseconds: float

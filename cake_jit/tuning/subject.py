@@ -17,6 +17,7 @@ from cake_jit.jit.choices import assignments
 from cake_jit.jit.family import Family, Value
 from cake_jit.jit.program import Program
 from cake_jit.ops.benchmark import Benchmark
+from cake_jit.ops.shapes import Draw
 from cake_jit.ops.workload import Shape, Workload, every_combination
 from cake_jit.routing.record import TORCH
 
@@ -54,10 +55,23 @@ class Subject:
 
     def shapes(self, for_tuning: bool = False) -> list[Shape]:
         name = "tuning_shapes" if for_tuning and "tuning_shapes" in self._module else "shapes"
+        if for_tuning and self.tunes_on_a_draw:
+            fixed = self._list(name, tuple, self.form, self.device) if name != "shapes" else []
+            return fixed + self.drawn_shapes(Draw())
         shapes = self._list(name, tuple, self.form, self.device)
         if not shapes:
             raise self._error(f"`{name}` must return at least one shape")
         return shapes
+
+    def drawn_shapes(self, draw: Draw) -> list[Shape]:
+        if "drawn_shapes" not in self._module:
+            return []
+        return self._list("drawn_shapes", tuple, self.form, draw)
+
+    @property
+    def tunes_on_a_draw(self) -> bool:
+        """Drawn shapes are too large to tune the CPU on."""
+        return self.device.type == "cuda" and bool(self.drawn_shapes(Draw()))
 
     def workload(self, shape: Shape) -> Workload:
         workload = self._call("workload", self.form, shape, self.device, **self.options)

@@ -1,8 +1,11 @@
 """Finds the fastest implementation at some shapes, of one form or of several together.
 
-Heats time every candidate a few times. The best few of each shape then meet the routed program in a
+Heats time every candidate a few times. The best few of each size then meet the routed program in a
 final at every shape. Before that program counts as beaten, it must lose a rematch too.
 The PyTorch fallback enters like a program whose hash is "torch", but is neither built nor judged.
+
+Drawn shapes only stand for their like, so those of an octave of sizes are judged together, by the
+worst of them.
 """
 
 import dataclasses
@@ -15,19 +18,20 @@ from cake_jit.errors import CakeJitError, RouteError
 from cake_jit.jit import cache
 from cake_jit.jit.build import try_build
 from cake_jit.jit.program import Program
+from cake_jit.ops.shapes import octave_of
 from cake_jit.ops.workload import Shape, spell_shape
 from cake_jit.routing.devices import Target
 from cake_jit.routing.dispatch import bind
 from cake_jit.routing.record import TORCH, Implementation
 from cake_jit.routing.table import Table
 from cake_jit.tuning import bench, race
-from cake_jit.tuning.cover import Point
+from cake_jit.tuning.cover import Point, worst_case
 from cake_jit.tuning.journal import Journal
 from cake_jit.tuning.ledger import Measurement
 from cake_jit.tuning.race import Candidate, name_of
 from cake_jit.tuning.subject import Subject, is_out_of_memory
 
-_HEAT_ROUNDS, _FINALISTS_PER_SHAPE = 3, 5
+_HEAT_ROUNDS, _FINALISTS_PER_SIZE = 3, 5
 _BUILD_BATCH = 128
 _LARGEST_REFERENCE = 2**23  # beyond this size, the routed program's bytes stand in, if exact
 _ROUTED = Implementation("routed")  # each form's own route, where those differ
@@ -40,6 +44,7 @@ class Trial:
     subject: Subject
     shape: Shape
     size: int
+    rows: int | None
     routed: Candidate
     candidates: dict[Implementation, Candidate]  # the routed one first
     rounds: int = 0
@@ -52,6 +57,7 @@ class Tuner:
     target: Target
     journal: Journal
     say: Callable[[str], None]
+    by_octave: bool = False
     trials: list[Trial] = field(default_factory=list)  # in order of size
     rejected: dict[str, str] = field(default_factory=dict)  # why, by hash
     skipped: list[Shape] = field(default_factory=list)  # for want of memory
@@ -62,7 +68,7 @@ class Tuner:
         for subject in shapes:
             for shape in dict.fromkeys(shapes[subject]):
                 if trial := self._enter(subject, shape):
-                    by_size.setdefault(trial.size, []).append(trial)
+                    by_size.setdefault(self._size_of(trial), []).append(trial)
         groups = [by_size[size] for size in sorted(by_size)]
         groups = [group for group in groups if {each.subject for each in group} == set(shapes)]
         for group in groups:
@@ -71,15 +77,17 @@ class Tuner:
         for subject in shapes:
             self._qualify([trial for trial in self.trials if trial.subject is subject])
         finalists = {next(iter(trial.candidates)) for trial in self.trials}
-        for trial in self.trials:
-            finalists.update(self._run_heat(trial))
+        for group in groups:
+            finalists.update(self._run_heats(group))
         return [self._run_final(group, finalists) for group in groups]
 
+    def _size_of(self, trial: Trial) -> int:
+        return octave_of(trial.size)[1] if self.by_octave else trial.size
+
     def _enter(self, subject: Subject, shape: Shape) -> Trial | None:
-        spans = self.table.spans(subject.form, self.target.arch, subject.options)
         try:
             workload = subject.workload(shape)
-            routed = spans.at(workload.size).program
+            routed = bench.routed(self.table, subject, workload.size, workload.rows).program
             if workload.torch or routed is None:
                 subject.check_torch(workload)
             # Tuning also holds a copy of the outputs and the floor's buffers.
@@ -94,7 +102,7 @@ class Tuner:
         if workload.torch:
             programs.append(None)
         candidates = {Implementation.of(each, subject.form): each for each in programs}
-        return Trial(subject, shape, workload.size, routed, candidates)
+        return Trial(subject, shape, workload.size, workload.rows, routed, candidates)
 
     def _qualify(self, trials: list[Trial]) -> None:
         programs = {p.hash: p for trial in trials for p in trial.candidates.values() if p}
@@ -103,16 +111,20 @@ class Tuner:
             batch = [programs[each] for each in hashes[start : start + _BUILD_BATCH]]
             self.rejected |= self._step("build", trials[0], batch, self._build_and_check)
 
-    def _run_heat(self, trial: Trial) -> list[Implementation]:
+    def _run_heats(self, trials: list[Trial]) -> list[Implementation]:
+        heats = list(map(self._run_heat, trials))
+        scores = self._scores(trials, heats, self._sound(trials))
+        return sorted(scores, key=scores.__getitem__)[:_FINALISTS_PER_SIZE]
+
+    def _run_heat(self, trial: Trial) -> dict[str, float]:
         self._require_routed()
         sound = self._sound([trial])
         heat = self._step("heat", trial, [trial.candidates[each] for each in sound], self._heat)
         self.rejected |= heat["rejected"]
         self._require_routed()
-        times = heat["times"]
+        times: dict[str, float] = heat["times"]
         trial.rounds = race.rounds_for(min(times.values()), trial.subject.device)
-        ranked = sorted(self._sound([trial]), key=lambda e: times[name_of(trial.candidates[e])])
-        return ranked[:_FINALISTS_PER_SHAPE]
+        return times
 
     def _run_final(self, trials: list[Trial], finalists: set[Implementation]) -> Point:
         entered = [each for each in self._sound(trials) if each in finalists]
@@ -127,18 +139,27 @@ class Tuner:
         return point._replace(times=times, beaten=beaten)
 
     def _contest(self, name: str, trials: list[Trial], entered: list[Implementation]) -> Point:
-        """An implementation's time is the geometric mean over the trials."""
-        times: dict[Implementation, list[float]] = {each: [] for each in entered}
-        noise = 0.0
+        times, noise = [], 0.0
         for trial in trials:
             result = self._step(name, trial, [trial.candidates[e] for e in entered], self._race)
             taken = {hash: Measurement(**fields) for hash, fields in result["taken"].items()}
             trial.measurements = trial.measurements or taken  # a rematch's are not kept
-            for each in entered:
-                times[each].append(taken[name_of(trial.candidates[each])].microseconds)
+            times.append({hash: each.microseconds for hash, each in taken.items()})
             noise = max(noise, result["noise"])
-        means = {each: statistics.geometric_mean(times[each]) for each in entered}
-        return Point(trials[0].size, means, noise, entered[0])
+        scores = self._scores(trials, times, entered)
+        return Point(self._size_of(trials[0]), scores, noise, entered[0])
+
+    def _scores(
+        self, trials: list[Trial], times: list[dict[str, float]], entered: list[Implementation]
+    ) -> dict[Implementation, float]:
+        """The lowest is best. `times` has each trial's, by hash."""
+        timings = [
+            {each: taken[name_of(trial.candidates[each])] for each in entered}
+            for trial, taken in zip(trials, times, strict=True)
+        ]
+        if self.by_octave:
+            return worst_case(timings)
+        return {each: statistics.geometric_mean(t[each] for t in timings) for each in entered}
 
     def _sound(self, trials: list[Trial]) -> list[Implementation]:
         return [

@@ -34,6 +34,7 @@ def pretend(monkeypatch):
     import tvm_ffi  # noqa: F401  # its import asks torch about the GPUs
 
     yield pretend
+    devices._name.cache_clear()
     devices._gpu.cache_clear()
 
 

@@ -8,6 +8,7 @@ from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entro
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
 from cake_jit.ops.benchmark import BOTH, Benchmark, compiled, external
+from cake_jit.ops.shapes import VOCABULARIES, Draw
 from cake_jit.ops.workload import Function, Shape, Workload, every_combination, expect_sizes
 
 _SOFTCAP = 30.0
@@ -18,6 +19,10 @@ def shapes(form: str, device: torch.device) -> list[Shape]:
     if device.type == "cpu" or form.endswith("finish"):
         return [(8192, 4096)]
     return [(8192, classes) for classes in (4096, 16384, 32768, 65536, 131072)]
+
+
+def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
+    return [] if form.endswith("finish") else draw.by_width(VOCABULARIES)
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
@@ -43,7 +48,8 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
             return [each() if callable(each) else each for each in expected]  # type: ignore[misc]
 
         tolerance = max(torch.finfo(dtype).eps, 1e-5) if stage not in ("stats", "finish") else 1e-5
-        return Workload(classes, (*first, *inputs), outputs, reference, tolerance)
+        stated = None if stage == "finish" else rows
+        return Workload(classes, (*first, *inputs), outputs, reference, tolerance, rows=stated)
 
     of_rows = torch.empty(rows, 4, device=device)
     if stage == "stats":

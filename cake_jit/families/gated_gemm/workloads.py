@@ -10,12 +10,17 @@ from cake_jit.families.gated_act.plan import Settings
 from cake_jit.families.gated_mlp import workloads as gated_mlp
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
+from cake_jit.ops.shapes import LAYERS, Draw
 from cake_jit.ops.workload import Shape, Workload, every_combination, normals
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
     tokens = [256, 1024, 8192] if device.type == "cuda" else [16]
     return [(each, *widths) for widths in gated_mlp.WIDTHS for each in tokens]
+
+
+def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
+    return draw.by_tokens(LAYERS, 128, 8192)
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:

@@ -13,6 +13,7 @@ from cake_jit.families.gated_mlp.op import gated_mlp
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
 from cake_jit.ops.benchmark import BOTH, FORWARD, Benchmark, compiled, external
+from cake_jit.ops.shapes import LAYERS, Draw
 from cake_jit.ops.workload import Function, Shape, Workload, every_combination, normals, spell_shape
 
 TOLERANCE = 2**-8  # a few of the results may round the other way
@@ -22,6 +23,10 @@ WIDTHS = [(896, 4864), (4096, 14336)]
 def shapes(form: str, device: torch.device) -> list[Shape]:
     tokens = [1, 2, 8, 16, 32] if device.type == "cuda" else [1]
     return [(each, *widths) for widths in WIDTHS for each in tokens]
+
+
+def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
+    return draw.by_tokens(LAYERS, 0, 32)
 
 
 def checked(shape: Shape) -> Shape:

@@ -8,6 +8,7 @@ from cake_jit.families.reproducible_linear.op import LINEAR, reproducible_linear
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
 from cake_jit.ops.benchmark import Benchmark
+from cake_jit.ops.shapes import HIDDEN, Draw
 from cake_jit.ops.workload import Shape, Workload, every_combination, expect_sizes, normals
 
 _REFERENCE_PRODUCTS = 2**31  # beyond this many, the CPU's kernel stands in for the reference
@@ -16,6 +17,12 @@ _REFERENCE_PRODUCTS = 2**31  # beyond this many, the CPU's kernel stands in for 
 def shapes(form: str, device: torch.device) -> list[Shape]:
     tokens = [1, 2, 4, 8] if form.endswith("narrow") else [16, 32, 64, 256, 4096]
     return [(each, 4096, 4096) for each in (tokens if device.type == "cuda" else tokens[:1])]
+
+
+def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
+    """Attention's square projections, of widths at which the reference stays quick."""
+    least, most = (0, 8) if form.endswith("narrow") else (8, 1024)
+    return draw.by_tokens([(each, each) for each in HIDDEN if 2048 <= each <= 5120], least, most)
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:

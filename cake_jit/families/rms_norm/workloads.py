@@ -10,6 +10,7 @@ from cake_jit.families.rms_norm import op, reference
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
 from cake_jit.ops.benchmark import BACKWARD, FORWARD, Benchmark, compiled, external
+from cake_jit.ops.shapes import HIDDEN, Draw
 from cake_jit.ops.workload import (
     Function,
     Shape,
@@ -29,7 +30,15 @@ def shapes(form: str, device: torch.device) -> list[Shape]:
 
 
 def tuning_shapes(form: str, device: torch.device) -> list[Shape]:
-    return [(131072, 128), (16384, 1024), *shapes(form, device)]
+    heads: list[Shape] = [(131072, 128)]
+    return heads if device.type == "cuda" else [*heads, (16384, 1024), *shapes(form, device)]
+
+
+def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
+    """Decode has no backward, and its share of the floor says little."""
+    if draw.held_out or form.endswith("bwd"):
+        return draw.by_width(HIDDEN)
+    return draw.by_width(HIDDEN) + draw.by_width(HIDDEN, decode=True)
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:

@@ -1,0 +1,44 @@
+"""Which GPU model and which rows the records of a tuning run are for."""
+
+from collections.abc import Mapping, Sequence
+
+from cake_jit.ops.shapes import DECODE_ROWS
+from cake_jit.ops.workload import Shape
+from cake_jit.routing import gpu_names
+from cake_jit.routing.devices import gpu_name, target_of
+from cake_jit.routing.editor import Draft
+from cake_jit.routing.record import Scope
+from cake_jit.tuning.subject import Subject, is_out_of_memory
+
+Shapes = Mapping[Subject, Sequence[Shape]]
+
+
+def split(shapes: Shapes, draft: Draft, device: str | None) -> dict[Scope, Shapes]:
+    """Prefill comes first, so that decode gets records only where it beats prefill's winner.
+
+    `device` is by default that of the records that now serve this GPU, which would outrank others.
+    """
+    target = target_of(next(iter(shapes)).device)
+    present = {r.scope for subject in shapes for r in draft.layer(subject.form, target.arch)}
+    if device is None:
+        devices = {each.device for each in present}
+        matching = [each for each in devices if gpu_names.matches(each, gpu_name(target))]
+        device = min(matching, key=gpu_names.rank, default="")
+    general, decode = Scope(device), Scope(device, max_rows=DECODE_ROWS)
+    parts: dict[Scope, dict[Subject, list[Shape]]] = {general: {}, decode: {}}
+    for subject in shapes:
+        for shape in shapes[subject]:
+            scope = decode if decode.admits_rows(_rows_of(subject, shape)) else general
+            parts[scope].setdefault(subject, []).append(shape)
+    if not parts[general] and decode not in present:
+        return {general: shapes}
+    return {scope: part for scope, part in parts.items() if part}
+
+
+def _rows_of(subject: Subject, shape: Shape) -> int | None:
+    try:
+        return subject.workload(shape).rows
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return None  # the tuner reports it
