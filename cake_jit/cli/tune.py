@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cake_jit.cli import common, measuring, units
@@ -76,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         try:
             for group in groups.values():
                 for scope, part in split(group, draft, device).items():
-                    outcomes.append(_tune(part, scope, args, file, journal, progress))
+                    outcomes.append(_tune(part, scope, args, draft, journal, progress))
                     lines.append(_text(part, scope, outcomes[-1]))
                 done += 1
                 progress.advance()
@@ -114,7 +113,7 @@ def _tune(
     group: Shapes,
     scope: Scope,
     args: argparse.Namespace,
-    file: Path,
+    former: editor.Draft,
     journal: Journal,
     progress: Progress,
 ) -> dict[str, Any]:
@@ -124,7 +123,7 @@ def _tune(
     from cake_jit.tuning.race import name_of
     from cake_jit.tuning.tune import Tuner
 
-    first = next(iter(group))
+    first, file = next(iter(group)), former.path
     first.require_kernel()
     key: list[object] = [hardware(first.device), args.all_sizes, scope]
     for subject, shapes in group.items():
@@ -135,7 +134,7 @@ def _tune(
 
     by_octave = not args.shape and any(subject.tunes_on_a_draw for subject in group)
     table, target = editor.Draft(file).table, target_of(first.device)
-    tuner = Tuner(table, target, journal, progress.say, by_octave)
+    tuner = Tuner(table, former.table, target, journal, progress.say, by_octave)
     points = tuner.run(group)
     if tuner.skipped and (args.shape or not points):
         raise CakeJitError(f"{spell_shape(tuner.skipped[0])} does not fit in memory")

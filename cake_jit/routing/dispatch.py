@@ -6,7 +6,7 @@ from cake_jit.jit.family import Value
 from cake_jit.jit.load import Binding, load_program
 from cake_jit.jit.program import Program
 from cake_jit.routing.devices import Device, Target, gpu_name, target_of
-from cake_jit.routing.table import Route, check_size, current_table, unless_an_option
+from cake_jit.routing.table import Route, check_size, current_table, take_rows
 
 _bindings: dict[tuple[str, Target], Binding] = {}
 
@@ -49,8 +49,7 @@ def _route(
     form: str, target: Target, size: int, rows: Value | None, options: dict[str, Value]
 ) -> Route:
     table = current_table()
-    rows = unless_an_option("rows", rows, table.options_of(form), options)
-    count = None if rows is None else check_size(rows, "rows")
+    count = take_rows(rows, table.options_of(form), options)
     route = table.spans(form, target.arch, options, gpu_name(target), count).at(check_size(size))
     if settings.variable("CAKE_JIT_RECORD"):
         from cake_jit.routing import usage

@@ -274,14 +274,14 @@ def check_size(size: Any, name: str = "size") -> int:
     return count
 
 
-def unless_an_option(
-    name: str, value: Value | None, choices: Choices, options: dict[str, Value]
-) -> Value | None:
-    """A form's option keeps its name: an argument that shares it is moved into `options`."""
-    if value is None or name not in choices.by_name:
-        return value
-    options[name] = value
-    return None
+def take_rows(rows: Value | None, choices: Choices, options: dict[str, Value]) -> int | None:
+    """A form's option called `rows` keeps its name: the argument is then moved into `options`."""
+    if rows is None:
+        return None
+    if "rows" in choices.by_name:
+        options["rows"] = rows
+        return None
+    return check_size(rows, "rows")
 
 
 def route(
@@ -295,11 +295,9 @@ def route(
 ) -> Route:
     """The route that a call of `form` takes on `arch` at `size`. Builds nothing.
 
-    `device` is the GPU's name. If the form has an option called `device` or `rows`, that is meant.
+    `device` is the GPU's name. Without it or `rows`, the records that ask for one are passed over.
     """
     table = current_table()
-    device = unless_an_option("device", device, table.options_of(form), options)
-    rows = unless_an_option("rows", rows, table.options_of(form), options)
     gpu = "" if device is None else gpu_names.parse(device, "device")
-    count = None if rows is None else check_size(rows, "rows")
+    count = take_rows(rows, table.options_of(form), options)
     return table.spans(form, archs.parse(arch), options, gpu, count).at(check_size(size))

@@ -54,6 +54,7 @@ class Trial:
 @dataclass
 class Tuner:
     table: Table
+    former: Table  # before this run wrote to it
     target: Target
     journal: Journal
     say: Callable[[str], None]
@@ -98,7 +99,9 @@ class Tuner:
                 raise
             self.skipped.append(shape)
             return None
-        programs = [routed, *subject.candidates(workload.size)]
+        # Decode may be best served by the program that prefill's new record has just displaced.
+        former = bench.routed(self.former, subject, workload.size, workload.rows).program
+        programs = [routed, former or routed, *subject.candidates(workload.size)]
         if workload.torch:
             programs.append(None)
         candidates = {Implementation.of(each, subject.form): each for each in programs}

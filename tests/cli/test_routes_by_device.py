@@ -104,8 +104,13 @@ def test_evidence_is_of_the_records_device_and_rows(tmp_path, hardware, rows, st
     program = record.program(table.family_of(FORM), "sm_90a")
     line = dataclasses.replace(
         ledger.read(FIXTURES / "ledger_v2.jsonl")[0],
-        operation=FORM, arch="sm_90a", hardware=hardware, rows=rows,
-        options=program.options, params=program.params, hash=program.hash,
+        operation=FORM,
+        arch="sm_90a",
+        hardware=hardware,
+        rows=rows,
+        options=program.options,
+        params=program.params,
+        hash=program.hash,
     )
     ledger.append(tmp_path / "log", [line])
     assert Evidence(table, ledger.read(tmp_path / "log")).status(record, "sm_90a") == status

@@ -130,21 +130,15 @@ def test_a_form_needs_a_record_for_every_call(write):
         Table([file]).spans(FORM, "sm_90a", {}, H100)
 
 
-def test_options_called_rows_and_device_are_still_options(write):
-    options = "".join(
-        f"{name} = {{ values = [1, 2], default = 1 }}\n" for name in ("rows", "device")
-    )
-    file = write(
-        scaled.record(FORM, "when = { rows = 2 }"), scaled.record(FORM, "max_rows = 8", 4096)
-    )
-    scaled.edit(file.with_name("family.toml"), "[options]\n", f"[options]\n{options}")
-    program = cake_jit.route(FORM, "cpu", 1, rows=2, device=2).program
-    assert (program.options["rows"], program.options["device"]) == (2, 2)
-    assert program.params["chunk"] == 1024
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatch, "bind", lambda program, _: program.options["rows"])
-        assert cake_jit.load(FORM, "cpu", 1, rows=2) == 2
-        assert cake_jit.find(FORM, "cpu", 1, rows=2) == (FORM, 2)
+def test_an_option_called_rows_is_still_the_option(write, monkeypatch):
+    records = scaled.record(FORM, "when = { rows = 2 }"), scaled.record(FORM, "max_rows = 8", 4096)
+    option = "rows = { values = [1, 2], default = 1 }"
+    scaled.edit(write(*records).with_name("family.toml"), "[options]", f"[options]\n{option}")
+    program = cake_jit.route(FORM, "cpu", 1, rows=2).program
+    assert (program.options["rows"], program.params["chunk"]) == (2, 1024)
+    monkeypatch.setattr(dispatch, "bind", lambda program, _: program.hash)
+    assert cake_jit.load(FORM, "cpu", 1, rows=2) == program.hash
+    assert cake_jit.find(FORM, "cpu", 1, rows=2) == (FORM, program.hash)
 
 
 def test_load_and_find_look_up_each_gpus_name(write, monkeypatch):
