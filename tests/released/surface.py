@@ -72,7 +72,7 @@ def _flags():
         contextlib.suppress(LookupError),
     ):
         parse_args.side_effect = LookupError
-        cli.main([])
+        cli.main(list(cli._COMMANDS))  # only the commands that are named get their flags
     return _flags_of(parse_args.call_args.args[0])
 
 
