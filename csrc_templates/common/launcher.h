@@ -58,6 +58,13 @@ class CudaDevice {
   int max_shared_bytes() const { return attribute(cuda::kDeviceMaxSharedBytes); }
   cuda::Handle current_stream() const { return TVMFFIEnvGetStream(kDLCUDA, index_); }
 
+  // Graphs capture a programmatic dependent launch from CUDA 12.3.
+  bool has_pdl() const {
+    int version;
+    cuda::driver().get_version(&version);
+    return version >= 12030 && attribute(cuda::kDeviceMajor) >= 9;
+  }
+
   // Makes the device current for a scope, where the thread has another one or none yet.
   class Selected {
    public:
@@ -97,11 +104,11 @@ class RelaxedCapture {
 };
 
 // `__global__ void name(Args)`. It stays loaded for good, since a captured graph may hold it.
-template <class Args>
+template <class Args, bool kPdl = false>
 class CudaKernel {
  public:
   CudaKernel(const Program& program, const char* name, BlockShape block)
-      : device_(program), block_(block) {
+      : device_(program), block_(block), uses_pdl_(kPdl && device_.has_pdl()) {
     const cuda::Driver& driver = cuda::driver();
     const CudaDevice::Selected selected(device_);
     const RelaxedCapture relaxed;
@@ -133,16 +140,28 @@ class CudaKernel {
            grid.y, grid.z);
     }
     const CudaDevice::Selected selected(device_);
+    static constexpr cuda::LaunchAttribute kProgrammatic{cuda::kLaunchProgrammatic, {1}};
+    const cuda::LaunchConfig config{{u32(grid.x), u32(grid.y), u32(grid.z)},
+                                    {block.threads, block.teams, 1},
+                                    block.shared_bytes,
+                                    device_.current_stream(),
+                                    &kProgrammatic,
+                                    uses_pdl_};
     void* pointers[] = {&args};
-    cuda::driver().launch(kernel_, grid.x, grid.y, grid.z, block.threads, block.teams, 1,
-                          block.shared_bytes, device_.current_stream(), pointers, nullptr);
+    cuda::driver().launch(&config, kernel_, pointers, nullptr);
   }
 
  protected:
   CudaDevice device_;
   BlockShape block_;
+  bool uses_pdl_;
   cuda::Handle kernel_;
 };
+
+// With programmatic dependent launch: it may start while the stream's last kernel still runs, so it
+// must call `wait_for_previous_kernel`.
+template <class Args>
+using PdlKernel = CudaKernel<Args, true>;
 
 // `extern "C" void name(const Args&, bool may_use_threads)`.
 template <class Args>

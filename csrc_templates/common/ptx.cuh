@@ -125,6 +125,22 @@ CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
 #endif
 }
 
+// Programmatic dependent launch, from sm_90
+
+// Until the kernel before this one in the stream has ended, and its writes are visible.
+CAKE_DEVICE void griddepcontrol_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, once every CTA has come this far.
+CAKE_DEVICE void griddepcontrol_launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Memory
 
 // What one thread loads or stores at once.
@@ -263,3 +279,14 @@ CAKE_DEVICE void mma_m16n8k16(float (&sum)[4], Words<4> a, Words<2> b) {
 }
 
 }  // namespace cake::ptx
+
+namespace cake {
+
+// A `PdlKernel` calls this before it touches global memory. It waits first, since the next kernel
+// may read, before its own wait, what kernels earlier than this one wrote.
+CAKE_DEVICE void wait_for_previous_kernel() {
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+}
+
+}  // namespace cake

@@ -142,7 +142,7 @@ class CudaLauncher {
 
   Form form_;
   int threads_, batch_, resident_, kept_bytes_;
-  CudaKernel<Args> kernel_;
+  PdlKernel<Args> kernel_;
   std::optional<ClusterKernel<Args>> clustered_;
 };
 

@@ -183,6 +183,7 @@ constexpr int kResident = max(config::resident_threads / kLaunched, 1);
 
 extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
     cross_entropy_kernel(const Args args) {
+  wait_for_previous_kernel();
   if constexpr (kStage == Stage::kStats) stats(args);
   if constexpr (kStage == Stage::kFinish) finish<false>(args);
   if constexpr (kStage == Stage::kGrad) grad(args);
@@ -193,6 +194,7 @@ extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
 #if __CUDA_ARCH__ >= 900
 extern "C" __global__ void __launch_bounds__(kFinishThreads) __cluster_dims__(kCluster)
     cross_entropy_cluster(const Args args) {
+  wait_for_previous_kernel();
   if constexpr (kCluster > 1) finish<true>(args);
 }
 #else

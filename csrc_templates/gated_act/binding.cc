@@ -58,8 +58,8 @@ class CudaLauncher {
   Form form_;
   Tile tile_;
   RowWalk walk_;
-  CudaKernel<Args> by_fit_[3];
-  std::optional<CudaKernel<Args>> sum_rows_;
+  PdlKernel<Args> by_fit_[3];
+  std::optional<PdlKernel<Args>> sum_rows_;
 };
 
 CAKE_EXPORT_BINDING(Binding<form_of, read, CudaLauncher>)

@@ -23,7 +23,7 @@ std::optional<Args> read(const Form& form, Call& call) {
 
 struct CudaLauncher {
   Share share;
-  CudaKernel<Args> kernel;
+  PdlKernel<Args> kernel;
 
   CudaLauncher(const Program& program, const Form& form)
       : share(form.share), kernel(program, "gated_mlp_decode", share.block()) {}

@@ -163,6 +163,7 @@ class Decode {
 
 // Promising only one CTA an SM stops ptxas from delaying loads to save registers.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) gated_mlp_decode(const Args args) {
+  wait_for_previous_kernel();
   Decode(args).run();
 }
 

@@ -37,7 +37,7 @@ std::optional<Args> read(const Form& form, Call& call) {
 struct CudaLauncher {
   int x_bytes;
   Tile tile;
-  CudaKernel<Args> aligned, any;
+  PdlKernel<Args> aligned, any;
 
   CudaLauncher(const Program& program, const Form& form)
       : x_bytes(bytes_of(form.dtype)),

@@ -9,11 +9,13 @@ using Kernel = If<config::narrow, Narrow<kFit>, Tiled<kFit>>;
 
 extern "C" __global__ void __launch_bounds__(kBlock.threads, config::resident_ctas)
     reproducible_linear_aligned(const Args args) {
+  wait_for_previous_kernel();
   Kernel<Fit::kAligned>(args).run();
 }
 
 extern "C" __global__ void __launch_bounds__(kBlock.threads, 1)
     reproducible_linear_any(const Args args) {
+  wait_for_previous_kernel();
   Kernel<Fit::kAny>(args).run();
 }
 

@@ -111,7 +111,7 @@ class CudaLauncher {
   }
 
  private:
-  const CudaKernel<Args>& kernel_for(const Args& args) const {
+  const PdlKernel<Args>& kernel_for(const Args& args) const {
     u64 bits = u64(args.weight) | u64(args.weight_grad) | u64(args.workspace);
     if (form_.format.scale == ScaleType::kE8M0) bits |= u64(args.scales);
     bool is_nested = false;
@@ -127,7 +127,7 @@ class CudaLauncher {
   bool row_ahead_;
   Teams teams_;
   int resident_threads_, multiprocessors_;
-  CudaKernel<Args> aligned_, nested_, any_, weight_grad_;
+  PdlKernel<Args> aligned_, nested_, any_, weight_grad_;
 };
 
 CAKE_EXPORT_BINDING(Binding<form_of, read, CudaLauncher>)

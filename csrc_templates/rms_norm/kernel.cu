@@ -12,21 +12,25 @@ using Kernel = If<config::backward, Backward<kFit, kNested>, Forward<kFit, kNest
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
     rms_norm_aligned(const Args args) {
+  wait_for_previous_kernel();
   Kernel<Fit::kAligned, false>(args).run();
 }
 
 // A kernel of its own, so that evenly spaced rows pay nothing for the second stride.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
     rms_norm_nested(const Args args) {
+  wait_for_previous_kernel();
   Kernel<Fit::kAligned, true>(args).run();
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_any(const Args args) {
+  wait_for_previous_kernel();
   Kernel<Fit::kAny, true>(args).run();
 }
 
 constexpr int kFinishers = kWeightGradBlock.threads * kWeightGradBlock.teams;
 extern "C" __global__ void __launch_bounds__(kFinishers, 2) rms_norm_weight_grad(const Args args) {
+  wait_for_previous_kernel();
   if constexpr (config::backward && kHasWeight) finish_weight_grad(args);
 }
 

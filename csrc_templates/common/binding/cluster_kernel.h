@@ -10,10 +10,10 @@
 namespace cake {
 
 template <class Args>
-class ClusterKernel : public CudaKernel<Args> {
+class ClusterKernel : public PdlKernel<Args> {
  public:
   ClusterKernel(const Program& program, const char* name, BlockShape block, int cluster_size)
-      : CudaKernel<Args>(program, name, block), cluster_size_(cluster_size) {}
+      : PdlKernel<Args>(program, name, block), cluster_size_(cluster_size) {}
 
   int size() const { return cluster_size_; }
 
@@ -41,22 +41,14 @@ class ClusterKernel : public CudaKernel<Args> {
     std::map<Context, int> clusters;
   };
 
-  // CUlaunchConfig
-  struct LaunchConfig {
-    int grid[3], block[3], shared_bytes;
-    cuda::Handle stream = nullptr;
-    void* attributes = nullptr;
-    int attribute_count = 0;
-  };
-
   int query(cuda::Handle context) const {
     constexpr cuda::Result kInvalidClusterSize = 912;
-    static const cuda::Function<int*, cuda::Handle, const LaunchConfig*> occupancy(
+    static const cuda::Function<int*, cuda::Handle, const cuda::LaunchConfig*> occupancy(
         "cuOccupancyMaxActiveClusters");
     const cuda::Driver& driver = cuda::driver();
     const BlockShape block = this->block_;
-    const LaunchConfig config{
-        {cluster_size_, 1, 1}, {block.threads, block.teams, 1}, block.shared_bytes};
+    const cuda::LaunchConfig config{
+        {u32(cluster_size_), 1, 1}, {block.threads, block.teams, 1}, block.shared_bytes};
 
     const RelaxedCapture relaxed;
     cuda::Handle function;

@@ -13,10 +13,27 @@ using Handle = void*;  // a context, library, kernel, function or stream
 
 constexpr int kDeviceMultiprocessors = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 constexpr int kDeviceMaxSharedBytes = 97;   // CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+constexpr int kDeviceMajor = 75;            // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
 constexpr int kFunctionMaxThreads = 0;      // CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
 constexpr int kFunctionStaticSharedBytes = 1;  // CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
 constexpr int kFunctionMaxSharedBytes = 8;     // CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 constexpr int kCaptureModeRelaxed = 2;         // CU_STREAM_CAPTURE_MODE_RELAXED
+constexpr int kLaunchProgrammatic = 6;  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+// CUlaunchAttribute
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+
+// CUlaunchConfig
+struct LaunchConfig {
+  u32 grid[3];
+  int block[3], shared_bytes;
+  Handle stream = nullptr;
+  const LaunchAttribute* attributes = nullptr;
+  u32 attribute_count = 0;
+};
 
 inline void* find_symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -51,6 +68,7 @@ class Function {
 
 struct Driver {
   Function<unsigned> init{"cuInit"};
+  Function<int*> get_version{"cuDriverGetVersion"};
   Function<int*, int> get_device{"cuDeviceGet"};
   Function<int*, int, int> get_device_attribute{"cuDeviceGetAttribute"};
   Function<Handle*, int> retain_primary_context{"cuDevicePrimaryCtxRetain"};
@@ -64,9 +82,7 @@ struct Driver {
   Function<Handle*, Handle> get_function{"cuKernelGetFunction"};
   Function<int*, int, Handle> get_function_attribute{"cuFuncGetAttribute"};
   Function<int, int, Handle, int> set_kernel_attribute{"cuKernelSetAttribute"};
-  Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
-           void**, void**>
-      launch{"cuLaunchKernel"};
+  Function<const LaunchConfig*, Handle, void**, void**> launch{"cuLaunchKernelEx"};
 };
 
 inline const Driver& driver() {

@@ -21,6 +21,7 @@ class HopperGemm {
   static CAKE_DEVICE void run(const Args& args) {
     if (threadIdx.x == 0) Stages::init((kPingPong ? 1 : kConsumers) * kWarpgroup / kWarpSize);
     ptx::cluster_sync();
+    wait_for_previous_kernel();
     // The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
     const u32 warpgroup = __shfl_sync(~0u, threadIdx.x / kWarpgroup, 0);
     if (warpgroup == 0) {

@@ -51,7 +51,7 @@ class Launcher {
   Tiling tiling_;
   CudaDevice device_;
   int clusters_;
-  CudaKernel<Args> kernel_;
+  PdlKernel<Args> kernel_;
 };
 
 }  // namespace cake::gemm
