@@ -1,4 +1,4 @@
-"""The FP8 formats, and how their codes and scales are laid out."""
+"""The FP8 and FP4 formats, and how their codes and scales are laid out."""
 
 import math
 from typing import NamedTuple
@@ -7,8 +7,9 @@ import torch
 
 from cake_jit.errors import unknown
 
-E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+E4M3, E8M0, E2M1X2 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 AMAX_FLOOR = 1e-10
+PAD_TO = (1, 16, 32, 64, 128)
 
 
 class Format(NamedTuple):
@@ -19,11 +20,19 @@ class Format(NamedTuple):
     block_rows: int | None = 1
     scales: torch.dtype = torch.float32
     codes: torch.dtype = E4M3
-    code_bits: int = 8
 
     @property
     def codes_per_byte(self) -> int:
-        return 8 // self.code_bits
+        return 2 if self.codes == E2M1X2 else 1
+
+    @property
+    def has_colwise(self) -> bool:
+        return self.block is not None and not self.has_global_scale
+
+    @property
+    def has_global_scale(self) -> bool:
+        """Whether the caller may give a scale above those of the blocks."""
+        return self.scales == E4M3
 
     @property
     def is_given(self) -> bool:
@@ -33,6 +42,8 @@ class Format(NamedTuple):
 
 FORMATS = {
     "mxfp8": Format(32, ("swizzled", "linear"), scales=E8M0),
+    "mxfp4": Format(32, ("swizzled", "linear"), scales=E8M0, codes=E2M1X2),
+    "nvfp4": Format(16, ("swizzled", "linear"), scales=E4M3, codes=E2M1X2),
     "fp8_block": Format(128, ("column_major", "column_major_aligned", "packed", "linear")),
     "fp8_block_2d": Format(128, ("linear", "column_major", "column_major_aligned"), block_rows=128),
     "fp8_row": Format(None, ("linear",)),

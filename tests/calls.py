@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 from support import SHIPPED, Guarded, as_bits, assert_same_values, bind_all
+from torch.nn.functional import pad
 
 import cake_jit
 from cake_jit import Activation, reference
@@ -53,10 +54,17 @@ class Case:
         if "recompute" in self.function:
             gating = {k: v for k, v in self.keywords.items() if k != "grad_output"}
             result[2] = reference.gated_act(self.x, **gating)
-        for values in () if is_backward else result[:2]:
-            if values.numel():
-                as_bits(values).masked_fill_(~self.live().reshape(*values.shape[:-1], 1), -1)
+        if not is_backward and result[0].numel():
+            as_bits(result[0]).masked_fill_(~self.live(), -1)
+        if not is_backward and result[1].numel():
+            as_bits(result[1]).masked_fill_(~self._written_in_columns(result[1]), -1)
         return [*result, summed.get("row_weights_grad", nothing)]
+
+    def _written_in_columns(self, codes):
+        """Bytes with a live row, or one that `pad_to` adds."""
+        live = self.live().reshape(*codes.shape[:-2], -1)
+        written = pad(live, (0, -live.shape[-1] % self.keywords.get("pad_to", 1)), value=True)
+        return written.unflatten(-1, (codes.shape[-2], -1)).any(-1, keepdim=True)
 
     def check(self, binding=None, guard=256, context=""):
         if binding is None:
@@ -96,7 +104,7 @@ def random_case(generator, program, device, whole=False):
     if whole:
         rows = max(128, given["tile_rows"] * given.get("band_tiles", 1))
         k = max(256, given["tile_cols"])
-    elif stage == "bwd" and block and not given["interleaved"]:
+    elif "fp4" in format or (stage == "bwd" and block and not given["interleaved"]):
         k = block * pick([1, 2, 3, 5])
     leading, keywords = (rows,), {}
     if given["skip_padding"]:
@@ -127,6 +135,8 @@ def random_case(generator, program, device, whole=False):
         keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
         experts = leading[0] if "counts" in keywords else 1
         keywords |= _random_scaling(generator, format, experts, device, whole)
+        if given["colwise"]:
+            keywords["pad_to"] = pick([32, 64, 128] + ([] if "fp4" in format else [1, 1, 1, 16]))
     return Case(function_of(stage, format != "none"), x, keywords)
 
 
@@ -161,7 +171,10 @@ def _random_scaling(generator, format, experts, device, default_layout):
     layout = None if default_layout else generator.choice(FORMATS[format].layouts)
     if format == "fp8_tensor":
         return {"scale": torch.rand(generator.choice([1, experts]), device=device) * 0.1 + 1e-3}
-    if format == "mxfp8":
+    if format == "nvfp4" and generator.random() < 0.8:
+        scale = torch.rand(generator.choice([1, experts]), device=device) * 400 + 1e-3
+        return {"scale_layout": layout, "scale": scale}
+    if FORMATS[format].scales != torch.float32:
         return {"scale_layout": layout}
     pow2 = layout == "packed" or generator.random() < 0.3
     return {

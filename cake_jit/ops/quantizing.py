@@ -36,14 +36,18 @@ def quantized_outputs(
     rowwise: bool = True,
     colwise: bool = False,
     stacked: bool = False,
+    pad_to: int = 1,
 ) -> list[Output]:
     """The four of a `Quantized` of values of `shape`. If `stacked`, its first size is experts."""
     rows, cols = shape[1] if stacked else math.prod(shape[:-1]), shape[-1]
     codes, per_byte = FORMATS[format].codes, FORMATS[format].codes_per_byte
+    padded = _padded_rows(rows, pad_to)
+    if per_byte > 1:
+        _expect_whole_blocks(format, cols, padded if colwise else 0)
     per_expert = [
-        Buffer((rows // per_byte, cols), (1, rows // per_byte)),
+        Buffer((padded // per_byte, cols), (1, padded // per_byte)),
         formats.scales_of(format, layout, rows, cols),
-        formats.scales_of(format, layout, rows, cols, colwise=True),
+        formats.scales_of(format, layout, padded, cols, colwise=True),
     ]
     buffers = [Buffer((*shape[:-1], cols // per_byte), None)]
     buffers += [each.stacked(shape[0]) if stacked else each for each in per_expert]
@@ -56,6 +60,25 @@ def quantized_outputs(
             Quantized._fields, buffers, dtypes, [rowwise, colwise] * 2, strict=True
         )
     ]
+
+
+def _padded_rows(rows: int, pad_to: int) -> int:
+    if type(pad_to) is not int:
+        raise TypeError(f"pad_to must be an integer, got {type(pad_to).__name__}")
+    if pad_to not in formats.PAD_TO:
+        raise ValueError(f"pad_to must be 1, 16, 32, 64 or 128, got {pad_to}")
+    return formats.ceil_div(rows, pad_to) * pad_to
+
+
+def _expect_whole_blocks(format: str, cols: int, colwise_rows: int) -> None:
+    block = FORMATS[format].block or 1
+    if cols % block:
+        raise ValueError(f"K must be a multiple of {block} in format {format!r}, got {cols}")
+    if colwise_rows % block:
+        raise ValueError(
+            f"M must be a multiple of {block} for a colwise side in format {format!r}, got "
+            f"{colwise_rows}; pass pad_to={block}"
+        )
 
 
 def four_buffers(out: Any) -> Buffers:
@@ -104,10 +127,10 @@ def checked_scaling(
     is_packed = formats.layout_of(format, layout) == "packed"
     expect_number("amax_floor", amax_floor, 1e-30, 1e30)
     is_default, kind = amax_floor == AMAX_FLOOR, FORMATS[format]
-    if not is_default and (kind.scales == E8M0 or kind.is_given):
+    if not is_default and (kind.scales != torch.float32 or kind.is_given):
         raise not_offered("amax_floor", format, "fp8_block, fp8_block_2d and fp8_row")
-    if kind.is_given and pow2_scales:
-        raise not_offered("pow2_scales", format, "every other format")
+    if pow2_scales and (kind.is_given or kind.has_global_scale):
+        raise not_offered("pow2_scales", format, "the formats that take no scale=")
     if is_packed and not pow2_scales:
         raise ValueError("scale_layout='packed' holds only exponents; pass pow2_scales=True")
     return layout, None if is_default else float(amax_floor), pow2_scales or None
@@ -116,12 +139,13 @@ def checked_scaling(
 def check_given_scale(
     format: str, scale: Tensor | None, device: torch.device, experts: int | None = None
 ) -> None:
-    if not FORMATS[format].is_given:
-        if scale is not None:
-            raise not_offered("scale", format, "fp8_tensor")
-        return
+    kind = FORMATS[format]
     if scale is None:
-        raise ValueError(f"format {format!r} needs scale=, a float32 tensor on the device")
+        if kind.is_given:
+            raise ValueError(f"format {format!r} needs scale=, a float32 tensor on the device")
+        return
+    if not (kind.is_given or kind.has_global_scale):
+        raise not_offered("scale", format, "fp8_tensor and nvfp4")
     expect_device("scale", expect_tensor("scale", scale, torch.float32), device)
     if scale.numel() != 1 and scale.numel() != experts:
         must = "one element" + ("" if experts is None else ", or one for each expert")

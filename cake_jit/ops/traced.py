@@ -23,12 +23,18 @@ class Schema(NamedTuple):
         returns: How the outputs that a call has are returned.
         out_arguments: Those of `NAME_out` before its buffers, if they differ.
         implied: Gives, from the buffers, the settings that `out_arguments` leaves out.
+        keywords: Integers that came after its release, with the defaults that older calls get.
     """
 
     arguments: str = ""
     returns: str = "Tensor[]"
     out_arguments: str = ""
     implied: Callable[[Buffers], dict[str, Any]] = lambda _: {}
+    keywords: Mapping[str, int] = {}
+
+    def with_keywords(self, arguments: str) -> str:
+        added = [f"int {name}={default}" for name, default in self.keywords.items()]
+        return ", ".join([arguments, "*", *added]) if added else arguments
 
 
 class Functional:
@@ -37,22 +43,24 @@ class Functional:
     def __init__(
         self, name: str, schema: Schema, plan: Planner, run: Run, gradient: Gradient | None
     ) -> None:
-        self._plan, self._run = plan, run
+        self._plan, self._run, self._keywords = plan, run, dict(schema.keywords)
         self._names, self._returns = names_in(schema.arguments), schema.returns
-        text = f"{name}({schema.arguments}) -> {schema.returns}"
+        text = f"{name}({schema.with_keywords(schema.arguments)}) -> {schema.returns}"
         self._op = library.define(text, self._kernel, self._fake, gradient is not None)
         if gradient is not None:
             self._set_gradient(gradient)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
         launch, named = self._plan.with_names(args)
-        return self._padded(launch.outputs, self._op(*[named.get(name) for name in self._names]))
+        keywords = {name: named[name] for name in self._keywords}
+        returned = self._op(*[named.get(name) for name in self._names], **keywords)
+        return self._padded(launch.outputs, returned)
 
-    def _kernel(self, *arguments: Any) -> Any:
-        return self._returned(self._run(self._args_of(arguments)))
+    def _kernel(self, *arguments: Any, **keywords: int) -> Any:
+        return self._returned(self._run(self._args_of(arguments, **keywords)))
 
-    def _fake(self, *arguments: Any) -> Any:
-        args = self._args_of(arguments)
+    def _fake(self, *arguments: Any, **keywords: int) -> Any:
+        args = self._args_of(arguments, **keywords)
         return self._returned([each and each.new(args[0]) for each in self._plan(args).outputs])
 
     def _set_gradient(self, gradient: Gradient) -> None:
@@ -67,8 +75,9 @@ class Functional:
 
         library.set_gradient(self._op, save, backward)
 
-    def _args_of(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return self._plan.signature.from_names(dict(zip(self._names, arguments, strict=True)))
+    def _args_of(self, arguments: Sequence[Any], **keywords: int) -> tuple[Any, ...]:
+        named = dict(zip(self._names, arguments, strict=True)) | self._keywords | keywords
+        return self._plan.signature.from_names(named)
 
     def _returned(self, results: list[Any]) -> Any:
         found = [each for each in results if each is not None]
@@ -95,13 +104,15 @@ class Mutating:
         in_place: Mapping[str, str],
     ) -> None:
         self._plan, self._run, self._implied = plan, run, schema.implied
+        self._keywords = dict(schema.keywords)
         arguments = schema.out_arguments or schema.arguments
         buffers = [each.removesuffix("?") for each in out]
         self._names, self._buffer_count = names_in(arguments), len(out)
         self._in_place = [(buffers.index(buffer), input) for buffer, input in in_place.items()]
         for alias, buffer, declared in zip(string.ascii_lowercase, buffers, out, strict=False):
             arguments += f", Tensor({alias}!){declared.removeprefix(buffer)} {buffer}"
-        self._op = library.define(f"{name}({arguments}) -> ()", self._kernel, self._fake)
+        text = f"{name}({schema.with_keywords(arguments)}) -> ()"
+        self._op = library.define(text, self._kernel, self._fake)
 
     def __call__(self, args: Sequence[Any], out: Buffers) -> list[Any]:
         launch, named = self._plan.with_names(args, out)
@@ -117,21 +128,25 @@ class Mutating:
         for i, input in self._in_place:
             if named[input] is given[i]:
                 named[input] = None
-        self._op(*[named.get(name) for name in self._names], *written[: self._buffer_count])
+        arguments = [*[named.get(name) for name in self._names], *written[: self._buffer_count]]
+        self._op(*arguments, **{name: named[name] for name in self._keywords})
         for i, output in enumerate(launch.outputs):
             if given[i] is None and output is not None and output.dtype == E8M0:
                 results[i] = results[i].view(E8M0)
         return results
 
-    def _kernel(self, *arguments: Any) -> None:
-        self._run(*self._call_of(arguments))
+    def _kernel(self, *arguments: Any, **keywords: int) -> None:
+        self._run(*self._call_of(arguments, **keywords))
 
-    def _fake(self, *arguments: Any) -> None:
-        self._plan(*self._call_of(arguments))
+    def _fake(self, *arguments: Any, **keywords: int) -> None:
+        self._plan(*self._call_of(arguments, **keywords))
 
-    def _call_of(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Buffers]:
+    def _call_of(
+        self, arguments: Sequence[Any], **keywords: int
+    ) -> tuple[tuple[Any, ...], Buffers]:
         out = arguments[len(self._names) :]
         named = dict(zip(self._names, arguments, strict=False)) | self._implied(out)
+        named |= self._keywords | keywords
         for i, input in self._in_place:
             if named[input] is None:
                 named[input] = out[i]

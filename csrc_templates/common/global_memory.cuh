@@ -56,6 +56,8 @@ struct GlobalMemory {
     }
   }
 
+  static CAKE_DEVICE void store(u8* to, u16 half, int room) { ptx::store_if(room > 0, to, half); }
+
   // As store_some_bytes, in whole words where it can.
   template <int N>
   static CAKE_DEVICE void store_some(u8* to, Words<N> v, u32 mask) {
@@ -123,6 +125,10 @@ struct GlobalMemory<Fit::kAny, kAccess> {
     } else {
       store_in_pieces(to, v);
     }
+  }
+
+  static CAKE_DEVICE void store(u8* to, u16 half, int room) {
+    store(to, Words<1>{half}, min(room, 2));
   }
 
   template <int N>

@@ -87,6 +87,16 @@ CAKE_DEVICE bf16x2 multiply(bf16x2 a, bf16x2 b) { return multiply_add(a, b, 0x80
 
 CAKE_DEVICE bf16x2 magnitude(bf16x2 pair) { return pair & 0x7FFF7FFF; }
 
+CAKE_DEVICE bf16x2 abs(bf16x2 pair) {
+  asm("abs.bf16x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+CAKE_DEVICE bf16x2 min_ignoring_nan(bf16x2 a, bf16x2 b) {
+  asm("min.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // The larger magnitude in each half, or NaN if either is. The result's signs mean nothing.
 template <int kArch>
 CAKE_DEVICE bf16x2 max_magnitude(bf16x2 a, bf16x2 b) {
@@ -123,6 +133,25 @@ CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
 #else
   return round_to_e4m3x4(low(first), high(first), low(second), high(second));
 #endif
+}
+
+CAKE_DEVICE float widen_e4m3(u32 code) {  // from sm_89
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
+  return widen_f16(halves);
+}
+
+// Four codes in the low half, the first in the lowest bits. Blackwell and later.
+CAKE_DEVICE u32 round_to_e2m1x4(float a, float b, float c, float d) {
+  u32 codes;
+  asm("{ .reg .b8 first, second, zero;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 first, %2, %1;\n"
+      "cvt.rn.satfinite.e2m1x2.f32 second, %4, %3;\n"
+      "cvt.u8.u32 zero, 0;\n"
+      "mov.b32 %0, {first, second, zero, zero}; }"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
 }
 
 // Programmatic dependent launch, from sm_90
@@ -227,6 +256,10 @@ CAKE_DEVICE void store_if(bool live, void* address, Words<N> v) {
   if constexpr (N == 2) CAKE_STORE(".v2.b32", "{%2, %3}", "r"(w[0]), "r"(w[1]));
   if constexpr (N == 4)
     CAKE_STORE(".v4.b32", "{%2, %3, %4, %5}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}
+
+CAKE_DEVICE void store_if(bool live, void* address, u16 half) {
+  CAKE_STORE(".b16", "%2", "h"(half));
 }
 
 CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {

@@ -17,6 +17,7 @@ constexpr DLDataType kFloat16{kDLFloat, 16, 1};
 constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 constexpr DLDataType kE4M3{kDLFloat8_e4m3fn, 8, 1};
 constexpr DLDataType kE8M0{kDLFloat8_e8m0fnu, 8, 1};
+constexpr DLDataType kE2M1x2{kDLFloat4_e2m1fn, 4, 2};
 constexpr DLDataType kInt32{kDLInt, 32, 1};
 constexpr DLDataType kInt64{kDLInt, 64, 1};
 constexpr DLDataType kUInt8{kDLUInt, 8, 1};
@@ -238,7 +239,7 @@ class Tensor {
   i64 stride(int i) const {
     return tensor_->strides ? tensor_->strides[i] : product(i + 1, rank());
   }
-  int element_bytes() const { return tensor_->dtype.bits / 8; }
+  int element_bytes() const { return tensor_->dtype.bits * tensor_->dtype.lanes / 8; }
 
   const char* end() const {
     i64 last = 0;

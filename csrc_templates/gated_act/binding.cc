@@ -18,7 +18,7 @@ Form form_of(const Program& program) {
 }
 
 std::optional<Args> read(const Form& form, Call& call) {
-  call.expect_count(21);
+  call.expect_count(kLeastArguments + (call.count() > kLeastArguments));
   const Args args = Reader(form, call).read();
   if (args.rows == 0 || args.matrices(form) == 0) return {};
   return args;

@@ -70,8 +70,22 @@ CAKE_KERNEL_INLINE Scales row_scales(const Args& args, Layout layout, u32 matrix
           matrix};
 }
 CAKE_KERNEL_INLINE Scales col_scales(const Args& args, Layout layout, u32 matrix) {
-  return {args.colwise.scales, ScaleCount::of(kFormat, args.width(kForm), args.rows), layout,
+  return {args.colwise.scales, ScaleCount::of(kFormat, args.width(kForm), args.padded_rows), layout,
           matrix};
+}
+
+// Where a matrix's codes start.
+CAKE_KERNEL_INLINE u8* row_codes(const Args& args, u32 matrix) {
+  return args.rowwise.codes + kFormat.bytes_of_codes(u64(matrix * args.rows) * args.width(kForm));
+}
+CAKE_KERNEL_INLINE u8* col_codes(const Args& args, u32 matrix) {
+  return args.colwise.codes +
+         kFormat.bytes_of_codes(u64(matrix) * args.padded_rows * args.width(kForm));
+}
+
+CAKE_KERNEL_INLINE float given_scale(const Args& args, u32 matrix) {
+  return kFormat.takes_scale() && args.given_scale ? args.given_scale[matrix * args.given_stride]
+                                                   : 1;
 }
 
 // With no format: where a part of the result goes. The recomputed activation is part kParts.

@@ -11,17 +11,16 @@ CAKE_INLINE bool is_aligned(Form form, const Args& args) {
              u64(args.recomputed) | u64(args.rowwise.codes) | u64(args.colwise.codes);
   bits |= (args.gate_stride | args.up_stride | args.grad_stride | args.result_stride) *
           bytes_of(form.dtype);
-  if (form.format.scale == ScaleType::kE8M0)
-    bits |= u64(args.rowwise.scales) | u64(args.colwise.scales);
+  if (form.format.has_byte_scales()) bits |= u64(args.rowwise.scales) | u64(args.colwise.scales);
   return bits % 16 == 0 && args.cols % 8 == 0;
 }
 
 // Those are, if this holds too.
-CAKE_INLINE bool has_aligned_columns(const Args& args) { return args.rows % 16 == 0; }
+CAKE_INLINE bool has_aligned_columns(const Args& args) { return args.padded_rows % 16 == 0; }
 
-// Whether MXFP8's scales are swizzled and fill their tiles, or the other formats' are floats.
+// Whether scales of a byte are swizzled and fill their tiles, or the other formats' are floats.
 CAKE_INLINE constexpr bool has_simple_scales(Form form, const Args& args) {
-  if (form.format.scale != ScaleType::kE8M0) return args.layout != Layout::kPacked;
+  if (!form.format.has_byte_scales()) return args.layout != Layout::kPacked;
   return args.layout == Layout::kSwizzled &&
          (args.rows | form.parts() * args.cols) % ByteScales::kTileRows == 0;
 }
@@ -46,13 +45,14 @@ struct Tile {
   }
 
   CAKE_INLINE Grid grid(Form form, const Args& args) const {
-    const u64 down = u64(args.matrices(form)) * ceil_div(args.rows, rows);
+    const u64 down = u64(args.matrices(form)) * ceil_div(args.height(form), rows);
     return Grid::of_tiles(down, ceil_div(args.cols, cols), band);
   }
 
   CAKE_INLINE Fit fit(Form form, const Args& args) const {
     if (!is_aligned(form, args) || grid(form, args).z > 1) return Fit::kAny;
-    const bool has_edges = args.rows % (rows * band) != 0 || args.cols % cols != 0;
+    const bool has_edges =
+        args.rows % (rows * band) != 0 || args.cols % cols != 0 || args.height(form) != args.rows;
     return has_edges || !has_simple_scales(form, args) ? Fit::kAligned : Fit::kWhole;
   }
 

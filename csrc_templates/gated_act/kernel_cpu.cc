@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "common/cpu_parallel.h"
-#include "common/formats/fp8_cpu.h"
+#include "common/formats/encoders_cpu.h"
 #include "gated_act/source_cpu.h"
 
 namespace cake::gated_act {
@@ -77,9 +77,10 @@ class TileTask {
         u8* const to = result_at(args_, part, row, left_);
         if (written) memcpy(to, values(part, r), cols_ * sizeof(Element));
       } else {
-        u8* const codes = args_.rowwise.codes + (u64(row) * args_.width(kForm) + left);
+        u8* const codes =
+            args_.rowwise.codes + kFormat.bytes_of_codes(u64(row) * args_.width(kForm) + left);
         if constexpr (kFormat.scope == Scope::kTensor) {
-          if (written) given_encoder().write(values(part, r), cols_, codes);
+          if (written) Encoder(given_scale_).write(values(part, r), cols_, codes);
         } else {
           quantize_row(values(part, r), r, left, written ? codes : nullptr);
         }
@@ -87,15 +88,13 @@ class TileTask {
     }
   }
 
-  Encoder given_encoder() const { return Encoder(args_.given_scale[matrix_ * args_.given_stride]); }
-
   void quantize_row(const Element* run, int r, u32 left, u8* codes) const {
     const Scales scales = row_scales(args_, args_.layout, matrix_);
     for (int c = 0; c < cols_; c += kBlock) {
-      const Encoder encoder(maximum(run + c, r, c), args_.rule);
+      const Encoder encoder(maximum(run + c, r, c), args_.rule, given_scale_);
       const bool live = kFormat.scope == Scope::kSquare ? any_live(r / kBlock * kBlock) : live_[r];
       scales.put(scale_row(top_ + r), (left + c) / kBlock, live ? encoder.scale() : 0, kStore);
-      if (codes) encoder.write_block(run + c, cols_ - c, codes + c);
+      if (codes) encoder.write_block(run + c, cols_ - c, codes + kFormat.bytes_of_codes(c));
     }
   }
 
@@ -104,16 +103,18 @@ class TileTask {
     const Scales scales = col_scales(args_, args_.layout, matrix_);
     for (int c = 0; c < cols_; ++c, run += kRows) {
       const u32 col = part * args_.cols + left_ + c;
-      u8* const codes = args_.colwise.codes +
-                        (u64(first_row_) * args_.width(kForm) + u64(col) * args_.rows + top_);
+      u8* const codes =
+          col_codes(args_, matrix_) + kFormat.bytes_of_codes(u64(col) * args_.padded_rows + top_);
       u8 with_padding[kRows];
-      for (int r = 0; r < rows_; r += kBlock) {
+      for (int r = 0; r < padded_rows_; r += kBlock) {
         const Encoder encoder(maximum(run + r, r, c), args_.rule);
         scales.put(scale_row(col), (top_ + r) / kBlock, any_live(r) ? encoder.scale() : 0, kStore);
-        encoder.write_block(run + r, rows_ - r, (kLeavesPadding ? with_padding : codes) + r);
+        u8* const to = (kLeavesPadding ? with_padding : codes) + kFormat.bytes_of_codes(r);
+        encoder.write_block(run + r, padded_rows_ - r, to);
       }
-      for (int r = 0; kLeavesPadding && r < rows_; ++r) {
-        if (live_[r]) codes[r] = with_padding[r];
+      for (int r = 0; kLeavesPadding && r < padded_rows_; ++r) {
+        const int byte = kFormat.bytes_of_codes(r);
+        if (live_[r] || r >= rows_) codes[byte] = with_padding[byte];
       }
     }
   }
@@ -137,14 +138,16 @@ class TileTask {
   static u32 scale_row(u32 row) { return kFormat.scope == Scope::kSquare ? row / kBlock : row; }
 
   bool any_live(int first) const {
-    return !config::skip_padding || memchr(live_ + first, true, min(kBlock, rows_ - first));
+    return !config::skip_padding || memchr(live_ + first, true, kBlock);
   }
 
   const Args& args_;
   const u32 matrix_, top_, left_, first_row_ = matrix_ * args_.rows;
-  const int rows_ = min<u32>(kRows, args_.rows - top_);
+  const int rows_ = min<i64>(kRows, max<i64>(i64(args_.rows) - top_, 0));
+  const int padded_rows_ = min<u32>(kRows, args_.height(kForm) - top_);
   const int cols_ = min<u32>(kCols, args_.cols - left_);
-  bool live_[kRows];
+  const float given_scale_ = given_scale(args_, matrix_);
+  bool live_[kRows]{};
   Element squares_[ceil_div(kRows, 128)][ceil_div(kCols, 128)];
   Element* const tile_ = tile_buffer;
 };
@@ -183,8 +186,7 @@ void write_other_scales(const Args& args, u32 matrix) {
   if (config::rowwise) zero_padding(row_scales(args, args.layout, matrix));
   if (config::colwise) zero_padding(col_scales(args, args.layout, matrix));
   if (kFormat.scope == Scope::kTensor) {
-    kStore(row_scales(args, args.layout, matrix).data,
-           args.given_scale[matrix * args.given_stride]);
+    kStore(row_scales(args, args.layout, matrix).data, given_scale(args, matrix));
   }
 }
 
@@ -197,7 +199,7 @@ CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
     parallel_for(rows, use_threads, [&](i64 row) { quantize_whole_row(args, row); });
   } else {
     for (u32 i = 0; kForm.quantizes() && i < matrices; ++i) write_other_scales(args, i);
-    const i64 across = ceil_div(args.cols, kCols), down = ceil_div(args.rows, kRows);
+    const i64 across = ceil_div(args.cols, kCols), down = ceil_div(args.height(kForm), kRows);
     parallel_for(matrices * down * across, use_threads, [&](i64 i) {
       TileTask(args, i / across / down, i / across % down * kRows, i % across * kCols).run();
     });

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/adjustments.h"
-#include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
+#include "common/formats/scales.h"
 
 namespace cake::gated_act {
 
@@ -71,22 +71,24 @@ struct Args {
   Side rowwise;  // with no format, `codes` is the result
 
   Side colwise;
+  u32 padded_rows;  // the colwise side has zeros from `rows` to here
   const void* grad;
   u32 grad_stride;
   Layout layout;
   ScaleRule rule;
   Adjustments adjustments;
 
-  u8* up_grad;        // with no format, the second part
-  u8* recomputed;     // dense
-  u32 result_stride;  // with no format
-  u32 given_stride;   // from one matrix's given scale to the next
-  const float* given_scale;
+  u8* up_grad;               // with no format, the second part
+  u8* recomputed;            // dense
+  u32 result_stride;         // with no format
+  u32 given_stride;          // from one matrix's given scale to the next
+  const float* given_scale;  // NVFP4 may have none
   const float* row_weights;
   float *row_weights_grad, *workspace;  // both null if that gradient is not wanted
   Experts experts;
 
   CAKE_INLINE u32 width(Form form) const { return form.parts() * cols; }
+  CAKE_INLINE u32 height(Form form) const { return form.colwise ? padded_rows : rows; }
   CAKE_INLINE u32 matrices(Form form) const { return form.skip_padding ? experts.matrices() : 1; }
   CAKE_INLINE u32 sums_per_row() const { return ceil_div(cols, kSumCols); }
 };

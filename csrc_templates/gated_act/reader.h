@@ -1,7 +1,7 @@
 // Checks a call, and collects the kernel's arguments from it. Every form takes
 //   (x, up, grad_output, row_weights, counts, expert_ends, scale, expert_alignment,
 //    gate_scale, alpha, limit, up_offset, scale_layout, amax_floor, pow2_scales,
-//    workspace, row_output, col_output, row_scales, col_scales, row_weights_grad)
+//    [pad_to,] workspace, row_output, col_output, row_scales, col_scales, row_weights_grad)
 // One that it has no use for is None, or zero-size if it is an output. With no format, the result
 // takes row_output's place, the gradient of a separate `up` col_output's, and a recomputed
 // activation row_scales'.
@@ -11,6 +11,8 @@
 #include "gated_act/problem.h"
 
 namespace cake::gated_act {
+
+constexpr int kLeastArguments = 21;
 
 class Reader {
  public:
@@ -24,6 +26,7 @@ class Reader {
     args_.adjustments = call_.next_adjustments();
     Quantization quantization(form_.format, call_);
     quantization.matrices = matrices_;
+    pad_rows(call_.count() > kLeastArguments ? call_.next("pad_to").value_or<i64>(1) : 1);
     const Argument workspace = call_.next("workspace");
     form_.quantizes() ? read_quantized_outputs(quantization) : read_plain_outputs();
     read_row_weights_grad(workspace);
@@ -85,7 +88,8 @@ class Reader {
       read_bounds(counts, matrices_);
     }
 
-    if (form_.format.scope != Scope::kTensor) return scale.expect_none("in this format");
+    if (!form_.format.takes_scale()) return scale.expect_none("in this format");
+    if (form_.format.scope != Scope::kTensor && !scale.given()) return;
     const Tensor scales = scale;
     if (scales.elements() != 1 && scales.elements() != matrices_) {
       scales.refuse_shape("one element, or with counts one for each expert");
@@ -106,6 +110,13 @@ class Reader {
   void read_bounds(const Tensor& bounds, i64 count) {
     if (bounds.width() > kMaxExtent) bounds.refuse_shape("at most 2^31 - 2^16 elements");
     args_.experts = {call_.dense_input<int>(bounds, {kInt32}, count), u32(count)};
+  }
+
+  void pad_rows(i64 multiple) {
+    if (multiple != 1 && (multiple < 16 || multiple > 128 || !is_power_of_two(multiple))) {
+      fail("ValueError", "pad_to must be 1, 16, 32, 64 or 128, got %lld", multiple);
+    }
+    args_.padded_rows = round_up(args_.rows, multiple);
   }
 
   void read_plain_outputs() {
@@ -136,7 +147,7 @@ class Reader {
       for (const Argument& each : {row_codes, row_scales}) each.expect_empty("when rowwise=False");
     }
     if (form_.colwise) {
-      args_.colwise = quantization.colwise(call_, col_codes, col_scales, args_.rows, width_);
+      args_.colwise = quantization.colwise(call_, col_codes, col_scales, args_.padded_rows, width_);
     } else {
       for (const Argument& each : {col_codes, col_scales}) each.expect_empty("when colwise=False");
     }

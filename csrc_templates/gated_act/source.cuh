@@ -1,7 +1,7 @@
 // The first two phases of every CUDA kernel: load a chunk of a row, and compute its values.
 #pragma once
 
-#include "common/formats/fp8.cuh"
+#include "common/formats/encoders.cuh"
 #include "common/global_memory.cuh"
 #include "common/gpu_math.cuh"
 #include "gated_act/configured.h"

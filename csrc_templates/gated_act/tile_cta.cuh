@@ -23,17 +23,18 @@ class TileCta {
   CAKE_DEVICE void run() {
     if constexpr (config::skip_padding) {
       any_live_ = Live::template find<kThreads>(args_, matrix_, top_);
-      if (kLeavesPadding && !any_live_) return zero_scales();
+      const bool has_added_rows = padded_rows_left_ > rows_left_ && rows_left_ < kRows;
+      if (kLeavesPadding && !any_live_ && !has_added_rows) return zero_scales();
     }
 #pragma unroll 1
     for (u32 batch = 0; batch < config::batches; ++batch) run_batch(batch);
     if constexpr (kStaged) {
       __syncthreads();
-      const bool realigns = config::colwise && kFit == Fit::kAligned && !has_aligned_columns(args_);
+      const bool realigns = kMayRealign && !has_aligned_columns(args_);
       if constexpr (kFormat.scope == Scope::kSquare) {
-        realigns ? quantize_squares<true>() : quantize_squares<false>();
+        realigns ? quantize_squares<kMayRealign>() : quantize_squares<false>();
       } else {
-        realigns ? quantize_columns<true>() : quantize_columns<false>();
+        realigns ? quantize_columns<kMayRealign>() : quantize_columns<false>();
       }
     }
     if constexpr (kGathers) flush_scales();
@@ -44,8 +45,8 @@ class TileCta {
   static constexpr int kPasses = kTile.rows_per_thread, kThreads = kBlockShape.threads;
   static constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.threads_down();
   static constexpr bool kEdges = kFit != Fit::kWhole, kStaged = Tile::is_staged(kForm);
-  static constexpr bool kLineBlocks =
-      kFormat.scale == ScaleType::kE8M0 || kFormat.scope == Scope::kBlock;
+  static constexpr bool kMayRealign = config::colwise && kFit == Fit::kAligned && !kFormat.is_fp4();
+  static constexpr bool kLineBlocks = kFormat.scope == Scope::kBlock;
   static constexpr bool kGathers = config::gather_scales && kLineBlocks;
   // Where no result depends on its neighbours, an unaligned thread need not hold neighbours.
   static constexpr bool kSpread =
@@ -83,6 +84,7 @@ class TileCta {
       const u32 row = first + i * kThreadsDown;
       typename Values::Results results{};
       if (Live::any(row)) results = values.compute(inputs[i]);
+      if (config::colwise && int(row) >= rows_left_) results = {};  // for `pad_to`
 #pragma unroll
       for (int p = 0; p < kOutputs; ++p) {
         if constexpr (kStaged) staged(p).put(row, col_ / 8, results.part[p]);
@@ -108,14 +110,14 @@ class TileCta {
       const int room = (kFit == Fit::kAny ? min(max(cols, 0), kCols) * sizeof(Element) : cols);
       Memory::store(result_at(args_, part, first_row_ + top_ + row, left_ + col_), chunk, room);
     } else if constexpr (kFormat.scope == Scope::kTensor) {
-      const GeneralEncoder<kFormat, kDtype, kArch> encoder(given_scale());
+      const GeneralEncoder<kFormat, kDtype, kArch> encoder(given_scale_);
       write_row_codes(part, row, encoder, chunk);
       if (part == 0 && row == 0) row_writer(0).write_only_scale(encoder.scale());
     } else if constexpr (kLineBlocks) {
       auto amax = Encoder::start();
       amax.add(chunk);
       amax.template reduce_lanes<kBlock / kChunkCols>();
-      const Encoder encoder(amax, args_.rule);
+      const Encoder encoder(amax, args_.rule, given_scale_);
       row_writer(part).write_scale(row, col_, Live::any(row) ? encoder.scale() : 0);
       write_row_codes(part, row, encoder, chunk);
     }
@@ -180,12 +182,12 @@ class TileCta {
 #pragma unroll
     for (int s = 0; s < kStripsPerUnit; ++s) {
       const u32 row = piece.row + s * Staged::kStripRows;
-      const u32 live = Live::template mask<kColumnRun>(row);
+      const u32 written = written_rows(row);
       const auto codes = encoder.codes(piece.runs[s]);
-      if (!kLeavesPadding || live == (1u << kColumnRun) - 1) {
+      if (!kLeavesPadding || written == (1u << kColumnRun) - 1) {
         writer.write_codes(piece.col, row, codes);
       } else if (int(piece.col) < cols_left_) {
-        Memory::store_some(writer.at(piece.col, row), codes, live);
+        Memory::store_some(writer.at(piece.col, row), codes, bytes_with(written));
       }
     }
   }
@@ -207,8 +209,7 @@ class TileCta {
 #pragma unroll
     for (int s = 0; s < kStripsPerUnit; ++s) {
       const int row = piece.row + s * Staged::kStripRows;
-      const u32 inside = (1u << min(max(rows_left_ - row, 0), kColumnRun)) - 1;
-      const u32 written = kLeavesPadding ? Live::template mask<kColumnRun>(row) : inside;
+      const u32 written = kLeavesPadding ? written_rows(row) : rows_before(rows_left_, row);
       store_some_bytes(writer.at(piece.col, row), codes[s], written);
     }
   }
@@ -250,7 +251,7 @@ class TileCta {
   // All that a tile of padding rows does.
   CAKE_DEVICE void zero_scales() const {
     if constexpr (kFormat.scope == Scope::kTensor) {
-      row_writer(0).write_only_scale(bits_of(given_scale()));
+      row_writer(0).write_only_scale(bits_of(given_scale_));
     } else if constexpr (kForm.quantizes()) {
       if (kEdges && !has_simple_scales(kForm, args_)) zero_padding();
       if constexpr (config::rowwise) row_writer(0).template zero_scales<kThreads>();
@@ -271,11 +272,25 @@ class TileCta {
     if (config::colwise) zero(col_scales(args_, args_.layout, matrix_));
   }
 
-  CAKE_DEVICE float given_scale() const {
-    return __ldg(args_.given_scale + matrix_ * args_.given_stride);
+  static CAKE_DEVICE bool is_written(u32 row) { return !kLeavesPadding || Live::any(row); }
+
+  // A bit for each row of the column's run that starts at `first`.
+  static CAKE_DEVICE u32 rows_before(int end, int first) {
+    return (1u << min(max(end - first, 0), kColumnRun)) - 1;
+  }
+  CAKE_DEVICE u32 written_rows(int first) const {
+    const u32 added = rows_before(padded_rows_left_, first) & ~rows_before(rows_left_, first);
+    return Live::template mask<kColumnRun>(first) | added;
   }
 
-  static CAKE_DEVICE bool is_written(u32 row) { return !kLeavesPadding || Live::any(row); }
+  // A byte of FP4 is written if either of its rows is.
+  static CAKE_DEVICE u32 bytes_with(u32 rows) {
+    if (!kFormat.is_fp4()) return rows;
+    u32 bytes = 0;
+#pragma unroll
+    for (int i = 0; i < kColumnRun / 2; ++i) bytes |= (rows >> 2 * i & 3 ? 1 : 0) << i;
+    return bytes;
+  }
 
   static CAKE_DEVICE Staged staged(u32 part) {
     extern __shared__ Words<4> tiles[];
@@ -284,23 +299,24 @@ class TileCta {
 
   CAKE_DEVICE RowWriter row_writer(u32 part) const {
     __shared__ typename RowWriter::Stored gathered[kParts][RowWriter::kGathered];
-    u8* const codes = args_.rowwise.codes + u64(first_row_) * width_;
+    u8* const codes = row_codes(args_, matrix_);
     const Scales scales = row_scales(args_, layout(), matrix_);
     return {codes, scales, width_, top_, left_of(part), rows_left_, cols_left_, gathered[part]};
   }
 
   CAKE_DEVICE ColumnWriter col_writer(u32 part) const {
     __shared__ typename ColumnWriter::Stored gathered[kParts][ColumnWriter::kGathered];
-    u8* const codes = args_.colwise.codes + u64(first_row_) * width_;
+    u8* const codes = col_codes(args_, matrix_);
     const Scales scales = col_scales(args_, layout(), matrix_);
-    return {codes, scales, args_.rows, left_of(part), top_, cols_left_, rows_left_, gathered[part]};
+    return {codes, scales,     args_.padded_rows, left_of(part),
+            top_,  cols_left_, padded_rows_left_, gathered[part]};
   }
 
   CAKE_DEVICE u32 left_of(u32 part) const { return part * args_.cols + left_; }
 
   // Says what it can at compile time: see has_simple_scales.
   CAKE_DEVICE Layout layout() const {
-    if (kFormat.scale == ScaleType::kE8M0 && !kEdges) return Layout::kSwizzled;
+    if (kFormat.has_byte_scales() && !kEdges) return Layout::kSwizzled;
     if (!kEdges || !kLineBlocks) __builtin_assume(args_.layout != Layout::kPacked);
     return args_.layout;
   }
@@ -308,7 +324,7 @@ class TileCta {
   const Args& args_;
   const u32 width_ = args_.width(kForm);
   const u32 tile_row_ = Grid::tile_row(kFit, config::band_tiles);
-  const u32 tiles_down_ = ceil_div(args_.rows, kRows);  // of one matrix
+  const u32 tiles_down_ = ceil_div(args_.height(kForm), kRows);  // of one matrix
   const u32 matrix_ =
       config::skip_padding ? min(tile_row_ / tiles_down_, args_.matrices(kForm) - 1) : 0;
   const u32 first_row_ = matrix_ * args_.rows;
@@ -316,7 +332,9 @@ class TileCta {
   const u32 left_ = Grid::tile_col(config::band_tiles) * kCols;
   const u32 col_ = threadIdx.x % kThreadsAcross * (kSpread ? 1 : kChunkCols);
   const int rows_left_ = kEdges ? args_.rows - top_ : kFar;
+  const int padded_rows_left_ = kEdges ? args_.height(kForm) - top_ : kFar;
   const int cols_left_ = kEdges ? args_.cols - left_ : kFar;
+  const float given_scale_ = given_scale(args_, matrix_);
   bool any_live_ = true;
 };
 

@@ -32,7 +32,8 @@ bool is_taken(const Argument& argument, bool taken) {
 
 void read_forward(const Form& form, Call& call, const Tensor& x, const Argument& residual,
                   Args& args) {
-  if (const Argument scale = call.next("scale"); form.format.scope == Scope::kTensor) {
+  const Argument scale = call.next("scale");
+  if (form.format.scope == Scope::kTensor || (form.format.takes_scale() && scale.given())) {
     if (Tensor(scale).elements() != 1) Tensor(scale).refuse_shape("one element");
     args.given_scale = call.dense_input<float>(scale, {kFloat32}, Tensor(scale).shape());
   }
@@ -44,7 +45,7 @@ void read_forward(const Form& form, Call& call, const Tensor& x, const Argument&
   if (form.adds) args.sum = call.strided_output(call.next("sum"), residual);
   if (form.format.quantizes()) {
     const Side side = quantization.rowwise(call, out, scales, x, args.rows, args.cols);
-    args.out = {side.codes, args.cols}, args.scales = side.scales;
+    args.out = {side.codes, form.format.bytes_of_codes(args.cols)}, args.scales = side.scales;
     args.layout = quantization.layout, args.rule = quantization.rule;
   } else {
     args.out = call.strided_output(out, x);
@@ -113,7 +114,7 @@ class CudaLauncher {
  private:
   const PdlKernel<Args>& kernel_for(const Args& args) const {
     u64 bits = u64(args.weight) | u64(args.weight_grad) | u64(args.workspace);
-    if (form_.format.scale == ScaleType::kE8M0) bits |= u64(args.scales);
+    if (form_.format.has_byte_scales()) bits |= u64(args.scales);
     bool is_nested = false;
     for (const StridedRows* rows : {&args.x, &args.residual, &args.grad, &args.out, &args.sum}) {
       bits |= u64(rows->data) | (rows->stride | rows->gap) * bytes_of(form_.dtype);

@@ -24,6 +24,10 @@ CAKE_KERNEL_INLINE Scales scales_of(const Args& args) {
   return {args.scales, ScaleCount::of(kFormat, args.rows, args.cols), args.layout};
 }
 
+CAKE_KERNEL_INLINE float given_scale(const Args& args) {
+  return kFormat.takes_scale() && args.given_scale ? *args.given_scale : 1;
+}
+
 template <class Math>
 struct Steps {
   using Real = typename Math::Real;

@@ -1,7 +1,7 @@
 // Forward: load a row, add up its squares, normalize, and store or quantize.
 #pragma once
 
-#include "common/formats/fp8.cuh"
+#include "common/formats/encoders.cuh"
 #include "common/formats/tile_writer.cuh"
 #include "rms_norm/team.cuh"
 
@@ -135,7 +135,7 @@ class Forward {
     auto amax = Encoder::start();
     amax.add(y);
     amax.template reduce_lanes<kBlock / kChunkCols>();
-    const Encoder encoder(amax, args_.rule);
+    const Encoder encoder(amax, args_.rule, given_scale_);
     const StoreIf store{row_.col(step) % kBlock == 0 && row_.room(step) > 0};
     scales_.put(row_.index(), row_.col(step) / kBlock, encoder.scale(), store);
     store_codes(step, encoder, y);
@@ -143,7 +143,7 @@ class Forward {
 
   CAKE_DEVICE auto row_encoder() {
     if constexpr (kFormat.scope == Scope::kTensor) {
-      return GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(__ldg(args_.given_scale));
+      return GeneralEncoder<kFormat, kDtype, __CUDA_ARCH__>(given_scale_);
     } else {
       __shared__ u32 maxima[kWarpSize];
       auto amax = Encoder::start();
@@ -157,15 +157,14 @@ class Forward {
   }
 
   CAKE_DEVICE void store_codes(u32 step, Encoder encoder, Chunk y) const {
-    row_.template store<u8>(args_.out, step, encoder.codes(y));
+    row_.template store<u8, 8 / kFormat.code_bits>(args_.out, step, encoder.codes(y));
   }
 
   // Zeroes their padding. And a store of part of a sector waits for the rest to be read, so one row
   // of the eight that share each asks for it now.
   CAKE_DEVICE void prepare_scales() const {
-    const u32 row = row_.index(), block = threadIdx.x * 128 / kBlock;
-    const bool asks =
-        kFormat.scale == ScaleType::kE8M0 ? row % 2 == 0 && row % 128 < 32 : row % 8 == 0;
+    const u32 row = row_.index(), block = threadIdx.x * (kFormat.has_byte_scales() ? 4 : 1);
+    const bool asks = kFormat.has_byte_scales() ? row % 2 == 0 && row % 128 < 32 : row % 8 == 0;
     if (asks && row < args_.rows && block < scales_.blocks) {
       scales_.put(row, block, 0, [](u8* to, u32, bool wanted) {
         if (wanted) ptx::prefetch_to_l2(to);
@@ -181,6 +180,7 @@ class Forward {
   const Args& args_;
   const Row row_{args_, blockIdx.x * blockDim.y + threadIdx.y};
   const Scales scales_ = scales_of(args_);
+  const float given_scale_ = given_scale(args_);
   Inputs held_[kHeld];
   float inverse_;
   Chunk results_[kHeld];  // for fp8_row, which needs them twice

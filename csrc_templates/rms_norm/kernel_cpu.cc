@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/cpu_parallel.h"
-#include "common/formats/fp8_cpu.h"
+#include "common/formats/encoders_cpu.h"
 #include "rms_norm/configured.h"
 
 namespace cake::rms_norm {
@@ -68,7 +68,7 @@ void write_sum(const Group group) {
 }
 
 Encoder row_encoder(const Args& args, u32 row, float inverse) {
-  if (kFormat.scope == Scope::kTensor) return Encoder(*args.given_scale);
+  if (kFormat.scope == Scope::kTensor) return Encoder(given_scale(args));
   Element amax = 0, y[kGroupCols];
   if (kFormat.scope == Scope::kRow) {
     for_each_group(args, row, [&](const Group group) {
@@ -90,16 +90,16 @@ void forward(const Args& args, u32 row) {
     Element y[kGroupCols];
     normalize(group, inverse, y);
     if (config::adds) write_sum(group);  // before the result, which may replace x
-    u8* const codes = args.out.at<u8>(row, group.col);
+    u8* const codes = args.out.at<u8>(row, kFormat.bytes_of_codes(group.col));
     if constexpr (!kFormat.quantizes()) {
       memcpy(group.of(args.out), y, group.count * sizeof(Element));
     } else if constexpr (kBlock == 1) {
       whole_row.write(y, group.count, codes);
     } else {
       for (int i = 0; i < group.count; i += kBlock) {
-        const Encoder encoder(Encoder::maximum(y + i, kBlock), args.rule);
+        const Encoder encoder(Encoder::maximum(y + i, kBlock), args.rule, given_scale(args));
         scales_of(args).put(row, (group.col + i) / kBlock, encoder.scale(), kStore);
-        encoder.write_block(y + i, group.count - i, codes + i);
+        encoder.write_block(y + i, group.count - i, codes + kFormat.bytes_of_codes(i));
       }
     }
   });

@@ -1,8 +1,8 @@
 // What the kernels and the binding agree on: the arguments and the launch geometry.
 #pragma once
 
-#include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
+#include "common/formats/scales.h"
 #include "common/rows/strided.h"
 
 namespace cake::rms_norm {
@@ -29,7 +29,7 @@ struct Args {
   u8* scales;
   Layout layout;
   ScaleRule rule;
-  const float* given_scale;
+  const float* given_scale;  // NVFP4 may have none
 
   StridedRows grad;
   float* workspace;  // `partials` rows of sums for the weight's gradient; null if it is not wanted

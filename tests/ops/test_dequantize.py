@@ -3,7 +3,7 @@ import torch
 from support import FWD_BOTH, as_bytes, normals
 
 from cake_jit import dequantize, reference
-from cake_jit.numerics.fp8 import unswizzle
+from cake_jit.numerics.quantization import unswizzle
 
 
 @pytest.mark.parametrize("shape", [(130, 96), (1, 32), (0, 32)])

@@ -8,7 +8,7 @@ import torch
 from support import BWD_BOTH, FWD_BOTH, as_bytes, needs, normals, over
 
 from cake_jit import reference
-from cake_jit.numerics import fp8
+from cake_jit.numerics import quantization
 from cake_jit.numerics.arithmetic import fma
 
 
@@ -47,8 +47,8 @@ def test_swizzle_follows_the_formula():
         for b in range(blocks):
             tile = r // 128 * 2 + b // 4
             expected[tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + b % 4] = scales[r, b]
-    assert torch.equal(fp8.swizzle(scales[None]).flatten(), expected)
-    assert torch.equal(fp8.unswizzle(expected[None], rows, blocks)[0], scales)
+    assert torch.equal(quantization.swizzle(scales[None]).flatten(), expected)
+    assert torch.equal(quantization.unswizzle(expected[None], rows, blocks)[0], scales)
 
 
 @over(FWD_BOTH, BWD_BOTH)

@@ -1,4 +1,4 @@
-"""Gated activations and FP8 quantization, apart or fused. See docs/activations.md."""
+"""Gated activations and quantization, apart or fused. See docs/activations.md."""
 
 import re
 from collections.abc import Sequence
@@ -60,6 +60,7 @@ def gated_act_quantize(
     scale_layout: str | None = None,
     rowwise: bool = True,
     colwise: bool = False,
+    pad_to: int = 1,
     amax_floor: float = AMAX_FLOOR,
     pow2_scales: bool = False,
     scale: Tensor | None = None,
@@ -74,7 +75,7 @@ def gated_act_quantize(
 ) -> Quantized:
     """`quantize(gated_act(...))`, byte for byte, in one pass. The result has no gradient."""
     inputs = (x, up, None, _as_float32(row_weights), counts, expert_ends, scale)
-    scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
+    scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales, pad_to)
     settings = Settings(activation, interleaved, match_eager, expert_alignment, *scaling)
     buffers = () if out is None else four_buffers(out)
     return as_quantized(ACTIVATE_QUANTIZE(*inputs, settings, out=buffers), out)
@@ -89,6 +90,7 @@ def gated_act_quantize_backward(
     scale_layout: str | None = None,
     rowwise: bool = True,
     colwise: bool = False,
+    pad_to: int = 1,
     amax_floor: float = AMAX_FLOOR,
     pow2_scales: bool = False,
     scale: Tensor | None = None,
@@ -110,7 +112,7 @@ def gated_act_quantize_backward(
     """
     inputs = (x, up, grad_output, _as_float32(row_weights), counts, expert_ends, scale)
     sums_rows = row_weights_grad is not None
-    scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
+    scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales, pad_to)
     settings = Settings(activation, interleaved, match_eager, expert_alignment, *scaling, sums_rows)
     buffers = () if out is None else four_buffers(out)
     if row_weights_grad is not None:
@@ -125,6 +127,7 @@ def quantize(
     scale_layout: str | None = None,
     rowwise: bool = True,
     colwise: bool = False,
+    pad_to: int = 1,
     amax_floor: float = AMAX_FLOOR,
     pow2_scales: bool = False,
     scale: Tensor | None = None,
@@ -133,31 +136,38 @@ def quantize(
     expert_alignment: int = 1,
     out: Buffers | None = None,
 ) -> Quantized:
-    """E4M3 codes and their scales. They have no gradient.
+    """FP8 or FP4 codes and their scales. They have no gradient.
 
     Args:
         x: BF16, FP16 or FP32 `[..., M, K]`.
-        format: `"mxfp8"`, `"fp8_block"`, `"fp8_block_2d"`, `"fp8_row"` or `"fp8_tensor"`.
+        format: `"mxfp8"`, `"fp8_block"`, `"fp8_block_2d"`, `"fp8_row"`, `"fp8_tensor"`,
+            `"mxfp4"` or `"nvfp4"`.
         scale_layout: By default, the one that PyTorch's scaled GEMM reads.
         rowwise: Quantize in blocks along each row.
         colwise: Quantize in blocks along each column.
+        pad_to: 16, 32, 64 or 128: the colwise side gets rows of zeros up to a multiple of it.
         amax_floor: The least maximum that an FP32 scale is made for.
         pow2_scales: Round FP32 scales up to powers of two.
-        scale: For `"fp8_tensor"`: a float32 tensor on the device.
+        scale: A float32 tensor on the device: that of `"fp8_tensor"`, or NVFP4's global scale.
         counts: As in `gated_act`. Padding has zero scales, and each expert has its own outputs.
         expert_ends: As in `gated_act`.
         expert_alignment: As in `gated_act`.
         out: Buffers laid out as the result. Those that are `None` are allocated.
     """
     inputs = (x, None, None, None, counts, expert_ends, scale)
-    scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales)
+    scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales, pad_to)
     settings = Settings("silu", False, False, expert_alignment, *scaling)
     buffers = () if out is None else four_buffers(out)
     return as_quantized(QUANTIZE(*inputs, settings, out=buffers), out)
 
 
 def silu_and_mul_mxfp8_quantize(
-    gated_input: Tensor, *, rowwise: bool = True, colwise: bool = False, out: Buffers | None = None
+    gated_input: Tensor,
+    *,
+    rowwise: bool = True,
+    colwise: bool = False,
+    pad_to: int = 1,
+    out: Buffers | None = None,
 ) -> Quantized:
     """Quantizes silu(gate) * up to MXFP8, under FlashInfer's name.
 
@@ -166,7 +176,7 @@ def silu_and_mul_mxfp8_quantize(
     """
     buffers = () if out is None else four_buffers(out)
     try:
-        results = _SILU_MXFP8(gated_input, bool(rowwise), bool(colwise), out=buffers)
+        results = _SILU_MXFP8(gated_input, bool(rowwise), bool(colwise), pad_to, out=buffers)
     except ValueError as error:
         raise _renamed(error) from None
     return as_quantized(results, out)
@@ -178,6 +188,7 @@ def silu_and_mul_mxfp8_quantize_backward(
     *,
     rowwise: bool = True,
     colwise: bool = False,
+    pad_to: int = 1,
     out: Buffers | None = None,
 ) -> Quantized:
     """Quantizes the gradient of silu(gate) * up with respect to `gated_input` to MXFP8.
@@ -187,7 +198,7 @@ def silu_and_mul_mxfp8_quantize_backward(
     """
     inputs, buffers = (gated_input, None, grad_output), () if out is None else four_buffers(out)
     try:
-        results = _SILU_MXFP8_BACKWARD(*inputs, bool(rowwise), bool(colwise), out=buffers)
+        results = _SILU_MXFP8_BACKWARD(*inputs, bool(rowwise), bool(colwise), pad_to, out=buffers)
     except ValueError as error:
         raise _renamed(error) from None
     return as_quantized(results, out)

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     colwise: bool = False
     amax_floor: float = AMAX_FLOOR
     pow2_scales: bool = False
+    pad_to: int = 1
     sums_rows: bool = False  # whether a quantizing backward also makes the row weights' gradient
 
 
@@ -49,7 +50,7 @@ def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
         is_backward = stage in ("bwd", "recompute")
         check.expect_rows("x", x, min_rank=2 if quantizes else 1)
         if quantizes:
-            _check_format(settings, scale, x, counts)
+            _check_format(stage, settings, scale, x, counts)
         # No block may span the gradients of gate and of up.
         has_two_parts = quantizes and is_backward and not settings.interleaved
         multiple = (FORMATS[settings.format].block or 1) if has_two_parts else 1
@@ -91,22 +92,29 @@ def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
             (alignment, *adjustments(activation), *scaling),
             outputs,
             workspace=partial(_workspace, x, 2 * k if settings.interleaved else k, sums_rows),
-            after=None if scale is None else quantizing.copy_given_scale,
+            after=quantizing.copy_given_scale if FORMATS[settings.format].is_given else None,
         )
 
     return plan
 
 
-def plan_silu_mxfp8(gated_input: Tensor, rowwise: bool, colwise: bool) -> Launch:
+def plan_silu_mxfp8(gated_input: Tensor, rowwise: bool, colwise: bool, pad_to: int) -> Launch:
     """FlashInfer's functions have plans of their own, whose shorter keys save host time."""
-    launch = _silu_mxfp8("fwd", gated_input, None, Settings(rowwise=rowwise, colwise=colwise))
+    settings = Settings(rowwise=rowwise, colwise=colwise, pad_to=pad_to)
+    launch = _silu_mxfp8("fwd", gated_input, None, settings)
     return launch._replace(scalars=(None, None, *launch.scalars))
 
 
 def plan_silu_mxfp8_backward(
-    gated_input: Tensor, up: Tensor | None, grad_output: Tensor, rowwise: bool, colwise: bool
+    gated_input: Tensor,
+    up: Tensor | None,
+    grad_output: Tensor,
+    rowwise: bool,
+    colwise: bool,
+    pad_to: int,
 ) -> Launch:
-    return _silu_mxfp8("bwd", gated_input, grad_output, Settings(rowwise=rowwise, colwise=colwise))
+    settings = Settings(rowwise=rowwise, colwise=colwise, pad_to=pad_to)
+    return _silu_mxfp8("bwd", gated_input, grad_output, settings)
 
 
 def _silu_mxfp8(stage: str, x: Tensor, grad_output: Tensor | None, settings: Settings) -> Launch:
@@ -155,14 +163,16 @@ def _check_experts(x: Tensor, counts: Tensor | None, ends: Tensor | None, alignm
 
 
 def _check_format(
-    settings: Settings, scale: Tensor | None, x: Tensor, counts: Tensor | None
+    stage: str, settings: Settings, scale: Tensor | None, x: Tensor, counts: Tensor | None
 ) -> None:
     layout_of(settings.format, settings.scale_layout)
     if not (settings.rowwise or settings.colwise):
         raise ValueError("at least one of rowwise and colwise must be true, got neither")
-    if settings.colwise and FORMATS[settings.format].block is None:
-        where = "mxfp8, fp8_block and fp8_block_2d"
+    if settings.colwise and not FORMATS[settings.format].has_colwise:
+        where = "mxfp8, mxfp4, fp8_block and fp8_block_2d"
         raise quantizing.not_offered("colwise=True", settings.format, where)
+    if stage == "bwd" and FORMATS[settings.format].has_global_scale:
+        raise quantizing.not_offered("backward", settings.format, "mxfp4 and the FP8 formats")
     experts = None if counts is None else x.shape[0]
     quantizing.check_given_scale(settings.format, scale, x.device, experts)
 
@@ -171,11 +181,13 @@ def _quantizing(
     stage: str, settings: Settings, shape: tuple[int, ...], stacked: bool
 ) -> tuple[str, tuple[object, ...], list[Output | None]]:
     """The form, the binding's arguments for scaling, and the outputs."""
-    format, layout, rowwise, colwise, amax_floor, pow2_scales = settings[4:10]
+    format, layout, rowwise, colwise, amax_floor, pow2_scales, pad_to = settings[4:11]
     scaling = quantizing.checked_scaling(format, layout, amax_floor, pow2_scales)
     sides = "both" if rowwise and colwise else "row" if rowwise else "col"
     layout = layout_of(format, layout)
-    outputs = quantizing.quantized_outputs(shape, format, layout, rowwise, colwise, stacked)
+    outputs = quantizing.quantized_outputs(shape, format, layout, rowwise, colwise, stacked, pad_to)
+    if pad_to > 1:  # the binding's only optional argument
+        scaling = (*scaling, pad_to)
     return f"{format}_{stage}_{sides}", scaling, [*outputs]
 
 

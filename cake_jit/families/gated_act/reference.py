@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from cake_jit import formats
 from cake_jit.activation import Activation, as_activation
 from cake_jit.formats import AMAX_FLOOR, FORMATS
-from cake_jit.numerics import fp8
+from cake_jit.numerics import quantization
 from cake_jit.numerics.activations import Gated
 from cake_jit.numerics.arithmetic import sum_pairwise
 from cake_jit.quantized import Quantized
@@ -76,6 +76,7 @@ def quantize(
     scale_layout: str | None = None,
     rowwise: bool = True,
     colwise: bool = False,
+    pad_to: int = 1,
     amax_floor: float = AMAX_FLOOR,
     pow2_scales: bool = False,
     scale: Tensor | None = None,
@@ -88,17 +89,21 @@ def quantize(
         matrices, live = matrices.flatten(0, -2)[None], live.flatten(0, -2)[None]
 
     def side(values: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-        codes, scales = fp8.quantize_rows(values, live, format, amax_floor, pow2_scales, scale)
-        scales = fp8.lay_out(scales, format, layout)
+        codes, scales = quantization.quantize_rows(
+            values, live, format, amax_floor, pow2_scales, scale
+        )
+        scales = quantization.lay_out(scales, format, layout)
         return (codes, scales) if stacked else (codes[0], scales[0])
 
     row_output = col_output = x.new_empty(0, dtype=FORMATS[format].codes)
     row_scales = col_scales = x.new_empty(0, dtype=formats.scale_dtype(format, layout))
     if rowwise:
         codes, row_scales = side(matrices, live)
-        row_output = codes.view(x.shape)
+        row_output = codes.view(*x.shape[:-1], codes.shape[-1])
     if colwise:
-        codes, scales = side(matrices.mT, live.mT)
+        codes, scales = side(
+            *[pad(each.mT, (0, -live.shape[1] % pad_to)) for each in (matrices, live)]
+        )
         col_output, col_scales = codes.mT, scales.flatten(-2) if layout == "swizzled" else scales
     return Quantized(row_output, col_output, row_scales, col_scales)
 
@@ -114,16 +119,21 @@ def gated_act_quantize_backward(x: Tensor, up: Tensor | None = None, **keywords:
 
 
 def silu_and_mul_mxfp8_quantize(
-    gated_input: Tensor, *, rowwise: bool = True, colwise: bool = False
+    gated_input: Tensor, *, rowwise: bool = True, colwise: bool = False, pad_to: int = 1
 ) -> Quantized:
-    return gated_act_quantize(gated_input, rowwise=rowwise, colwise=colwise)
+    return gated_act_quantize(gated_input, rowwise=rowwise, colwise=colwise, pad_to=pad_to)
 
 
 def silu_and_mul_mxfp8_quantize_backward(
-    gated_input: Tensor, grad_output: Tensor, *, rowwise: bool = True, colwise: bool = False
+    gated_input: Tensor,
+    grad_output: Tensor,
+    *,
+    rowwise: bool = True,
+    colwise: bool = False,
+    pad_to: int = 1,
 ) -> Quantized:
     return gated_act_quantize_backward(
-        gated_input, grad_output=grad_output, rowwise=rowwise, colwise=colwise
+        gated_input, grad_output=grad_output, rowwise=rowwise, colwise=colwise, pad_to=pad_to
     )
 
 

@@ -25,7 +25,9 @@ def _implied(out: Buffers) -> dict[str, Any]:
 
 def _quantizer(arguments: str) -> Schema:
     with_sides = f"{arguments}, bool rowwise, bool colwise"
-    return Schema(with_sides, "(Tensor, Tensor, Tensor, Tensor)", arguments, _implied)
+    return Schema(
+        with_sides, "(Tensor, Tensor, Tensor, Tensor)", arguments, _implied, {"pad_to": 1}
+    )
 
 
 ACTIVATE = Schema(_GATED, "Tensor")

@@ -28,6 +28,7 @@ _DECODE: list[Shape] = [(1, 14336), (16, 14336), (256, 14336)]
 _SMALL: list[Shape] = [(128, 128), (4096, 2048)]
 _LARGE: list[Shape] = [(4096, 7168), (16384, 7168), (131072, 8192)]
 
+_SCALES = {"fp8_tensor": 0.03, "nvfp4": 100.0}
 _STAGES = {
     "gated_act": "fwd",
     "gated_act_backward": "bwd",
@@ -94,8 +95,10 @@ def arguments(
         keywords["row_weights"] = normal(rows, dtype=torch.float32)
     if given["skip_padding"]:
         keywords["expert_ends"] = torch.tensor([rows // 2, rows], dtype=torch.int32, device=device)
-    if given["format"] == "fp8_tensor":
-        keywords["scale"] = torch.tensor(0.03, device=device)
+    if given["format"] in _SCALES:
+        keywords["scale"] = torch.tensor(_SCALES[given["format"]], device=device)
+    if given["colwise"] and "fp4" in form:
+        keywords["pad_to"] = 32
     if quantizes := given["format"] != "none":
         keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
     return function_of(given["stage"], quantizes), x, keywords
@@ -115,7 +118,7 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
     ragged = [(144, 2944), (131, 128)] if "block" in form else [(144, 2912), (131, 160)]
     cases = [workload(form, shape, device, **options) for shape in [(1024, 2048), *ragged]]
     gates = torch.arange(-(2**15), 2**15, device=device).to(torch.int16).view(torch.bfloat16)
-    if "fp8" not in form or options.get("weighted"):
+    if "fp" not in form or options.get("weighted"):
         gates = gates.where(gates.abs() < 1000, 1)
     squares = torch.diag_embed(gates.view(32, 64, 32))
     cases[0].inputs[0][:, :2048] = squares.transpose(1, 2).reshape(1024, 2048)
@@ -155,7 +158,7 @@ def _small_tiles(form: str) -> list[dict[str, Value]]:
         shapes = [(32, 32, 8), (32, 64, 8), (64, 32, 8), (32, 128, 8), (64, 64, 8)]
     else:
         shapes = [(2, 128, 4), (4, 128, 4), (2, 256, 4), (4, 256, 4), (8, 256, 4), (8, 256, 8)]
-    gathering = [False, True] if "mxfp8" in form or "block" in form else [True]
+    gathering = [False, True] if "mxfp8" in form or "fp4" in form or "block" in form else [True]
     settings = every_combination(gather_scales=gathering, evict_first_mib=[0, 32])
     return [
         {

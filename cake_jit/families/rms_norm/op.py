@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cake_jit.formats import AMAX_FLOOR, layout_of
+from cake_jit.formats import AMAX_FLOOR, FORMATS, layout_of
 from cake_jit.jit.family import Value
 from cake_jit.ops import arguments as check
 from cake_jit.ops import quantizing
@@ -167,13 +167,11 @@ def _plan(
         return Launch(f"{form}fwd", x.shape[-1], options, (*numbers, None, None, None), outputs)
 
     if format == "fp8_block_2d":
-        raise ValueError(
-            "a norm offers the formats mxfp8, fp8_block, fp8_row and fp8_tensor, got 'fp8_block_2d'"
-        )
+        raise ValueError("a norm's format must have blocks within a row, got 'fp8_block_2d'")
     scalars = (*numbers, *quantizing.checked_scaling(format, layout, amax_floor, pow2_scales))
     quantizing.check_given_scale(format, scale, x.device)
     codes, _, scales, _ = quantizing.quantized_outputs(x.shape, format, layout_of(format, layout))
-    after = None if scale is None else quantizing.copy_given_scale
+    after = quantizing.copy_given_scale if FORMATS[format].is_given else None
     outputs = [codes, scales, total]
     return Launch(f"{form}{format}_fwd", x.shape[-1], options, scalars, outputs, after=after)
 

@@ -46,6 +46,8 @@ class Call {
 
   Call(DLDevice device, tvm::ffi::PackedArgs values) : device_(device), values_(values) {}
 
+  int count() const { return values_.size(); }
+
   void expect_count(int count) const {
     if (values_.size() != count) {
       fail("TypeError", "expected %d arguments, got %d arguments", count, values_.size());

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/binding/call.h"
-#include "common/formats/fp8.h"
 #include "common/formats/scale_layouts.h"
+#include "common/formats/scales.h"
 
 namespace cake {
 
@@ -30,27 +30,38 @@ struct Quantization {
   // Each side of a matrix of `rows` by `cols` values. `like` has its leading dimensions.
   Side rowwise(Call& call, const Argument& codes, const Argument& scales, const Tensor& like,
                i64 rows, i64 cols) const {
-    return {
-        call.dense_output<u8>(codes, {kE4M3}, like.shape_with_width(format.bytes_of_codes(cols))),
-        read_scales(call, scales, ScaleCount::of(format, rows, cols), false)};
+    expect_whole_fp4_blocks(cols, "K");
+    return {call.dense_output<u8>(codes, {code_type()},
+                                  like.shape_with_width(format.bytes_of_codes(cols))),
+            read_scales(call, scales, ScaleCount::of(format, rows, cols), false)};
   }
   Side colwise(Call& call, const Argument& codes, const Argument& scales, i64 rows,
                i64 cols) const {
+    expect_whole_fp4_blocks(cols, "K");
+    expect_whole_fp4_blocks(rows, "the colwise side's M");
     const i64 height = format.bytes_of_codes(rows);
-    const Tensor tensor = call.output(codes, {kE4M3}, stacked(matrices, {height, cols}));
+    const Tensor tensor = call.output(codes, {code_type()}, stacked(matrices, {height, cols}));
     tensor.expect_strides(stacked(height * cols, {1, height}));
     return {tensor.data<u8>(), read_scales(call, scales, ScaleCount::of(format, cols, rows), true)};
   }
 
  private:
+  DLDataType code_type() const { return format.is_fp4() ? kE2M1x2 : kE4M3; }
+
+  void expect_whole_fp4_blocks(i64 length, const char* name) const {
+    if (format.is_fp4() && length % format.block) {
+      fail("ValueError", "%s must be a multiple of %d, got %lld", name, format.block, length);
+    }
+  }
+
   Layout layout_of(const Argument& argument) const {
-    const bool mx = format.scale == ScaleType::kE8M0, blocks = format.scope == Scope::kBlock;
+    const bool bytes = format.has_byte_scales(), blocks = format.scope == Scope::kBlock;
     if (!argument.given())
-      return mx ? Layout::kSwizzled : blocks ? Layout::kColumnMajor : Layout::kLinear;
+      return bytes ? Layout::kSwizzled : blocks ? Layout::kColumnMajor : Layout::kLinear;
     const auto name = argument.as<tvm::ffi::String>();
-    const bool by_column = !mx && format.block > 1;
+    const bool by_column = !bytes && format.block > 1;
     if (name == "linear") return Layout::kLinear;
-    if (name == "swizzled" && mx) return Layout::kSwizzled;
+    if (name == "swizzled" && bytes) return Layout::kSwizzled;
     if (name == "column_major" && by_column) return Layout::kColumnMajor;
     if (name == "column_major_aligned" && by_column) return Layout::kColumnMajorAligned;
     if (name == "packed" && by_column && blocks) return Layout::kPacked;
@@ -58,10 +69,12 @@ struct Quantization {
   }
 
   u8* read_scales(Call& call, const Tensor& tensor, ScaleCount count, bool colwise) const {
-    if (format.scale == ScaleType::kE8M0) {
+    if (format.has_byte_scales()) {
       const ByteScales scales(nullptr, count, layout);
       const i64 rows = scales.stored_rows(), cols = scales.stored_cols();
       const Dims shape = colwise && scales.swizzled ? Dims(rows * cols) : Dims(rows, cols);
+      if (format.scale == ScaleType::kE4M3)
+        return call.dense_output<u8>(tensor, {kE4M3}, stacked(matrices, shape));
       return call.dense_output<u8>(tensor, {kE8M0, kUInt8}, stacked(matrices, shape));
     }
     const WordScales scales(nullptr, count, layout);

@@ -18,7 +18,7 @@ struct ScaleCount {
   }
 };
 
-// MXFP8's scales. Swizzled ones are as tensor cores read them: 512-byte tiles of 128 rows by
+// Scales of one byte. Swizzled ones are as tensor cores read them: 512-byte tiles of 128 rows by
 // 4 blocks, in which rows 32 apart are neighbours.
 struct ByteScales : ScaleCount {
   static constexpr u32 kTileRows = 128, kTileBlocks = 4, kTileBytes = kTileRows * kTileBlocks;
@@ -117,6 +117,6 @@ struct WordScales : ScaleCount {
 };
 
 template <const Format& kFormat>
-using ScalesOf = If<kFormat.scale == ScaleType::kE8M0, ByteScales, WordScales>;
+using ScalesOf = If<kFormat.has_byte_scales(), ByteScales, WordScales>;
 
 }  // namespace cake

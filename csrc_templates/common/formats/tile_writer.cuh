@@ -21,7 +21,7 @@ struct StoreIf {
 // of the transpose.
 template <const Format& kFormat, class Memory, int kRows, int kCols, bool kGatherScales>
 struct TileWriter {
-  using Stored = If<kFormat.scale == ScaleType::kE8M0, u8, u32>;
+  using Stored = If<kFormat.has_byte_scales(), u8, u32>;
   static constexpr u32 kBlock = kFormat.block, kBlocks = ceil_div(kCols, kBlock);
   static constexpr u32 kGathered = kGatherScales ? kRows * kBlocks : 1;
 
@@ -33,12 +33,13 @@ struct TileWriter {
   Stored* gathered;          // kGathered of them, in shared memory
 
   CAKE_DEVICE u8* at(int row, int col) const {
-    return codes + (u64(top + row) * width + (left + col));
+    return codes +
+           (u64(top + row) * kFormat.bytes_of_codes(width) + kFormat.bytes_of_codes(left + col));
   }
 
-  template <int N>
-  CAKE_DEVICE void write_codes(int row, int col, Words<N> run) const {
-    Memory::store(at(row, col), run, row < live_rows ? live_cols - col : 0);
+  template <class Codes>
+  CAKE_DEVICE void write_codes(int row, int col, Codes run) const {
+    Memory::store(at(row, col), run, row < live_rows ? kFormat.bytes_of_codes(live_cols - col) : 0);
   }
 
   // Every thread of a block may call this. The one at its start writes.
@@ -77,7 +78,7 @@ struct TileWriter {
   // In the order of the default layout's addresses, so that a warp's stores fall in few sectors.
   template <int kThreads, class ScaleOf>
   CAKE_DEVICE void write_all_scales(ScaleOf scale_of) const {
-    constexpr bool kSwizzled = kFormat.scale == ScaleType::kE8M0;
+    constexpr bool kSwizzled = kFormat.has_byte_scales();
     constexpr u32 kWord = kSwizzled ? min(kBlocks, 4u) : 1;
     constexpr u32 kLine = kSwizzled ? min(kRows, 32) : kRows, kGroups = kRows / kLine;
 #pragma unroll

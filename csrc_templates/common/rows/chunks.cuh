@@ -38,11 +38,11 @@ class RowChunks {
     return GlobalMemory<kFit>::template load_or_zero<kType, kChunkCols>(values, room(step));
   }
 
-  // Values, or their codes.
-  template <class Stored, int N>
+  // Values, or their codes, of which a `Stored` holds kPacked.
+  template <class Stored, int kPacked = 1, int N>
   CAKE_DEVICE void store(StridedRows rows, u32 step, Words<N> words) const {
-    u8* const to = reinterpret_cast<u8*>(rows.at<Stored, kNested>(index_, col(step)));
-    Memory::store(to, words, room(step) * int(sizeof(Stored)));
+    u8* const to = reinterpret_cast<u8*>(rows.at<Stored, kNested>(index_, col(step) / kPacked));
+    Memory::store(to, words, room(step) / kPacked * int(sizeof(Stored)));
   }
 
   // Into the L2: the first kSteps, with a request for each line, or all of an aligned row in one.

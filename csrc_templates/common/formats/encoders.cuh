@@ -1,7 +1,8 @@
-// FP8 on the GPU. An encoder is made from a block's maximum, and turns runs into codes.
+// Quantizing on the GPU. An encoder is made from a block's maximum, and turns runs into codes.
 #pragma once
 
-#include "common/formats/fp8.h"
+#include "common/formats/codes.cuh"
+#include "common/formats/scales.h"
 #include "common/rows/reduce.cuh"
 #include "common/run.cuh"
 
@@ -48,15 +49,8 @@ class Amax {
   u32 bits_;
 };
 
-template <int kArch>
-CAKE_DEVICE u32 encode_four(FloatPair first, FloatPair second) {
-  if constexpr (kArch >= 890) {
-    return ptx::round_to_e4m3x4(first.low, first.high, second.low, second.high);
-  } else {
-    return encode_e4m3(first.low) | encode_e4m3(first.high) << 8 | encode_e4m3(second.low) << 16 |
-           encode_e4m3(second.high) << 24;
-  }
-}
+template <const Format& kFormat, int kArch>
+using CodesOf = If<kFormat.is_fp4(), E2M1<kArch>, E4M3<kArch>>;
 
 // What is right for every format and dtype.
 template <const Format& kFormat, Dtype kDtype, int kArch>
@@ -66,30 +60,42 @@ class GeneralEncoder {
 
   static CAKE_DEVICE Maximum start() { return Maximum(); }
 
-  CAKE_DEVICE GeneralEncoder(Maximum amax, const ScaleRule& rule)
-      : scale_(kFormat.scale == ScaleType::kE8M0 ? mx_scale(amax.value())
-                                                 : rule(amax.value(), reciprocal)) {}
+  CAKE_DEVICE GeneralEncoder(Maximum amax, const ScaleRule& rule, float global = 1)
+      : scale_(scale_of<kFormat, Math>(amax.value(), rule, global)) {}
 
   CAKE_DEVICE explicit GeneralEncoder(float given) : scale_{bits_of(given), 1.0f / given} {}
 
   CAKE_DEVICE u32 scale() const { return scale_.bits; }
 
   template <int N>
-  CAKE_DEVICE Words<N / 4> codes(const Run<kDtype, N>& run) const {
-    static_assert(kFormat.code_bits == 8, "these encoders write E4M3");
-    Words<N / 4> result;
+  CAKE_DEVICE auto codes(const Run<kDtype, N>& run) const {
+    Words<N / 4> fours;
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
-      result.word[i] = encode_four<kArch>(scaled(run.pair(2 * i)), scaled(run.pair(2 * i + 1)));
+      fours.word[i] = Codes::encode(scaled(run.pair(2 * i)), scaled(run.pair(2 * i + 1)));
     }
-    return result;
+    return Codes::pack(fours);
   }
 
  private:
-  static CAKE_DEVICE float reciprocal(float x) {
-    const float estimate = ptx::reciprocal_approx(x);
-    return fused_multiply_add(estimate, fused_multiply_add(-x, estimate, 1.0f), estimate);
-  }
+  using Codes = CodesOf<kFormat, kArch>;
+
+  struct Math {
+    static CAKE_DEVICE float reciprocal(float x) {
+      const float estimate = ptx::reciprocal_approx(x);
+      return fused_multiply_add(estimate, fused_multiply_add(-x, estimate, 1.0f), estimate);
+    }
+    static CAKE_DEVICE u32 encode_e4m3(float x) {
+      return E4M3<kArch>::encode(FloatPair(x, 0), FloatPair(0)) & 0xFF;
+    }
+    static CAKE_DEVICE float decode_e4m3(u32 code) {
+      if constexpr (kArch >= 890) {
+        return ptx::widen_e4m3(code);
+      } else {
+        return cake::decode_e4m3(code);
+      }
+    }
+  };
 
   CAKE_DEVICE FloatPair scaled(FloatPair x) const {
     return kFormat.scope == Scope::kTensor ? scaled_or_nan(x, scale_.inverse) : x * scale_.inverse;
@@ -98,40 +104,42 @@ class GeneralEncoder {
   Scale scale_;
 };
 
-// mx_scale on both halves of a word. Scaling by a power of two is exact in BF16, but for values
+// MxScale on both halves of a word. Scaling by a power of two is exact in BF16, but for values
 // that round to zero either way, so this never widens.
-template <int kArch>
+template <const Format& kFormat, int kArch>
 class Bf16MxEncoder {
  public:
   using Maximum = Amax<Dtype::kBf16, kArch>;
 
-  static CAKE_DEVICE Maximum start() { return Maximum(kLeastMxAmax >> 16); }
+  static CAKE_DEVICE Maximum start() { return Maximum(Mx::kLeastAmax >> 16); }
 
-  CAKE_DEVICE Bf16MxEncoder(Maximum amax, const ScaleRule&) {
-    const ptx::bf16x2 power = ((0x43E0u + 0x3F80u) * 0x10001 - amax.bits()) & 0x7F807F80;
+  CAKE_DEVICE Bf16MxEncoder(Maximum amax, const ScaleRule&, float = 1) {
+    const bf16x2 power = (((Mx::kTop + Mx::kOne) >> 16) * 0x10001 - amax.bits()) & 0x7F807F80;
     inverse_ = ptx::multiply_add(amax.bits(), 0, power);
   }
 
   CAKE_DEVICE u32 scale() const { return 254 - (inverse_ >> 7); }  // in the low byte
 
   template <int N>
-  CAKE_DEVICE Words<N / 4> codes(const Run<Dtype::kBf16, N>& run) const {
-    Words<N / 4> result;
+  CAKE_DEVICE auto codes(const Run<Dtype::kBf16, N>& run) const {
+    Words<N / 4> fours;
 #pragma unroll
     for (int i = 0; i < N / 4; ++i) {
-      result.word[i] = ptx::round_to_e4m3x4(ptx::multiply(run.word[2 * i], inverse_),
-                                            ptx::multiply(run.word[2 * i + 1], inverse_));
+      fours.word[i] = Codes::encode(ptx::multiply(run.word[2 * i], inverse_),
+                                    ptx::multiply(run.word[2 * i + 1], inverse_));
     }
-    return result;
+    return Codes::pack(fours);
   }
 
  private:
-  ptx::bf16x2 inverse_;
+  using Codes = CodesOf<kFormat, kArch>;
+  using Mx = MxScale<kFormat>;
+
+  bf16x2 inverse_;
 };
 
 template <const Format& kFormat, Dtype kDtype, int kArch>
-using EncoderOf = If<kFormat.code_bits == 8 && kFormat.scale == ScaleType::kE8M0 &&
-                         kDtype == Dtype::kBf16 && kArch >= 890,
-                     Bf16MxEncoder<kArch>, GeneralEncoder<kFormat, kDtype, kArch>>;
+using EncoderOf = If<kFormat.scale == ScaleType::kE8M0 && kDtype == Dtype::kBf16 && kArch >= 890,
+                     Bf16MxEncoder<kFormat, kArch>, GeneralEncoder<kFormat, kDtype, kArch>>;
 
 }  // namespace cake

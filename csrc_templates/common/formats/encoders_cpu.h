@@ -1,10 +1,10 @@
-// FP8 on the CPU. An encoder is made from a block's maximum, and turns runs into codes.
+// Quantizing on the CPU. An encoder is made from a block's maximum, and turns runs into codes.
 #pragma once
 
 #include <string.h>
 
 #include "common/cpu_math.h"
-#include "common/formats/fp8.h"
+#include "common/formats/scales.h"
 
 namespace cake {
 
@@ -15,8 +15,6 @@ constexpr auto kStore = [](u8* to, auto value, bool wanted = true) {
 
 template <const Format& kFormat, Dtype kDtype>
 class CpuEncoder {
-  static_assert(kFormat.code_bits == 8 || !kFormat.quantizes(), "this encoder writes E4M3");
-
  public:
   using Element = Bits<kDtype>;
 
@@ -29,10 +27,8 @@ class CpuEncoder {
     return amax;
   }
 
-  CAKE_INLINE CpuEncoder(Element amax, const ScaleRule& rule)
-      : scale_(kFormat.scale == ScaleType::kE8M0
-                   ? mx_scale(widen<kDtype>(amax))
-                   : rule(widen<kDtype>(amax), [](float scale) { return 1.0f / scale; })) {}
+  CAKE_INLINE CpuEncoder(Element amax, const ScaleRule& rule, float global = 1)
+      : scale_(scale_of<kFormat, Math>(widen<kDtype>(amax), rule, global)) {}
 
   CAKE_INLINE explicit CpuEncoder(float given) : scale_{bits_of(given), 1.0f / given} {}
 
@@ -48,15 +44,29 @@ class CpuEncoder {
     }
   }
 
-  // Writes a block, or the `room` codes of it that there is room for.
+  // Writes a block, or the `room` codes of it that there is room for. FP4's blocks are whole.
   CAKE_INLINE void write_block(const Element* values, int room, u8* codes) const {
     constexpr int kBlock = kFormat.block;
-    u8 partial[kBlock];
-    write(values, kBlock, room >= kBlock ? codes : partial);
-    if (room < kBlock) memcpy(codes, partial, room);
+    if constexpr (kFormat.is_fp4()) {
+      u8 each[kBlock];
+#pragma omp simd
+      for (int i = 0; i < kBlock; ++i)
+        each[i] = encode_e2m1(widen<kDtype>(values[i]) * scale_.inverse);
+      for (int i = 0; i < kBlock / 2; ++i) codes[i] = each[2 * i] | each[2 * i + 1] << 4;
+    } else {
+      u8 partial[kBlock];
+      write(values, kBlock, room >= kBlock ? codes : partial);
+      if (room < kBlock) memcpy(codes, partial, room);
+    }
   }
 
  private:
+  struct Math {
+    static CAKE_INLINE float reciprocal(float x) { return 1.0f / x; }
+    static CAKE_INLINE u32 encode_e4m3(float x) { return cake::encode_e4m3(x); }
+    static CAKE_INLINE float decode_e4m3(u32 code) { return cake::decode_e4m3(code); }
+  };
+
   Scale scale_;
 };
 

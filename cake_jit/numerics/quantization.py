@@ -1,13 +1,16 @@
-"""The FP8 formats. Every tensor here is a stack of matrices, one for each expert."""
+"""The quantized formats. Every tensor here is a stack of matrices, one for each expert."""
+
+import math
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cake_jit import formats
-from cake_jit.formats import AMAX_FLOOR, E8M0, FORMATS, ceil_div
+from cake_jit.formats import AMAX_FLOOR, E2M1X2, E4M3, E8M0, FORMATS, ceil_div
 
 NAN_CODE = 0x7F
+_LARGEST = {E4M3: 448.0, E2M1X2: 6.0}
 
 
 def quantize_rows(
@@ -26,22 +29,26 @@ def quantize_rows(
         scaled = (x * scales.reciprocal()).where(x.isfinite(), torch.nan)
     else:
         amax = _block_maxima(x.abs(), format)
-        is_mx = kind.scales == E8M0
-        scales = _mx_scales(amax) if is_mx else _scales(amax, amax_floor, pow2_scales)
-        scales = scales.where(amax.isfinite(), torch.nan)
-        scaled = x * _spread(scales.reciprocal(), format, x.shape)
+        if kind.has_global_scale:
+            scales, inverses = _nvfp4_scales(amax, _global_scale(scale, x))
+        else:
+            is_mx, largest = kind.scales == E8M0, _LARGEST[kind.codes]
+            scales = _mx_scales(amax, largest) if is_mx else _scales(amax, amax_floor, pow2_scales)
+            scales = scales.where(amax.isfinite(), torch.nan)
+            inverses = scales.reciprocal()
+        scaled = x * _spread(inverses, format, x.shape)
         if x.shape[2]:
             scales = scales.where(_block_maxima(live.expand(x.shape).float(), format) > 0, 0)
-    codes = scaled.clamp(-448, 448).to(kind.codes).view(torch.uint8)
-    return codes.where(~scaled.isnan(), NAN_CODE).contiguous().view(kind.codes), scales
+    return _to_e2m1(scaled) if kind.codes == E2M1X2 else _to_e4m3(scaled), scales
 
 
 def lay_out(scales: Tensor, format: str, layout: str) -> Tensor:
     """From float32 scales by row and block to what a quantizer stores."""
     experts, rows, blocks = scales.shape
     exponents = (scales.contiguous().view(torch.int32) >> 23).to(torch.uint8)
-    if FORMATS[format].scales == E8M0:
-        return (swizzle(exponents) if layout == "swizzled" else exponents).view(E8M0)
+    if (dtype := FORMATS[format].scales) != torch.float32:
+        stored = exponents if dtype == E8M0 else _to_e4m3(scales).view(torch.uint8)
+        return (swizzle(stored) if layout == "swizzled" else stored).view(dtype)
     if layout == "linear":
         return scales.clone(memory_format=torch.contiguous_format)
     if layout == "packed":
@@ -51,18 +58,25 @@ def lay_out(scales: Tensor, format: str, layout: str) -> Tensor:
     return scales.new_empty_strided(scales.shape, (scales.shape[2] * pitch, 1, pitch)).copy_(scales)
 
 
-def dequantize_rows(codes: Tensor, scales: Tensor, format: str, layout: str) -> Tensor:
-    rows, blocks = formats.scale_count(format, *codes.shape[1:])
+def dequantize_rows(
+    codes: Tensor, scales: Tensor, format: str, layout: str, scale: Tensor | None = None
+) -> Tensor:
+    """FP4 codes may be `uint8`."""
+    kind = FORMATS[format]
+    values = _from_e2m1(codes) if kind.codes == E2M1X2 else codes.float()
+    rows, blocks = formats.scale_count(format, *values.shape[1:])
     if layout == "packed":
         shifts = torch.arange(0, 32, 8, device=scales.device)
         scales = _power_of((scales[..., None] >> shifts & 255).flatten(2)[..., :blocks])
         scales = scales.where(scales != 2.0**-127, 0)
-    elif FORMATS[format].scales == E8M0:
-        exponents = scales.view(torch.uint8)
-        scales = _power_of(
-            unswizzle(exponents, rows, blocks) if layout == "swizzled" else exponents
-        )
-    return codes.float() * _spread(scales, format, codes.shape)
+    elif kind.scales != torch.float32:
+        stored = scales.view(torch.uint8)
+        stored = unswizzle(stored, rows, blocks) if layout == "swizzled" else stored
+        if kind.has_global_scale:
+            scales = stored.view(E4M3).float() * _global_scale(scale, values).reciprocal()
+        else:
+            scales = _power_of(stored)
+    return values * _spread(scales, format, values.shape)
 
 
 def swizzle(scales: Tensor) -> Tensor:
@@ -100,10 +114,43 @@ def _spread(scales: Tensor, format: str, shape: torch.Size) -> Tensor:
     return scales.repeat_interleave(tall, 1).repeat_interleave(wide, 2)[:, : shape[1], : shape[2]]
 
 
-def _mx_scales(amax: Tensor) -> Tensor:
-    """2^e for the smallest e >= -127 with amax <= 448 * 2^e, where 448 = 0.875 * 2^9."""
-    mantissa, exponent = torch.frexp(amax.nan_to_num(0, 0).clamp(min=448 * 2.0**-127))
-    return _power_of(127 + exponent - 9 + (mantissa > 0.875))
+def _to_e4m3(x: Tensor) -> Tensor:
+    codes = x.clamp(-448, 448).to(E4M3).view(torch.uint8)
+    return codes.where(~x.isnan(), NAN_CODE).contiguous().view(E4M3)
+
+
+def _to_e2m1(x: Tensor) -> Tensor:
+    """Counts the midpoints below each magnitude. A tie goes to the even code, and NaN to 6."""
+    v = x.abs().nan_to_num(6)
+    passed = [v > 0.25, v >= 0.75, v > 1.25, v >= 1.75, v > 2.5, v >= 3.5, v > 5]
+    codes = sum(passed, (x.signbit() & ~x.isnan()).to(torch.uint8) * 8)
+    return (codes[..., ::2] + codes[..., 1::2] * 16).contiguous().view(E2M1X2)
+
+
+def _from_e2m1(pairs: Tensor) -> Tensor:
+    pairs = pairs.view(torch.uint8)
+    codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    steps = (codes & 7).float()
+    magnitudes = torch.maximum(torch.maximum(steps / 2, steps - 2), steps * 2 - 8)
+    return magnitudes.where(codes < 8, -magnitudes)
+
+
+def _global_scale(scale: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_ones(1, 1, 1) if scale is None else scale.detach().reshape(-1, 1, 1)
+
+
+def _nvfp4_scales(amax: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The scales, and what each one's block is multiplied by."""
+    scales = _to_e4m3(amax * (global_scale * (1 / 6)) + amax * 0).float()  # NaN unless finite
+    inverses = (scales * global_scale.reciprocal()).reciprocal()
+    return scales, inverses.clamp(max=torch.finfo(torch.float32).max)
+
+
+def _mx_scales(amax: Tensor, largest: float) -> Tensor:
+    """2^e for the smallest e >= -127 with amax <= largest * 2^e."""
+    mantissa, exponent = torch.frexp(amax.nan_to_num(0, 0).clamp(min=largest * 2.0**-127))
+    top_mantissa, top_exponent = math.frexp(largest)
+    return _power_of(127 + exponent - top_exponent + (mantissa > top_mantissa))
 
 
 def _scales(amax: Tensor, amax_floor: float, pow2_scales: bool) -> Tensor:
