@@ -8,6 +8,7 @@ import torch
 from cake_jit.errors import unknown
 
 E4M3, E8M0, E2M1X2 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
+BYTES_WILL_DO = (E8M0, E2M1X2)  # Inductor can neither read nor mutate these, so uint8 stands in
 AMAX_FLOOR = 1e-10
 PAD_TO = (1, 16, 32, 64, 128)
 

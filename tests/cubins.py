@@ -1,8 +1,10 @@
 """What the tests ask of a compiled kernel."""
 
 import re
+import runpy
 
-from support import needs
+from processes import run
+from support import ROOT, needs
 
 import cake_jit
 from cake_jit.jit import compilers
@@ -15,6 +17,12 @@ def need_compiler(arch):
         return compilers.find_cuda_compiler(arch)
     except cake_jit.ToolchainError as error:
         needs(False, f"a compiler: {error}")
+
+
+def disassemble(entry):
+    nvdisasm = runpy.run_path(str(ROOT / "scripts/count_instructions.py"))["find_nvdisasm"]()
+    needs(nvdisasm, "nvdisasm")
+    return run(nvdisasm, "-c", entry.binary).stdout
 
 
 def check_cubin(entry):

@@ -18,7 +18,10 @@ def _copy(source, target, count, delay, BLOCK: tl.constexpr):
 
 
 def copy(source, target, delay):
-    """Copies the memory of dense tensors, after `delay` nanoseconds."""
-    source, target = (t.as_strided([t.numel()], [1]).view(torch.uint8) for t in (source, target))
+    """Copies the memory of tensors that are laid out alike, after `delay` nanoseconds."""
+    if not source.numel():
+        return
+    span = 1 + sum((n - 1) * s for n, s in zip(source.shape, source.stride(), strict=True))
+    source, target = (t.as_strided([span], [1]).view(torch.uint8) for t in (source, target))
     grid = [triton.cdiv(len(source), 8192)]
     _copy[grid](source, target, len(source), delay, BLOCK=8192, launch_pdl=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cake_jit import formats
-from cake_jit.formats import AMAX_FLOOR, E8M0, FORMATS, Buffer
+from cake_jit.formats import AMAX_FLOOR, BYTES_WILL_DO, FORMATS, Buffer
 from cake_jit.ops.arguments import expect_device, expect_number, expect_tensor, refuse_shape
 from cake_jit.ops.launch import Buffers, Output
 from cake_jit.quantized import Quantized
@@ -18,7 +18,7 @@ from cake_jit.quantized import Quantized
 class _Written(Output):
     def check(self, buffer: object, device: torch.device) -> None:
         """Shapes and strides are left to the binding."""
-        dtypes = (E8M0, torch.uint8) if self.dtype == E8M0 else (self.dtype,)
+        dtypes = (self.dtype, torch.uint8) if self.dtype in BYTES_WILL_DO else (self.dtype,)
         expect_device(self.name, expect_tensor(self.name, buffer, *dtypes), device)
 
 

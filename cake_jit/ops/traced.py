@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cake_jit.formats import E8M0
+from cake_jit.formats import BYTES_WILL_DO
 from cake_jit.ops import library
 from cake_jit.ops.autograd import Gradient
 from cake_jit.ops.launch import Buffers, Planner
@@ -121,8 +121,7 @@ class Mutating:
         written = []
         for output, buffer in zip(launch.outputs, given, strict=True):
             if buffer is None and output is not None:
-                # Inductor cannot mutate an E8M0 tensor, so one that is made here starts as bytes.
-                buffer = output.new(args[0], torch.uint8 if output.dtype == E8M0 else None)
+                buffer = output.new(args[0], torch.uint8 if output.dtype in BYTES_WILL_DO else None)
             results.append(buffer)
             written.append(buffer if output is not None and output.is_written else None)
         for i, input in self._in_place:
@@ -131,8 +130,8 @@ class Mutating:
         arguments = [*[named.get(name) for name in self._names], *written[: self._buffer_count]]
         self._op(*arguments, **{name: named[name] for name in self._keywords})
         for i, output in enumerate(launch.outputs):
-            if given[i] is None and output is not None and output.dtype == E8M0:
-                results[i] = results[i].view(E8M0)
+            if given[i] is None and output is not None and output.dtype in BYTES_WILL_DO:
+                results[i] = results[i].view(output.dtype)
         return results
 
     def _kernel(self, *arguments: Any, **keywords: int) -> None:

@@ -1,10 +1,11 @@
 """The shipped routes compile for every architecture, and for Hopper with every compiler."""
 
 import collections
+import re
 
 import pytest
 from contract.cases import FAMILIES
-from cubins import check_cubin, need_compiler
+from cubins import check_cubin, disassemble, need_compiler
 from processes import OLD_NVRTC
 from support import SHIPPED
 
@@ -56,6 +57,19 @@ def test_the_routes_compile_without_spills(family, arch):
     for entry in cache.obtain(units):
         assert f"for '{arch}'" in entry.read(LOG).decode()
         check_cubin(entry)
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_every_kernel_waits_for_the_previous_one_before_it_touches_memory(family):
+    """A compiler may hoist a read-only load above `griddepcontrol.wait`, which is ACQBULK."""
+    need_compiler("sm_90a")
+    programs = {each.form: each for each in programs_to_compile(family, "sm_90a")}.values()
+    for entry in cache.obtain([program.units("sm_90a")[1] for program in programs]):
+        _, *kernels = disassemble(entry).split(f"\n.text.{family.name}")
+        assert kernels
+        for kernel in kernels:
+            accesses = re.findall(r"\b(ACQBULK|LDG|STG|LD\.E|ST\.E|ATOMG|REDG|UTMALDG)", kernel)
+            assert accesses[0] == "ACQBULK", (entry.manifest["name"], kernel.partition(":")[0])
 
 
 @pytest.fixture(params=["nvrtc 12.8", "nvcc"])

@@ -219,3 +219,31 @@ def test_a_cuda_graph_replays_on_new_values(example):
             tensor.data.copy_(fresh[name])
         graph.replay()
         assert_agree(results, with_gradients(example, fresh))
+
+
+@pytest.mark.gpu
+@over_examples()
+def test_between_kernels_with_programmatic_dependent_launch(example):
+    """Those before let it start at once, and write its inputs late."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs Hopper or later")
+    from dependent_launch import copy
+
+    arguments, staged, *draws = (example.arguments(Tensors("cuda", seed=i)) for i in range(4))
+    expected = [example(each) for each in draws]
+    copies = [each.new_empty_strided(each.shape, each.stride()) for each in expected[0]]
+
+    def chain():
+        for name, tensor in reversed(tensors_in(arguments).items()):
+            copy(staged[name], tensor, delay=20000)
+        for result, target in zip(example(arguments), copies, strict=True):
+            copy(result, target, delay=0)
+
+    chain()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain()
+    for i in range(40):
+        for name, tensor in tensors_in(staged).items():
+            tensor.copy_(draws[i % 2][name])
+        graph.replay() if i % 4 < 2 else chain()
+        assert_agree(copies, expected[i % 2])

@@ -2,24 +2,20 @@
 
 import collections
 import re
-import runpy
 
 import pytest
-from processes import run
-from support import ROOT, needs
+from cubins import disassemble, need_compiler
 
 import cake_jit
-from cake_jit.jit import cache, compilers
+from cake_jit.jit import cache
 
 
 def global_loads(form, **options):
     """The opcodes of its kernels' loads. `.CONSTANT` marks the non-coherent path."""
-    nvdisasm = runpy.run_path(str(ROOT / "scripts/count_instructions.py"))["find_nvdisasm"]()
-    needs(nvdisasm and list(compilers.cuda_candidates()), "nvdisasm and a CUDA compiler")
+    need_compiler("sm_90a")
     program = cake_jit.route(form, "sm_90a", 4096, **options).program
     (entry,) = cache.obtain(program.units("sm_90a")[1:])
-    sass = run(nvdisasm, "-c", entry.binary).stdout
-    return collections.Counter(re.findall(r"\bLDG\S*", sass))
+    return collections.Counter(re.findall(r"\bLDG\S*", disassemble(entry)))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from processes import python, run
 from sanitizer import assert_sanitized
 from support import BWD_BOTH, FWD_BOTH, FWD_ROW, ROOT, assert_same, every_form, normals
 
+import cake_jit
+
 pytestmark = pytest.mark.gpu
 
 
@@ -99,31 +101,25 @@ def test_a_tensor_on_a_device_that_is_not_current():
     assert torch.cuda.current_device() == 0
 
 
-def test_between_kernels_with_programmatic_dependent_launch():
-    if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs Hopper or later")
-    from dependent_launch import copy
+def test_a_chain_of_our_own_kernels_reads_no_stale_value():
+    """Each reads, by the non-coherent path, a buffer that the one before it has just rewritten."""
+    start = normals(64, 2048, "cuda")[1]
+    first, second, up = start.clone(), start.clone(), torch.full_like(start, 1.5)
 
-    x, _ = normals(512, 1024, "cuda")
-    sources = [normals(512, 1024, "cuda", seed)[0] for seed in range(3)]
-    expected = [FWD_BOTH.call(source, None) for source in sources]
-    source, q = x.clone(), FWD_BOTH.call(x, None)
-    copies = [torch.empty_like(t) for t in q]
+    def chain(synchronize):
+        first.copy_(start)
+        for _ in range(8):
+            for source, target in (first, second), (second, first):
+                cake_jit.gated_act(source, up, out=target)
+                synchronize()
 
-    def chain():
-        copy(source, x, delay=2000)
-        FWD_BOTH.call(x, None, out=q)
-        for produced, target in zip(q, copies, strict=True):
-            copy(produced, target, delay=0)
-
-    chain()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        chain()
-    for replay in range(400):
-        source.copy_(sources[replay % 3])
+    chain(torch.cuda.synchronize)
+    expected = first.clone()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        chain(lambda: None)
+    for _ in range(500):
         graph.replay()
-        assert_same(copies, expected[replay % 3], f"in replay {replay}")
+        assert torch.equal(first, expected)
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])

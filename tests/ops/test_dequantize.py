@@ -44,7 +44,7 @@ def test_bad_arguments():
         dequantize(q.row_output, q.row_scales[1:])
     with pytest.raises(TypeError, match="values must have dtype float8_e4m3fn"):
         dequantize(q.row_scales, q.row_scales)
-    with pytest.raises(ValueError, match="unknown format 'mxfp4'"):
-        dequantize(q.row_output, q.row_scales, format="mxfp4")
+    with pytest.raises(ValueError, match="unknown format 'mxfp6'"):
+        dequantize(q.row_output, q.row_scales, format="mxfp6")
     with pytest.raises(ValueError, match="did you mean 'swizzled'"):
         dequantize(q.row_output, q.row_scales, scale_layout="swizzle")

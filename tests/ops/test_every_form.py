@@ -11,7 +11,7 @@ from calls import FAMILY, Case, random_case, seeded_programs
 @pytest.mark.parametrize("form", FAMILY.forms)
 def test_seeded_calls(form, device):
     generator, on_gpu = random.Random(form), device.type == "cuda"
-    plain = "fp8" not in form
+    plain = "fp" not in form
     for program, binding in seeded_programs(form, device, (4 if on_gpu else 1) * (1 + 3 * plain)):
         for i in range(14):
             whole = on_gpu and i < 2

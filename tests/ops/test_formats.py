@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from calls import GPT_OSS
-from support import as_bits, as_bytes, assert_same, needs, normals, relative_error
+from support import Guarded, as_bits, as_bytes, assert_same, needs, normals, relative_error
 
 from cake_jit import (
     dequantize,
@@ -18,11 +18,12 @@ from cake_jit import (
 )
 from cake_jit.formats import FORMATS
 
-EVERY_LAYOUT = [(name, layout) for name, each in FORMATS.items() for layout in each.layouts]
+FP8 = {name: each for name, each in FORMATS.items() if each.codes == torch.float8_e4m3fn}
+EVERY_LAYOUT = [(name, layout) for name, each in FP8.items() for layout in each.layouts]
 
 
 def keywords_for(format, layout, device):
-    keywords = {"format": format, "scale_layout": layout, "colwise": bool(FORMATS[format].block)}
+    keywords = {"format": format, "scale_layout": layout, "colwise": FORMATS[format].has_colwise}
     if format == "fp8_tensor":
         return keywords | {"scale": torch.tensor(0.05, device=device)}
     return keywords | {"pow2_scales": layout == "packed"}
@@ -115,6 +116,21 @@ def test_the_scale_of_any_fp32_amax(device):
     x = x * torch.cat([torch.ones_like(x), torch.rand(count, 7, device=device)], 1)
     keywords = {"format": "fp8_row", "amax_floor": 1e-30}
     assert_same(quantize(x, **keywords), reference.quantize(x, **keywords))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_block", "fp8_block_2d"])
+@pytest.mark.parametrize(
+    ("rows", "pad_to"), [(1, 128), (131, 16), (131, 32), (257, 64), (256, 128)]
+)
+def test_pad_to_is_like_rows_of_zeros_on_the_colwise_side_alone(device, format, rows, pad_to):
+    x, keywords = normals(rows, 384, device)[0], {"format": format, "colwise": True}
+    plain = gated_act_quantize(x, **keywords)
+    longer = gated_act_quantize(F.pad(x, (0, 0, 0, -rows % pad_to)), **keywords)
+    expected = longer._replace(row_output=plain.row_output, row_scales=plain.row_scales)
+    buffers = Guarded(expected)
+    gated_act_quantize(x, pad_to=pad_to, out=buffers.out, **keywords)
+    buffers.assert_holds(expected)
+    assert_same(gated_act_quantize(x, pad_to=pad_to, **keywords), expected)
 
 
 def test_square_blocks_have_the_same_codes_on_both_sides(device):

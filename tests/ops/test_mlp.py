@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cake_jit import Activation, gated_mlp, reference
 from cake_jit.activation import adjustments
-from cake_jit.families.gated_mlp import passes, recipes
+from cake_jit.families.gated_mlp import fp8, passes, recipes
 from cake_jit.jit.program import Program
 
 NAMES = ["x", "gate_weight", "up_weight", "down_weight", "gate_bias", "up_bias", "down_bias"]
@@ -218,10 +218,17 @@ def test_fp8(device, monkeypatch, recipe, tokens, hidden, width, merged, recompu
     assert min(found[:3]) > 0.02  # so it was FP8
 
 
+def test_fp8_copies_no_tokens_to_pad_them(device, monkeypatch):
+    monkeypatch.setattr(fp8, "pad", None)
+    ours = functools.partial(gated_mlp, precision="fp8")
+    assert max(errors(ours, tensors_of(device, (131,), 256, 384, torch.bfloat16))) < FP8_ERROR
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_real_fp8_product_agrees_with_the_dequantized_one(monkeypatch, dtype):
-    tensors = tensors_of("cuda", (384,), 640, 896, dtype)
+@pytest.mark.parametrize("tokens", [1, 131, 388])
+def test_the_real_fp8_product_agrees_with_the_dequantized_one(monkeypatch, dtype, tokens):
+    tensors = tensors_of("cuda", (tokens,), 640, 896, dtype)
     ours = functools.partial(gated_mlp, precision="fp8")
     real, recipe = results(ours, tensors), recipes.recipe_for(tensors["x"].device)
     monkeypatch.setattr(

@@ -80,6 +80,7 @@ def test_forward_gives_the_references_bits(form, device):
     for program, binding in seeded_programs(generator, form, device):
         given, format = program.constants, program.constants["format"]
         for width in WIDTHS:
+            width += -width % FORMATS[format].block if "fp4" in format else 0
             x, residual, weight, _ = seeded_inputs(generator, given, width, device, special=True)
             offset = 0 if weight is None else generator.choice([0.0, 1.0])
             norm = {"weight_offset": offset, "round_before_weight": given["round_before_weight"]}
@@ -92,7 +93,8 @@ def test_forward_gives_the_references_bits(form, device):
             expected, layout, scale = [result, x.new_empty(0), total], None, None
             if format != "none":
                 layout = generator.choice(FORMATS[format].layouts)
-                scale = torch.tensor(0.02, device=device) if format == "fp8_tensor" else None
+                value = {"fp8_tensor": 0.02, "nvfp4": generator.choice([None, 300.0])}.get(format)
+                scale = value and torch.tensor(value, device=device)
                 scaling = {
                     "scale_layout": layout,
                     "pow2_scales": layout == "packed",

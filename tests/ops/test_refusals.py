@@ -41,7 +41,7 @@ VALUE_ERRORS = [
     (lambda: gated_act(X, expert_ends=INTS[None]), r"expert_ends must have shape \[experts\]"),
     (lambda: gated_act(X, expert_ends=INTS, expert_alignment=0), "expert_alignment must be"),
     (lambda: gated_act(X, counts=INTS, expert_ends=INTS), "not both"),
-    (lambda: quantize(X, format="fp8"), "unknown format 'fp8'.*mxfp8, fp8_block, fp8_block_2d"),
+    (lambda: quantize(X, format="fp8"), "unknown format 'fp8'.*mxfp8, mxfp4, nvfp4, fp8_block"),
     (lambda: quantize(X, scale_layout="packed"), "mxfp8 scale_layout 'packed'.*swizzled, linear"),
     (lambda: quantize(X, format="fp8_row", colwise=True), "colwise=True is not offered.*fp8_block"),
     (lambda: quantize(X, format="fp8_block", scale_layout="packed"), "pass pow2_scales=True"),
@@ -53,6 +53,19 @@ VALUE_ERRORS = [
     ),
     (lambda: quantize(X, amax_floor=1e-4), "amax_floor is not offered with format 'mxfp8'"),
     (lambda: quantize(X, format="fp8_row", amax_floor=0), "amax_floor must be a number from"),
+    (lambda: quantize(X, colwise=True, pad_to=48), "pad_to must be 1, 16, 32, 64 or 128, got 48"),
+    (
+        lambda: quantize(X[:, :40], format="nvfp4"),
+        "K must be a multiple of 16 in format 'nvfp4', got 40",
+    ),
+    (lambda: gated_act_quantize(X[:, :96], format="mxfp4"), "K must be a multiple of 32 .* got 48"),
+    (
+        lambda: quantize(X, format="mxfp4", colwise=True),
+        "M must be a multiple of 32 .*pass pad_to=32",
+    ),
+    (lambda: quantize(X, format="nvfp4", colwise=True), "colwise=True is not offered.*mxfp4"),
+    (lambda: quantize(X, format="nvfp4", pow2_scales=True), "pow2_scales is not offered"),
+    (lambda: backward(format="nvfp4"), "backward is not offered with format 'nvfp4'"),
     (lambda: quantize(X[0]), "x must have at least 2 dimensions"),
     (
         lambda: quantize(X, format="fp8_block", out=(None, None, torch.empty(4, 2), None)),
@@ -88,6 +101,8 @@ TYPE_ERRORS = [
     (lambda: gated_act(X, row_weights=0.5), "row_weights must be a tensor, got float"),
     (lambda: gated_act(X[:, None], counts=INTS.long()), "counts must have dtype int32, got int64"),
     (lambda: gated_act(X, out=HALF.float()), "out must have dtype bfloat16"),
+    (lambda: quantize(X, pad_to=16.0), "pad_to must be an integer, got float"),
+    (lambda: quantize(X, pad_to=True), "pad_to must be an integer, got bool"),
     (lambda: gated_act_quantize(X, format="fp8_tensor", scale=0.5), "scale must be a tensor"),
     (lambda: gated_act_quantize_backward(X, grad_output=None), "grad_output must be a tensor"),
 ]

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from cake_jit import formats
-from cake_jit.formats import E8M0, FORMATS
+from cake_jit.formats import BYTES_WILL_DO, FORMATS
 from cake_jit.numerics.quantization import dequantize_rows
 from cake_jit.ops import library
 from cake_jit.ops.arguments import expect_device, expect_tensor, refuse_shape
 from cake_jit.ops.quantizing import check_given_scale, not_offered
 
-# Inductor cannot read E8M0, even through a view.
+# Inductor cannot read E8M0 or FP4, even through a view.
 _BYTES_OP = library.define(
     "_scale_bytes(Tensor scales) -> Tensor",
-    lambda scales: scales.view(torch.uint8).clone(memory_format=torch.contiguous_format),
-    lambda scales: scales.new_empty(scales.shape, dtype=torch.uint8),
+    lambda scales: scales.view(torch.uint8).clone(),
+    lambda scales: torch.empty_like(scales, dtype=torch.uint8),
 )
 
 
@@ -33,7 +33,7 @@ def dequantize(
 
     Args:
         values: A `row_output`, or with `colwise=True` a `col_output`.
-        scales: The same side's scales. E8M0 ones may be `uint8`.
+        scales: The same side's scales. E8M0 scales and FP4 codes may be `uint8`.
         format: As it was given to the quantizer.
         scale_layout: Likewise.
         colwise: Whether blocks run along columns.
@@ -41,8 +41,7 @@ def dequantize(
     """
     layout = formats.layout_of(format, scale_layout)
     kind, dtype = FORMATS[format], formats.scale_dtype(format, layout)
-    expect_tensor("values", values, kind.codes)
-    expect_tensor("scales", scales, *([E8M0, torch.uint8] if dtype == E8M0 else [dtype]))
+    values, scales = _readable("values", values, kind.codes), _readable("scales", scales, dtype)
     expect_device("scales", scales, values.device)
     if values.dim() < 2:
         raise refuse_shape("values", values, "at least 2 dimensions")
@@ -62,14 +61,23 @@ def dequantize(
     shape = (experts, *shape) if stacked else shape
     if scales.shape != shape and (scales.dim() > 1 or scales.numel() != math.prod(shape)):
         raise refuse_shape("scales", scales, f"shape {list(shape)} or [{math.prod(shape)}]")
-    if scales.dtype == E8M0 and torch.compiler.is_compiling():
-        scales = _BYTES_OP(scales)
     scales = scales.reshape(shape if stacked else (1, *shape))
     result = dequantize_rows(codes.mT if colwise else codes, scales, format, layout, scale)
     if not colwise:
         return result.reshape(*values.shape[:-1], result.shape[-1])
     return result.mT.reshape(
         *values.shape[:-2], values.shape[-2] * kind.codes_per_byte, values.shape[-1]
+    )
+
+
+def _readable(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype not in BYTES_WILL_DO:
+        return expect_tensor(name, tensor, dtype)
+    is_typed = expect_tensor(name, tensor, dtype, torch.uint8).dtype == dtype
+    return (
+        _BYTES_OP(tensor)
+        if is_typed and torch.compiler.is_compiling()
+        else tensor.view(torch.uint8)
     )
 
 

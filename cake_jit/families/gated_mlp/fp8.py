@@ -1,6 +1,7 @@
 """The MLP with FP8 GEMMs, on a matrix of tokens.
 
-Gate's and up's weights are multiplied as one. Every size is padded with zeros to whole blocks.
+Gate's and up's weights are multiplied as one. Widths are padded with zeros to whole blocks.
+Tokens are never copied for that: the quantizers pad the side that a weight's gradient sums over.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ from cake_jit.families.gated_act import plan
 from cake_jit.families.gated_mlp import recipes
 from cake_jit.families.gated_mlp.call import Needs, Settings, Weights
 from cake_jit.families.gated_mlp.recipes import Factor
-from cake_jit.formats import ceil_div
+from cake_jit.formats import E4M3, ceil_div
 from cake_jit.ops.op import Op
 from cake_jit.quantized import Quantized
 
@@ -22,17 +23,19 @@ _BLOCK = 128
 
 
 def new_projected(x: Tensor, weights: Weights, tokens: int) -> Tensor:
-    return x.new_empty(_whole(tokens), 2 * _whole(weights.down_weight.shape[1]))
+    return x.new_empty(torch.sym_max(tokens, 1), 2 * _whole(weights.down_weight.shape[1]))
 
 
 class Fp8Mlp:
     def __init__(self, x: Tensor, weights: Weights, settings: Settings) -> None:
         self._x, self._weights, self._settings = x, weights, settings
+        self._tokens = max(len(x), 1)  # the scaled GEMM takes no empty matrix
         self._recipe, self._width = recipes.recipe_for(x.device), weights.down_weight.shape[1]
 
     def project(self) -> Tensor:
         weights = self._weights
-        projected = self._gemm(self._rows(_padded(self._x)), self._weight(self._merged(), False))
+        x = Factor.rows_of(self._quantize(self._x, True, False), self._recipe.format)
+        projected = self._gemm(x, self._weight(self._merged(), False))[: self._tokens]
         if weights.gate_bias is not None or weights.up_bias is not None:
             projected += self._stack(weights.gate_bias, weights.up_bias)
         return projected
@@ -50,7 +53,7 @@ class Fp8Mlp:
         found = {"down_bias": grad.sum(0)} if needs.down_bias else {}
         if not (needs.projections or needs.down_weight):
             return found
-        q = self._quantize(_padded(grad), format, needs.projections, needs.down_weight)
+        q = self._quantize(grad, needs.projections, needs.down_weight)
         if needs.down_weight:
             hidden = self._gated(gated_act.ACTIVATE_QUANTIZE, projected, None, False, True)
             result = self._gemm(Factor.columns_of(q, format), Factor.columns_of(hidden, format))
@@ -58,9 +61,8 @@ class Fp8Mlp:
             del hidden
         if needs.projections:
             down = self._weight(_padded(weights.down_weight), True)
-            found |= self._through_gates(
-                projected, self._gemm(Factor.rows_of(q, format), down), needs
-            )
+            hidden_grad = self._gemm(Factor.rows_of(q, format), down)[: self._tokens]
+            found |= self._through_gates(projected, hidden_grad, needs)
         return found
 
     def _through_gates(self, projected: Tensor, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
@@ -72,7 +74,7 @@ class Fp8Mlp:
             result = self._gemm(Factor.rows_of(q, format), self._weight(self._merged(), True))
             found["x"] = result[:tokens, :hidden]
         if for_weights:
-            x = Factor.columns_of(self._quantize(_padded(self._x), format, False, True), format)
+            x = Factor.columns_of(self._quantize(self._x, False, True), format)
             found |= self._unstack(
                 self._gemm(Factor.columns_of(q, format), x)[:, :hidden], "weight"
             )
@@ -108,27 +110,37 @@ class Fp8Mlp:
     def _gemm(self, a: Factor, b: Factor) -> Tensor:
         return self._recipe.gemm(a, b, self._x.dtype)
 
-    def _rows(self, matrix: Tensor) -> Factor:
-        format = self._recipe.format
-        return Factor.rows_of(self._quantize(matrix, format, True, False), format)
-
     def _weight(self, weight: Tensor, transposed: bool) -> Factor:
         format = self._recipe.weight_format
-        q = self._quantize(weight, format, not transposed, transposed)
+        settings = plan.Settings(format=format, rowwise=not transposed, colwise=transposed)
+        q = Quantized(*gated_act.QUANTIZE.run(_args(weight, None, settings))[:4])
         return Factor.columns_of(q, format) if transposed else Factor.rows_of(q, format)
 
-    @staticmethod
-    def _quantize(matrix: Tensor, format: str, rowwise: bool, colwise: bool) -> Quantized:
-        settings = plan.Settings(format=format, rowwise=rowwise, colwise=colwise)
-        return Quantized(*gated_act.QUANTIZE.run(_args(matrix, None, settings))[:4])
+    def _quantize(self, tokens: Tensor, rowwise: bool, colwise: bool) -> Quantized:
+        tokens = _padded(tokens, self._tokens)
+        settings = plan.Settings(rowwise=rowwise, colwise=colwise)
+        return self._run(gated_act.QUANTIZE, tokens, None, settings, tokens.shape[1])
 
     def _gated(
         self, op: Op, projected: Tensor, grad: Tensor | None, rowwise: bool, colwise: bool
     ) -> Quantized:
-        settings = self._settings.gating(
-            format=self._recipe.format, rowwise=rowwise, colwise=colwise
-        )
-        return Quantized(*op.run(_args(projected, grad, settings))[:4])
+        settings = self._settings.gating(rowwise=rowwise, colwise=colwise)
+        width = projected.shape[1] // (2 if grad is None else 1)
+        return self._run(op, projected, grad, settings, width)
+
+    def _run(
+        self, op: Op, x: Tensor, grad: Tensor | None, settings: plan.Settings, width: int
+    ) -> Quantized:
+        """The rowwise side may get a few more rows. Nothing writes them or reads their results."""
+        settings = settings._replace(format=self._recipe.format, pad_to=_BLOCK)
+        rows = ceil_div(len(x), self._recipe.row_multiple) * self._recipe.row_multiple
+        if rows == len(x) or not settings.rowwise:
+            return Quantized(*op.run(_args(x, grad, settings))[:4])
+        codes = x.new_empty(rows, width, dtype=E4M3)
+        scales = x.new_empty(width // _BLOCK, rows, dtype=torch.float32).t()
+        args = _args(x, grad, settings._replace(scale_layout="column_major_aligned"))
+        _, col_output, _, col_scales, _ = op.run(args, (codes[: len(x)], None, scales[: len(x)]))
+        return Quantized(codes, col_output, scales, col_scales)
 
 
 def _args(x: Tensor, grad: Tensor | None, settings: plan.Settings) -> tuple[object, ...]:
@@ -142,6 +154,8 @@ def _whole(size: int) -> int:
     return blocks * _BLOCK
 
 
-def _padded(matrix: Tensor) -> Tensor:
-    rows, cols = (_whole(size) - size for size in matrix.shape)
-    return pad(matrix, (0, cols, 0, rows)) if rows or cols else matrix
+def _padded(matrix: Tensor, rows: int | None = None) -> Tensor:
+    """To whole blocks, or to `rows` of whole blocks."""
+    height, width = matrix.shape
+    below, beside = (rows or _whole(height)) - height, _whole(width) - width
+    return pad(matrix, (0, beside, 0, below)) if below or beside else matrix

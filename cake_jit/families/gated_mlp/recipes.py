@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     format: str  # of activations and gradients
     weight_format: str
     gemm: Callable[[Factor, Factor, torch.dtype], Tensor]  # a times b's transpose
+    row_multiple: int = 1  # of a's rows
 
 
 def block_gemm(a: Factor, b: Factor, dtype: torch.dtype) -> Tensor:
@@ -57,7 +58,7 @@ def dequantized_gemm(a: Factor, b: Factor, dtype: torch.dtype) -> Tensor:
     return (left @ right.t()).to(dtype)
 
 
-BLOCKS = Recipe("fp8_block", "fp8_block_2d", block_gemm)
+BLOCKS = Recipe("fp8_block", "fp8_block_2d", block_gemm, row_multiple=4)
 MXFP8 = Recipe("mxfp8", "mxfp8", mx_gemm)
 
 

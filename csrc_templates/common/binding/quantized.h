@@ -31,7 +31,7 @@ struct Quantization {
   Side rowwise(Call& call, const Argument& codes, const Argument& scales, const Tensor& like,
                i64 rows, i64 cols) const {
     expect_whole_fp4_blocks(cols, "K");
-    return {call.dense_output<u8>(codes, {code_type()},
+    return {call.dense_output<u8>(codes, code_types(),
                                   like.shape_with_width(format.bytes_of_codes(cols))),
             read_scales(call, scales, ScaleCount::of(format, rows, cols), false)};
   }
@@ -40,13 +40,16 @@ struct Quantization {
     expect_whole_fp4_blocks(cols, "K");
     expect_whole_fp4_blocks(rows, "the colwise side's M");
     const i64 height = format.bytes_of_codes(rows);
-    const Tensor tensor = call.output(codes, {code_type()}, stacked(matrices, {height, cols}));
+    const Tensor tensor = call.output(codes, code_types(), stacked(matrices, {height, cols}));
     tensor.expect_strides(stacked(height * cols, {1, height}));
     return {tensor.data<u8>(), read_scales(call, scales, ScaleCount::of(format, cols, rows), true)};
   }
 
  private:
-  DLDataType code_type() const { return format.is_fp4() ? kE2M1x2 : kE4M3; }
+  Call::Dtypes code_types() const {
+    static const Call::Dtypes fp4{kE2M1x2, kUInt8}, fp8{kE4M3};
+    return format.is_fp4() ? fp4 : fp8;
+  }
 
   void expect_whole_fp4_blocks(i64 length, const char* name) const {
     if (format.is_fp4() && length % format.block) {

@@ -2,6 +2,12 @@ import torch
 from contract.cases import Example
 
 BLOCKS = {"format": "fp8_block", "scale_layout": "column_major_aligned"}
+PADDED_FP4 = {"format": "mxfp4", "colwise": True, "pad_to": 32}
+
+
+def _scale(t):
+    return t.weight(dtype=torch.float32).abs()
+
 
 EXAMPLES = [
     Example("gated_act", lambda t: {"x": t.rows(96), "interleaved": False}, differentiable=True),
@@ -11,15 +17,12 @@ EXAMPLES = [
         differentiable=True,
     ),
     Example("quantize", lambda t: {"x": t.rows(96), "colwise": True}),
-    Example(
-        "quantize",
-        lambda t: {
-            "x": t.rows(40),
-            "format": "fp8_tensor",
-            "scale": t.weight(dtype=torch.float32).abs(),
-        },
-    ),
+    Example("quantize", lambda t: {"x": t.rows(40), "format": "fp8_tensor", "scale": _scale(t)}),
     Example("gated_act_quantize", lambda t: {"x": t.rows(512), **BLOCKS}),
+    Example(
+        "gated_act_quantize", lambda t: {"x": t.rows(96), "format": "nvfp4", "scale": _scale(t)}
+    ),
+    Example("quantize", lambda t: {"x": t.rows(96), **PADDED_FP4}),
     Example("gated_act_quantize_backward", lambda t: {"x": t.rows(64), "grad_output": t.rows(32)}),
     Example("silu_and_mul_mxfp8_quantize", lambda t: {"gated_input": t.rows(64)}),
     Example(

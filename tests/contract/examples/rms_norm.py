@@ -13,5 +13,6 @@ EXAMPLES = [
     Example("rms_norm", plain, differentiable=True),
     Example("add_rms_norm", adding, differentiable=True),
     Example("rms_norm_quantize", plain),
+    Example("rms_norm_quantize", lambda t: plain(t) | {"format": "nvfp4"}),
     Example("add_rms_norm_quantize", lambda t: adding(t) | {"format": "fp8_row"}),
 ]
