@@ -188,7 +188,7 @@ def seeded_programs(form, device, count):
     """The routed programs with default options, then some with random options and params."""
     generator = random.Random(form)
     arch = "cpu" if device.type == "cpu" else "sm_90a"
-    routed = [route.program for route in SHIPPED.spans(form, arch, {}).routes]
+    routed = SHIPPED.programs(form, arch, {})
     others = [
         random_program(generator, form, random_options(generator, form), device)
         for _ in range(count)

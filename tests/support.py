@@ -129,8 +129,8 @@ class Guarded:
 def shipped_programs(form, device):
     """What the routes of any architecture choose, since geometry runs on any GPU."""
     names = ["cpu"] if device.type == "cpu" else map(archs.from_capability, archs.FIRST_CUDA)
-    routes = [route for arch in names for route in SHIPPED.spans(form.name, arch, {}).routes]
-    return list({route.program.hash: route.program for route in routes}.values())
+    programs = [each for arch in names for each in SHIPPED.programs(form.name, arch, {})]
+    return list({each.hash: each for each in programs}.values())
 
 
 def bind_all(programs, device):

@@ -21,7 +21,7 @@ class Plan:
     """A launch that is ready for its device: all that is left is to allocate and to call."""
 
     def __init__(self, launch: Launch, device: torch.device) -> None:
-        self.binding = load(launch.form, device, launch.size, **launch.options)
+        self.binding = load(launch.form, device, launch.size, rows=launch.rows, **launch.options)
         self.scalars, self.outputs, self.after = launch.scalars, launch.outputs, launch.after
         self.gpu = device.index if device.type == "cuda" else None
         self.allocators = [_allocator(each, device) for each in launch.outputs]

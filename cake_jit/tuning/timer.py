@@ -1,5 +1,6 @@
 """Times calls against each other, in turns, from a cold cache."""
 
+import itertools
 import statistics
 import time
 import warnings
@@ -81,7 +82,10 @@ def _gpu_samples(sequence: list[Call], device: torch.device) -> list[float]:
 
 
 def _trace(sequence: list[Call], flush: torch.Tensor) -> list[tuple[str, int]]:
-    """The name and duration of all that the GPU ran, in order."""
+    """The name and duration of all that the GPU ran, in order.
+
+    A kernel that starts early, and waits, is counted from the end of the one before it.
+    """
     torch.cuda.synchronize(flush.device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # advice on profiling in cycles
@@ -97,4 +101,8 @@ def _trace(sequence: list[Call], flush: torch.Tensor) -> list[tuple[str, int]]:
         if event.device_type().name == "CUDA" and not event.is_user_annotation()
     ]
     events.sort(key=lambda event: event.start_ns())
-    return [(event.name(), event.duration_ns()) for event in events]
+    ends = itertools.accumulate((event.end_ns() for event in events), max, initial=0)
+    return [
+        (event.name(), end - max(event.start_ns(), previous))
+        for event, (previous, end) in zip(events, itertools.pairwise(ends), strict=True)
+    ]

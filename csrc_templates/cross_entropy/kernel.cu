@@ -194,8 +194,10 @@ extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
 #if __CUDA_ARCH__ >= 900
 extern "C" __global__ void __launch_bounds__(kFinishThreads) __cluster_dims__(kCluster)
     cross_entropy_cluster(const Args args) {
-  wait_for_previous_kernel();
-  if constexpr (kCluster > 1) finish<true>(args);
+  if constexpr (kCluster > 1) {
+    wait_for_previous_kernel();
+    finish<true>(args);
+  }
 }
 #else
 static_assert(kCluster == 1, "a cluster needs sm_90 or later");

@@ -10,32 +10,31 @@ constexpr BlockShape kLaunch = kByRow ? kWalk.largest_block() : kBlockShape;
 template <Fit kFit>
 CAKE_DEVICE void run(const Args& args) {
   if constexpr (!kByRow) {
+    wait_for_previous_kernel();
     TileCta<kFit>(args).run();
   } else if constexpr (kFit != Fit::kWhole) {
+    wait_for_previous_kernel();
     RowCta<kFit>(args).run();
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kLaunch.threads) gated_act_whole(const Args args) {
-  wait_for_previous_kernel();
   run<Fit::kWhole>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(kLaunch.threads) gated_act_aligned(const Args args) {
-  wait_for_previous_kernel();
   run<Fit::kAligned>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(kLaunch.threads) gated_act_any(const Args args) {
-  wait_for_previous_kernel();
   run<Fit::kAny>(args);
 }
 
 // Completes the gradients of the rows' weights. Each round takes five levels off the tree, in
 // place.
 extern "C" __global__ void gated_act_sum_rows(const Args args) {
-  wait_for_previous_kernel();
   if constexpr (kForm.sums_rows()) {
+    wait_for_previous_kernel();
     const u32 row = blockIdx.x * kRowsPerSumCta + threadIdx.x / kWarpSize;
     const u32 lane = threadIdx.x % kWarpSize;
     if (row >= args.matrices(kForm) * args.rows) return;

@@ -30,8 +30,10 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_any(const 
 
 constexpr int kFinishers = kWeightGradBlock.threads * kWeightGradBlock.teams;
 extern "C" __global__ void __launch_bounds__(kFinishers, 2) rms_norm_weight_grad(const Args args) {
-  wait_for_previous_kernel();
-  if constexpr (config::backward && kHasWeight) finish_weight_grad(args);
+  if constexpr (config::backward && kHasWeight) {
+    wait_for_previous_kernel();
+    finish_weight_grad(args);
+  }
 }
 
 }  // namespace cake::rms_norm

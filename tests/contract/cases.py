@@ -63,8 +63,7 @@ def examples():
 
 def launches(form, device):
     """The programs of the form's own routes on this device, and the hard cases to run them on."""
-    routes = SHIPPED.spans(form, target_of(device).arch, {}).routes
-    programs = {each.program.hash: each.program for each in routes if each.program}
+    programs = {each.hash: each for each in SHIPPED.programs(form, target_of(device).arch, {})}
     programs = [each for each in programs.values() if each.form == form]
     if not programs:
         return [], []

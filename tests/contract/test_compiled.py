@@ -66,10 +66,10 @@ def test_every_kernel_waits_for_the_previous_one_before_it_touches_memory(family
     programs = {each.form: each for each in programs_to_compile(family, "sm_90a")}.values()
     for entry in cache.obtain([program.units("sm_90a")[1] for program in programs]):
         _, *kernels = disassemble(entry).split(f"\n.text.{family.name}")
-        assert kernels
+        assert any("ACQBULK" in kernel for kernel in kernels)
         for kernel in kernels:
             accesses = re.findall(r"\b(ACQBULK|LDG|STG|LD\.E|ST\.E|ATOMG|REDG|UTMALDG)", kernel)
-            assert accesses[0] == "ACQBULK", (entry.manifest["name"], kernel.partition(":")[0])
+            assert accesses[:1] in ([], ["ACQBULK"]), (entry.manifest["name"], kernel[:40])
 
 
 @pytest.fixture(params=["nvrtc 12.8", "nvcc"])

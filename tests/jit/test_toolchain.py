@@ -232,6 +232,7 @@ def test_each_tensors_device_gets_its_own_architecture_and_context(quick_cache, 
 
         torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 2
         torch.cuda.get_device_capability = [(8, 0), (9, 0)].__getitem__
+        torch.cuda.get_device_name = lambda _: "a GPU"
 
         def on(index, tensor):
             capsule = torch.utils.dlpack.to_dlpack(tensor)

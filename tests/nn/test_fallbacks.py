@@ -23,6 +23,7 @@ def watch(layer):
 
 def test_a_cause_is_logged_once_and_reported_for_each_module(caplog, ops):
     model = build(num_hidden_layers=3)
+    caplog.clear()  # of what other libraries say when they are imported
     report = cake_jit.patch(model, recompute=True)
     loss_of(model, TOKENS)
     assert (report.fallbacks, caplog.records) == ({}, [])

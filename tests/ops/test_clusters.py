@@ -16,6 +16,7 @@ LAUNCHES = """
 
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 1
     torch.cuda.get_device_capability = lambda _: (9, 0)
+    torch.cuda.get_device_name = lambda _: "a GPU"
 
     def on_gpu(tensor):
         capsule = torch.utils.dlpack.to_dlpack(tensor)

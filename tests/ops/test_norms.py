@@ -37,7 +37,7 @@ def normals(device, *shape, dtype=torch.bfloat16, count=1):
 
 def seeded_programs(generator, form, device):
     arch = "cpu" if device.type == "cpu" else "sm_90a"
-    programs = [route.program for route in SHIPPED.spans(form, arch, {}).routes] * (arch != "cpu")
+    programs = SHIPPED.programs(form, arch, {}) * (arch != "cpu")
     count = len(programs) + (4 if device.type == "cuda" else 2)
     while len(programs) < count:
         options, params = (

@@ -62,7 +62,9 @@ def _ops():
     for name in cake_jit.__all__:
         getattr(cake_jit, name)
     schemas = torch._C._jit_get_all_schemas()
-    return [str(each) for each in schemas if each.name.startswith("cake_jit::")]
+    for schema in (str(each) for each in schemas if each.name.startswith("cake_jit::")):
+        yield schema
+        yield re.sub(r", \*(, int \w+=\d+)+\)", ")", schema)  # a call may leave these out
 
 
 def _flags():

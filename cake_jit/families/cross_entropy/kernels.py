@@ -63,12 +63,12 @@ class Kernels:
 
     def rescale(self, gradient: Tensor, upstream: Tensor) -> None:
         binding = _binding(
-            "rescale", gradient.device, gradient.shape[1], dtype=FLOATS[gradient.dtype]
+            "rescale", gradient.device, *gradient.shape, dtype=FLOATS[gradient.dtype]
         )
         binding(*self._first, gradient, upstream, gradient)
 
     def count(self, totals: Tensor) -> None:
-        finish = _binding("finish", totals.device, 0)
+        finish = _binding("finish", totals.device, None, 0)
         finish(*self._first, None, 0, self._settings.reduction, None, totals, None)
 
     def finish(self, stats: Tensor, width: int, into: Finished) -> None:
@@ -81,7 +81,7 @@ class Kernels:
                 self.check_targets(_vocabulary(stats[:, -1].view(torch.int64).tolist()))
         loss = into.loss.view(-1) if self._settings.reduction == "none" else into.loss
         arguments = (stats, width, self._settings.reduction, into.softmax, into.totals, loss)
-        _binding("finish", stats.device, 0)(*self._first, *arguments)
+        _binding("finish", stats.device, None, 0)(*self._first, *arguments)
 
     def check_targets(self, vocabulary: int) -> None:
         """For the CPU. A GPU would have to be waited for, and makes the loss NaN instead."""
@@ -97,7 +97,7 @@ class Kernels:
     def _of(self, form: str, logits: Tensor) -> Binding:
         capped = self._settings.softcap is not None
         return _binding(
-            form, logits.device, logits.shape[1], dtype=FLOATS[logits.dtype], capped=capped
+            form, logits.device, *logits.shape, dtype=FLOATS[logits.dtype], capped=capped
         )
 
 
@@ -111,8 +111,10 @@ def group_named(name: str) -> torch.distributed.ProcessGroup:
 
 
 @functools.lru_cache(4096)
-def _binding(form: str, device: torch.device, width: int, **options: str | bool) -> Binding:
-    return load(f"cross_entropy.{form}", device, width, **options)
+def _binding(
+    form: str, device: torch.device, rows: int | None, width: int, **options: str | bool
+) -> Binding:
+    return load(f"cross_entropy.{form}", device, width, rows=rows, **options)
 
 
 def _vocabulary(shards: list[list[int]]) -> int:

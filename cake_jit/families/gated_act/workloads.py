@@ -14,6 +14,7 @@ from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
 from cake_jit.ops.benchmark import BACKWARD, FORWARD, Benchmark
 from cake_jit.ops.op import Op
+from cake_jit.ops.shapes import INTERMEDIATE, Draw
 from cake_jit.ops.workload import (
     Function,
     Shape,
@@ -45,8 +46,15 @@ def shapes(form: str, device: torch.device) -> list[Shape]:
 
 
 def tuning_shapes(form: str, device: torch.device) -> list[Shape]:
-    between: list[Shape] = [(512, 512), (1024, 1024), (256, 14336), (2048, 7168), (8192, 7168)]
-    return list(dict.fromkeys(shapes(form, device) + (between if device.type == "cuda" else [])))
+    """On a GPU, larger ones are drawn."""
+    between: list[Shape] = [(512, 512), (1024, 1024), (256, 14336), (2048, 7168)]
+    small = [each for each in shapes(form, device) if each not in _LARGE]
+    return list(dict.fromkeys(small + (between if device.type == "cuda" else [])))
+
+
+def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
+    """Every width is a multiple of 32."""
+    return draw.by_elements([k for k in INTERMEDIATE if k % 128 == 0 or "block" not in form])
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:

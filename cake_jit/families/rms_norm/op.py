@@ -161,10 +161,12 @@ def _plan(
     if residual is not None:
         check.expect_like("residual", residual, x, x.shape)
         form, options["round_sum"] = "rms_norm.add_", round_sum or x.dtype == torch.float32
+    rows, width = rows_of(x), x.shape[-1]
     numbers, total = (float(eps), float(weight_offset)), like("sum", residual)
     if format is None:
         outputs = [like("out", x), None, total]
-        return Launch(f"{form}fwd", x.shape[-1], options, (*numbers, None, None, None), outputs)
+        scalars: tuple[object, ...] = (*numbers, None, None, None)
+        return Launch(f"{form}fwd", width, options, scalars, outputs, rows=rows)
 
     if format == "fp8_block_2d":
         raise ValueError("a norm's format must have blocks within a row, got 'fp8_block_2d'")
@@ -173,7 +175,7 @@ def _plan(
     codes, _, scales, _ = quantizing.quantized_outputs(x.shape, format, layout_of(format, layout))
     after = quantizing.copy_given_scale if FORMATS[format].is_given else None
     outputs = [codes, scales, total]
-    return Launch(f"{form}{format}_fwd", x.shape[-1], options, scalars, outputs, after=after)
+    return Launch(f"{form}{format}_fwd", width, options, scalars, outputs, after=after, rows=rows)
 
 
 def _plan_backward(
@@ -192,6 +194,7 @@ def _plan_backward(
         (float(settings.eps), float(settings.weight_offset)),
         [like("x_grad", x), like("weight_grad", weight) if needs_weight else None],
         workspace=partial(_workspace, x, needs_weight),
+        rows=rows_of(x),
     )
 
 
