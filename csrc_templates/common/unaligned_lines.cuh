@@ -6,9 +6,10 @@
 namespace cake {
 
 // A warp holds eight lines, `stride` bytes apart. Four lanes hold each line, which is made of
-// kStrips strips of a run from each lane. The whole warp must call this.
+// kStrips strips of a run from each lane, and is cut at `room` bytes. The whole warp must call
+// this.
 template <int kWarps, int kStrips, int N>
-CAKE_DEVICE void store_unaligned_lines(u8* first, u32 stride,
+CAKE_DEVICE void store_unaligned_lines(u8* first, u32 stride, int room,
                                        const ptx::Words<N> (&runs)[kStrips]) {
   constexpr u32 kLines = 8, kLineBytes = 16 * N * kStrips, kSectorBytes = 32;
   __shared__ ptx::Words<N> per_warp[kWarps][kLines][kStrips][4];
@@ -18,6 +19,17 @@ CAKE_DEVICE void store_unaligned_lines(u8* first, u32 stride,
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) lines[lane / 4][strip][lane % 4] = runs[strip];
   __syncwarp();
+
+  if (room < int(kLineBytes)) {
+#pragma unroll 1
+    for (int byte = lane; byte < room; byte += kWarpSize) {
+#pragma unroll
+      for (u32 line = 0; line < kLines; ++line) {
+        first[u64(line) * stride + byte] = reinterpret_cast<const u8*>(lines[line])[byte];
+      }
+    }
+    return;
+  }
 
   // A line is a head up to the first boundary, whole sectors, and a tail.
   constexpr u32 kWholeBytes = kLineBytes - kSectorBytes;

@@ -129,36 +129,48 @@ class TileCta {
   }
 
   // Four lanes hold a column of a strip, and a block of 128 takes two strips.
-  static constexpr int kStripsPerUnit = ceil_div(kBlock, Staged::kStripRows);
-  static constexpr int kUnitRows = kStripsPerUnit * Staged::kStripRows;
-  struct ColumnPiece {
+  static constexpr int kStripRows = Staged::kStripRows;
+  static constexpr int kStripsPerPiece = ceil_div(kBlock, kStripRows);
+  using ColumnCodes = Words<kFormat.bytes_of_codes(kColumnRun) / 4>;
+  struct Place {
     u32 part, row, col;
-    Run<kDtype, kColumnRun> runs[kStripsPerUnit];
+  };
+  struct ColumnPiece : Place {
+    Run<kDtype, kColumnRun> runs[kStripsPerPiece];
   };
 
   // A warp works down a chunk before it moves across, so that its stores complete whole lines.
+  // It realigns as many strips together as it can, since both ends of them share a sector.
   template <bool kRealigns, class MakeEncoder>
   CAKE_DEVICE void write_columns(u32 first_part, MakeEncoder encoder_of) const {
-    constexpr int kDown = ceil_div(kRows, kUnitRows), kWarps = kThreads / kWarpSize;
+    constexpr int kStrips = kRealigns ? min(kRows, 128) / kStripRows : kStripsPerPiece;
+    constexpr int kDown = kRows / (kStrips * kStripRows), kWarps = kThreads / kWarpSize;
     constexpr int kUnits = (kLineBlocks ? kParts : 1) * Staged::kChunks * kDown;
     constexpr int kUnitsPerWarp = ceil_div(kUnits, kWarps);
     const u32 warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     if (kUnits < kWarps && warp >= kUnits) return;
-#pragma unroll(kRealigns ? 1 : min(kUnitsPerWarp, 4 / kStripsPerUnit))
+#pragma unroll(kRealigns ? 1 : min(kUnitsPerWarp, 4 / kStrips))
     for (int i = 0; i < kUnitsPerWarp; ++i) {
-      const u32 unit = warp * kUnitsPerWarp + i, row = unit % kDown * kUnitRows;
+      const u32 unit = warp * kUnitsPerWarp + i, top = unit % kDown * kStrips * kStripRows;
       const u32 chunk = unit / kDown % Staged::kChunks;
-      ColumnPiece piece{first_part + unit / kDown / Staged::kChunks % kParts,
-                        row + lane % 4 * kColumnRun, 8 * chunk + lane / 4};
+      const Place place{first_part + unit / kDown / Staged::kChunks % kParts,
+                        top + lane % 4 * kColumnRun, 8 * chunk + lane / 4};
+      ColumnCodes codes[kStrips];
 #pragma unroll
-      for (int s = 0; s < kStripsPerUnit; ++s) {
-        piece.runs[s] = staged(piece.part).take(row + s * Staged::kStripRows, chunk);
+      for (int first = 0; first < kStrips; first += kStripsPerPiece) {
+        ColumnPiece piece{{place.part, place.row + first * kStripRows, place.col}};
+#pragma unroll
+        for (int s = 0; s < kStripsPerPiece; ++s) {
+          piece.runs[s] = staged(place.part).take(top + (first + s) * kStripRows, chunk);
+        }
+        const Encoder encoder = encoder_of(piece);
+#pragma unroll
+        for (int s = 0; s < kStripsPerPiece; ++s) codes[first + s] = encoder.codes(piece.runs[s]);
       }
-      const Encoder encoder = encoder_of(piece);
       if constexpr (kRealigns) {
-        write_unaligned_column_codes(piece, encoder);
+        write_unaligned_column_codes<min(kWarps, kUnits)>(place, top, codes);
       } else {
-        write_column_codes(piece, encoder);
+        write_column_codes(place, codes);
       }
     }
   }
@@ -177,40 +189,35 @@ class TileCta {
     });
   }
 
-  CAKE_DEVICE void write_column_codes(const ColumnPiece& piece, Encoder encoder) const {
-    const ColumnWriter writer = col_writer(piece.part);
+  CAKE_DEVICE void write_column_codes(Place place,
+                                      const ColumnCodes (&codes)[kStripsPerPiece]) const {
+    const ColumnWriter writer = col_writer(place.part);
 #pragma unroll
-    for (int s = 0; s < kStripsPerUnit; ++s) {
-      const u32 row = piece.row + s * Staged::kStripRows;
+    for (int s = 0; s < kStripsPerPiece; ++s) {
+      const u32 row = place.row + s * kStripRows;
       const u32 written = written_rows(row);
-      const auto codes = encoder.codes(piece.runs[s]);
       if (!kLeavesPadding || written == (1u << kColumnRun) - 1) {
-        writer.write_codes(piece.col, row, codes);
-      } else if (int(piece.col) < cols_left_) {
-        Memory::store_some(writer.at(piece.col, row), codes, bytes_with(written));
+        writer.write_codes(place.col, row, codes[s]);
+      } else if (int(place.col) < cols_left_) {
+        Memory::store_some(writer.at(place.col, row), codes[s], bytes_with(written));
       }
     }
   }
 
   // A warp's eight columns are all inside the matrix, or all outside.
-  CAKE_DEVICE void write_unaligned_column_codes(const ColumnPiece& piece, Encoder encoder) const {
-    if (int(piece.col) >= cols_left_) return;
-    const ColumnWriter writer = col_writer(piece.part);
-    Words<kColumnRun / 4> codes[kStripsPerUnit];
-#pragma unroll
-    for (int s = 0; s < kStripsPerUnit; ++s) codes[s] = encoder.codes(piece.runs[s]);
-
-    const u32 top = piece.row / kUnitRows * kUnitRows;
-    const bool all_written = !kLeavesPadding || Live::template all<kUnitRows>(top);
-    if (int(top + kUnitRows) <= rows_left_ && all_written) {
-      u8* const first = writer.at(piece.col / 8 * 8, top);
-      return store_unaligned_lines<kThreads / kWarpSize>(first, args_.rows, codes);
+  template <int kWarps, int kStrips>
+  CAKE_DEVICE void write_unaligned_column_codes(Place place, u32 top,
+                                                const ColumnCodes (&codes)[kStrips]) const {
+    if (int(place.col) >= cols_left_) return;
+    const ColumnWriter writer = col_writer(place.part);
+    if (!kLeavesPadding || Live::template all<kStrips * kStripRows>(top)) {
+      u8* const first = writer.at(place.col / 8 * 8, top);
+      return store_unaligned_lines<kWarps>(first, args_.rows, rows_left_ - int(top), codes);
     }
 #pragma unroll
-    for (int s = 0; s < kStripsPerUnit; ++s) {
-      const int row = piece.row + s * Staged::kStripRows;
-      const u32 written = kLeavesPadding ? written_rows(row) : rows_before(rows_left_, row);
-      store_some_bytes(writer.at(piece.col, row), codes[s], written);
+    for (int s = 0; s < kStrips; ++s) {
+      const int row = place.row + s * kStripRows;
+      store_some_bytes(writer.at(place.col, row), codes[s], written_rows(row));
     }
   }
 

@@ -50,6 +50,11 @@ class Backward {
 #pragma unroll 1
     for (u32 step = kHeld; row.has(step); ++step) add(row, step, load(row, step), sums);
     sums = sum_team(sums, parity);
+#pragma unroll
+    for (int step = 0; kNested && step < kHeld; ++step) {
+      forget(held[step].x);
+      forget(held[step].grad);
+    }
 
     const float inverse = inverse_rms(args_, sums.squares);
     const float share = sums.products * inverse * inverse / float(args_.cols);

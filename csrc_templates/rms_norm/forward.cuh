@@ -22,7 +22,10 @@ class Forward {
     if constexpr (kBlock > 1) prepare_scales();
     inverse_ = inverse_rms(args_, sum_of_squares());
 #pragma unroll
-    for (Inputs& in : held_) forget(in.x);
+    for (Inputs& in : held_) {
+      forget(in.x);
+      if (kNested && config::adds) forget(in.residual);
+    }
 
     if constexpr (!kFormat.quantizes()) {
       write_each([&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
@@ -45,12 +48,6 @@ class Forward {
 
     CAKE_DEVICE FloatPair pair(int i) const { return Step::input(x.pair(i), residual.pair(i)); }
   };
-
-  // Makes the compiler widen it again, rather than hold twice the registers across the barrier.
-  static CAKE_DEVICE void forget(Chunk& chunk) {
-#pragma unroll
-    for (u32& word : chunk.word) asm volatile("" : "+r"(word));
-  }
 
   CAKE_DEVICE Inputs load(u32 step) const {
     return {row_.load(args_.x, step), config::adds ? row_.load(args_.residual, step) : Chunk{},

@@ -21,6 +21,12 @@ constexpr u64 kEvictedCols =
 template <Fit kFit, bool kNested>
 using Row = RowChunks<Team, Args, kDtype, kChunkCols, kFit, kAccess, kNested, kEvictedCols>;
 
+// Makes the compiler widen it again, rather than hold twice the registers across the barrier.
+CAKE_DEVICE void forget(Chunk& chunk) {
+#pragma unroll
+  for (u32& word : chunk.word) asm volatile("" : "+r"(word));
+}
+
 template <class Row>
 CAKE_DEVICE WeightChunk load_weight(const Args& args, const Row& row, u32 step) {
   if (!kHasWeight) return {};

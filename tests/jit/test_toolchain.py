@@ -254,7 +254,7 @@ def test_each_tensors_device_gets_its_own_architecture_and_context(quick_cache, 
         with pytest.raises(ValueError, match="^x must be on cuda:1, got cuda:0"):
             binding(*arguments(0, 1))
         os.environ["MOCK_FAIL_LAUNCH"] = "1"
-        with pytest.raises(cake_jit.CakeJitError, match="cuLaunchKernel .* 700: a mock failure"):
+        with pytest.raises(cake_jit.CakeJitError, match="cuLaunchKernelEx .* 700: a mock failure"):
             binding(*arguments(1, 1))
         assert driver.cuCtxGetDevice(ctypes.byref(current)) == 0 and current.value == 0
     """
