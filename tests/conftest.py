@@ -33,7 +33,10 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "hosts" and "hosts" not in config.option.markexpr) or None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if "compilers" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("compilers")])
+        items[:] = [item for item in items if not item.get_closest_marker("compilers")]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -111,4 +111,5 @@ def timed(
 def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{host.cpu_name()} ({host.cpu_level()}), {torch.get_num_threads()} threads"
+    level = "AVX-512" if torch.backends.cpu.get_cpu_capability() == "AVX512" else host.cpu_level()
+    return f"{host.cpu_name()} ({level}), {torch.get_num_threads()} threads"

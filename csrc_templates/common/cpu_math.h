@@ -35,6 +35,11 @@ CAKE_INLINE Bits<kDtype> narrow(float x) {
   }
 }
 
+template <class T>
+CAKE_INLINE void prefetch(const T* first, int count) {
+  for (int i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i);
+}
+
 // Adds neighbours, then neighbouring sums, and so on, in place.
 CAKE_INLINE float sum_pairwise(float* terms, u32 count) {
   for (; count > 1; count = ceil_div(count, 2)) {

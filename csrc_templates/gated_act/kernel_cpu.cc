@@ -11,6 +11,7 @@ namespace {
 using Encoder = CpuEncoder<kFormat, kDtype>;
 
 constexpr int kRows = config::tile_rows, kSize = kRows * kCols;
+constexpr int kRowsAhead = 2, kRunCols = 256;
 constexpr bool kStaged = config::colwise || kFormat.scope == Scope::kSquare;
 static_assert(is_power_of_two(kRows) && kCols % kBlock == 0 && (!kStaged || kRows % kBlock == 0));
 
@@ -19,29 +20,33 @@ constexpr int kPitch = kStaged                        ? kSize
                        : kFormat.scope == Scope::kRow ? kSize + kCols
                                                       : kCols;  // of parts
 alignas(64) thread_local Element tile_buffer[kOutputs * kPitch];
-alignas(64) thread_local Element spare_buffer[config::colwise ? kSize : 1];
 
 bool is_live(const Args& args, u32 matrix, u32 row) {
   return !config::skip_padding || args.experts.is_live(matrix, row);
 }
 
-void riffle(const Element* __restrict from, Element* __restrict to) {
-  for (int i = 0; i < kSize / 2; ++i) {
-    to[2 * i] = from[i];
-    to[2 * i + 1] = from[kSize / 2 + i];
+// Columns are quantized a strip at a time, so that its transpose stays in the first cache.
+constexpr int kStripCols = 32;
+using Strip = Element[kStripCols][kRows];
+
+// Eight rows are interleaved in registers, and each column's eight then move together.
+CAKE_INLINE void transpose(const Element* __restrict tile, Strip& strip) {
+  for (int r = 0; r < kRows; r += 8) {
+    Element eights[kStripCols][8];
+    for (int c = 0; c < kStripCols; ++c) {
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) eights[c][i] = tile[(r + i) * kCols + c];
+    }
+    for (int c = 0; c < kStripCols; ++c) memcpy(&strip[c][r], eights[c], sizeof eights[c]);
   }
 }
 
-// Each riffle moves one bit of the row index to the low end of the address. Returns the buffer
-// that ends up with the transpose.
-const Element* transpose(Element* tile, Element* spare) {
-  for (int rows = kRows; rows > 1; rows /= 2) {
-    riffle(tile, spare);
-    Element* const result = spare;
-    spare = tile;
-    tile = result;
+CAKE_INLINE void find_column_maxima(const Element* block, Encoder::Magnitude* __restrict maxima) {
+  for (int r = 0; r < kBlock; ++r) {
+#pragma omp simd
+    for (int c = 0; c < kStripCols; ++c)
+      maxima[c] = max(maxima[c], Encoder::magnitude(block[r * kCols + c]));
   }
-  return tile;
 }
 
 class TileTask {
@@ -53,7 +58,7 @@ class TileTask {
     if (kStaged && rows_ * cols_ < kSize) memset(tile_, 0, sizeof tile_buffer);
     for (int r = 0; r < rows_; ++r) {
       live_[r] = is_live(args_, matrix_, top_ + r);
-      compute(args_, live_[r], first_row_ + top_ + r, left_, cols_, values(0, r), kPitch);
+      compute_row(r);
       for (int part = 0; kFormat.scope != Scope::kSquare && part < kOutputs; ++part)
         write_row(part, r);
     }
@@ -62,12 +67,22 @@ class TileTask {
         find_square_maxima(part);
         for (int r = 0; r < rows_; ++r) write_row(part, r);
       }
-      if constexpr (config::colwise) write_columns(part);
+      for (int c = 0; config::colwise && c < cols_; c += kStripCols) write_columns(part, c);
     }
   }
 
  private:
   Element* values(int part, int row) { return tile_ + part * kPitch + (kStaged ? row * kCols : 0); }
+
+  // In short runs, so that the prefetches are spread among the arithmetic.
+  void compute_row(int r) {
+    const u32 row = first_row_ + top_ + r;
+    for (int c = 0; c < cols_; c += kRunCols) {
+      const int count = min(kRunCols, cols_ - c);
+      if (r + kRowsAhead < rows_) prefetch_inputs(args_, row + kRowsAhead, left_ + c, count);
+      compute(args_, live_[r], row, left_ + c, count, values(0, r) + c, kPitch);
+    }
+  }
 
   void write_row(int part, int r) {
     if constexpr (config::rowwise) {
@@ -90,33 +105,62 @@ class TileTask {
 
   void quantize_row(const Element* run, int r, u32 left, u8* codes) const {
     const Scales scales = row_scales(args_, args_.layout, matrix_);
-    for (int c = 0; c < cols_; c += kBlock) {
-      const Encoder encoder(maximum(run + c, r, c), args_.rule, given_scale_);
-      const bool live = kFormat.scope == Scope::kSquare ? any_live(r / kBlock * kBlock) : live_[r];
-      scales.put(scale_row(top_ + r), (left + c) / kBlock, live ? encoder.scale() : 0, kStore);
-      if (codes) encoder.write_block(run + c, cols_ - c, codes + kFormat.bytes_of_codes(c));
+    const bool live = kFormat.scope == Scope::kSquare ? any_live(r / kBlock * kBlock) : live_[r];
+    const int blocks = ceil_div(cols_, kBlock);
+    Element maxima[kCols / kBlock];
+    Encoder encoders[kCols / kBlock];
+    for (int b = 0; b < blocks; ++b) maxima[b] = maximum(run + b * kBlock, r, b * kBlock);
+    for (int b = 0; b < blocks; ++b) encoders[b] = Encoder(maxima[b], args_.rule, given_scale_);
+    const u32 row = scale_row(top_ + r);
+    for (int b = 0; b < blocks; ++b)
+      scales.put(row, left / kBlock + b, live ? encoders[b].scale() : 0, kStore);
+    if (codes) Encoder::write_blocks(encoders, run, cols_, codes);
+  }
+
+  void write_columns(int part, int first) {
+    if constexpr (config::colwise) {
+      const Element* const tile = values(part, 0) + first;
+      const u32 left = part * args_.cols + left_ + first, top = top_;
+      const int cols = min(kStripCols, cols_ - first);
+      u8* const codes = column_codes(left);
+      const u64 pitch = kFormat.bytes_of_codes(args_.padded_rows);
+      for (int c = 0; c < cols; ++c) prefetch(codes + c * pitch, kFormat.bytes_of_codes(kRows));
+
+      const Scales scales = col_scales(args_, args_.layout, matrix_);
+      Encoder encoders[kStripCols][kRows / kBlock];
+      for (int r = 0; r < padded_rows_; r += kBlock) {
+        Encoder::Magnitude maxima[kStripCols]{};
+        if constexpr (kFormat.scope == Scope::kSquare) {
+          for (auto& amax : maxima) amax = squares_[r / kBlock][first / kBlock];
+        } else {
+          find_column_maxima(tile + r * kCols, maxima);
+        }
+        for (int c = 0; c < kStripCols; ++c)
+          encoders[c][r / kBlock] = Encoder(maxima[c], args_.rule);
+        const bool live = any_live(r);
+        for (int c = 0; c < cols; ++c) {
+          const u32 scale = live ? encoders[c][r / kBlock].scale() : 0;
+          scales.put(scale_row(left + c), (top + r) / kBlock, scale, kStore);
+        }
+      }
+
+      alignas(64) Strip strip;
+      transpose(tile, strip);
+      for (int c = 0; c < cols; ++c) write_column(encoders[c], strip[c], codes + c * pitch);
     }
   }
 
-  void write_columns(int part) {
-    const Element* run = transpose(values(part, 0), spare_buffer);
-    const Scales scales = col_scales(args_, args_.layout, matrix_);
-    for (int c = 0; c < cols_; ++c, run += kRows) {
-      const u32 col = part * args_.cols + left_ + c;
-      u8* const codes =
-          col_codes(args_, matrix_) + kFormat.bytes_of_codes(u64(col) * args_.padded_rows + top_);
-      u8 with_padding[kRows];
-      for (int r = 0; r < padded_rows_; r += kBlock) {
-        const Encoder encoder(maximum(run + r, r, c), args_.rule);
-        scales.put(scale_row(col), (top_ + r) / kBlock, any_live(r) ? encoder.scale() : 0, kStore);
-        u8* const to = (kLeavesPadding ? with_padding : codes) + kFormat.bytes_of_codes(r);
-        encoder.write_block(run + r, padded_rows_ - r, to);
-      }
-      for (int r = 0; kLeavesPadding && r < padded_rows_; ++r) {
-        const int byte = kFormat.bytes_of_codes(r);
-        if (live_[r] || r >= rows_) codes[byte] = with_padding[byte];
-      }
+  CAKE_INLINE void write_column(const Encoder* encoders, const Element* run, u8* codes) const {
+    u8 with_padding[kRows];
+    Encoder::write_blocks(encoders, run, padded_rows_, kLeavesPadding ? with_padding : codes);
+    for (int r = 0; kLeavesPadding && r < padded_rows_; ++r) {
+      const int byte = kFormat.bytes_of_codes(r);
+      if (live_[r] || r >= rows_) codes[byte] = with_padding[byte];
     }
+  }
+
+  CAKE_INLINE u8* column_codes(u32 col) const {
+    return col_codes(args_, matrix_) + kFormat.bytes_of_codes(u64(col) * args_.padded_rows + top_);
   }
 
   void find_square_maxima(int part) {

@@ -62,6 +62,16 @@ CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Eleme
   }
 }
 
+// A tile's runs are too short, and too far apart, for the processor to see the next one coming.
+CAKE_INLINE void prefetch_inputs(const Args& args, u32 row, u32 col, int count) {
+  constexpr int kStep = config::interleaved ? 2 : 1;
+  const u32 first = col / kColsPerGate, gates = count / kColsPerGate;
+  prefetch(element_at(args.gate, args.gate_stride, row, kStep * first), kStep * gates);
+  if (kStage != Stage::kQuantize && !config::interleaved)
+    prefetch(element_at(args.up, args.up_stride, row, first), gates);
+  if (kForm.backward()) prefetch(element_at(args.grad, args.grad_stride, row, first), gates);
+}
+
 // Computes `count` columns of each part, `pitch` apart, and pads them with zeros to whole blocks.
 void compute(const Args& args, bool live, u32 row, u32 col, int count, Element* out, int pitch) {
   const int gates = live ? count / kColsPerGate : 0;

@@ -48,6 +48,7 @@ def records_to_compile(family, arch):
     return chosen + [records[ARCHS.index(arch) % len(records)] for records in kinds.values()]
 
 
+@pytest.mark.compilers
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_the_routes_compile_without_spills(family, arch):
@@ -59,6 +60,7 @@ def test_the_routes_compile_without_spills(family, arch):
         check_cubin(entry)
 
 
+@pytest.mark.compilers
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_every_kernel_waits_for_the_previous_one_before_it_touches_memory(family):
     """A compiler may hoist a read-only load above `griddepcontrol.wait`, which is ACQBULK."""
@@ -91,6 +93,7 @@ def compile_for_hopper(request, shared_cache, monkeypatch):
     return compile_all
 
 
+@pytest.mark.compilers
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
 def test_other_compilers_lose_no_performance_on_hopper(family, compile_for_hopper):
     for entry in compile_for_hopper(programs_to_compile(family, "sm_90a")):

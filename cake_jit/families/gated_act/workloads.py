@@ -135,7 +135,7 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
     if device.type == "cpu":
-        return every_combination(tile_rows=[32, 64, 128], tile_cols=[128, 256, 512])
+        return every_combination(tile_rows=[32, 64, 128], tile_cols=[256, 512, 2048])
     if "fp8_row" in form:
         threads, evicted = [256, 512, 1024], [0, 32, 64] if size >= 2**19 else [0]
         return every_combination(

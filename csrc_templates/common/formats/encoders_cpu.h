@@ -19,13 +19,17 @@ class CpuEncoder {
   using Element = Bits<kDtype>;
 
   // Magnitudes are in the order of their bits, with NaN last.
+  using Magnitude = If<sizeof(Element) == 2, short, int>;
+  static CAKE_INLINE Magnitude magnitude(Element x) { return x & Element(~0u) >> 1; }
+
   static CAKE_INLINE Element maximum(const Element* values, int count) {
-    using Signed = If<sizeof(Element) == 2, short, int>;
-    Signed amax = 0;
+    Magnitude amax = 0;
 #pragma omp simd reduction(max : amax)
-    for (int i = 0; i < count; ++i) amax = max<Signed>(amax, values[i] & Element(~0u) >> 1);
+    for (int i = 0; i < count; ++i) amax = max(amax, magnitude(values[i]));
     return amax;
   }
+
+  CpuEncoder() = default;
 
   CAKE_INLINE CpuEncoder(Element amax, const ScaleRule& rule, float global = 1)
       : scale_(scale_of<kFormat, Math>(widen<kDtype>(amax), rule, global)) {}
@@ -60,7 +64,42 @@ class CpuEncoder {
     }
   }
 
+  // Writes `count` codes, with an encoder for each block of them.
+  static CAKE_INLINE void write_blocks(const CpuEncoder* __restrict encoders,
+                                       const Element* __restrict values, int count,
+                                       u8* __restrict codes) {
+    constexpr int kBlock = kFormat.block;
+    int first = 0;
+    for (; first + kBlock <= count && encoders->has_integer_path(); first += kBlock, ++encoders) {
+#pragma omp simd
+      for (int i = first; i < first + kBlock; ++i)
+        codes[i] = encoders->encode_as_integer(values[i]);
+    }
+    for (; first < count; first += kBlock, ++encoders)
+      encoders->write_block(values + first, count - first, codes + kFormat.bytes_of_codes(first));
+  }
+
  private:
+  // An MX scale only shifts the exponent of a BF16, unless it is NaN or lets subnormals count.
+  static constexpr u32 kLeastShift = 11;
+  CAKE_INLINE bool has_integer_path() const {
+    return kFormat.scale == ScaleType::kE8M0 && !kFormat.is_fp4() && kDtype == Dtype::kBf16 &&
+           scale_.bits > kLeastShift && scale_.bits < 255;
+  }
+
+  // encode_e4m3 in 16-bit lanes. `fixed` becomes 256 * (32 + the unrounded code): it is linear in
+  // the shifted bits, with a slope that doubles at each binade up to E4M3's first normal one.
+  CAKE_INLINE u8 encode_as_integer(u16 bits) const {
+    const short shift = (scale_.bits - kLeastShift) << 7;
+    u16 fixed = max<short>((bits & 0x7FFF) - shift, 0);
+    fixed += max<short>(fixed, 256);
+    fixed += max<short>(fixed, 768);
+    fixed += max<short>(fixed, 2048);
+    fixed += max<short>(fixed, 5120);
+    const u16 rounded = fixed + (127 - 32 * 256) + (fixed >> 8 & 1);
+    return u16(rounded | (bits & 0x8000)) >> 8;
+  }
+
   struct Math {
     static CAKE_INLINE float reciprocal(float x) { return 1.0f / x; }
     static CAKE_INLINE u32 encode_e4m3(float x) { return cake::encode_e4m3(x); }
