@@ -89,9 +89,8 @@ def _backward(x: Tensor, sum_grad: Tensor | None, weight: Tensor | None, grad: T
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
-    return [
-        workload(form, shape, device, **options) for shape in [(301, 24), (131, 431), (3, 40008)]
-    ]
+    widths = [32, 416, 40032] if "fp4" in form else [24, 431, 40008]
+    return [workload(form, s, device, **options) for s in zip([301, 131, 3], widths, strict=True)]
 
 
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
