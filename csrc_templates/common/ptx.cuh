@@ -315,8 +315,8 @@ CAKE_DEVICE void mma_m16n8k16(float (&sum)[4], Words<4> a, Words<2> b) {
 
 namespace cake {
 
-// A `PdlKernel` calls this before it touches global memory. It waits first, since the next kernel
-// may read, before its own wait, what kernels earlier than this one wrote.
+// A `PdlKernel` begins with this: under a condition, read-only loads get hoisted above it. The wait
+// comes first, since the next kernel may read, before its own wait, what earlier ones wrote.
 CAKE_DEVICE void wait_for_previous_kernel() {
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();

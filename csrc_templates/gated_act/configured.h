@@ -76,11 +76,11 @@ CAKE_KERNEL_INLINE Scales col_scales(const Args& args, Layout layout, u32 matrix
 
 // Where a matrix's codes start.
 CAKE_KERNEL_INLINE u8* row_codes(const Args& args, u32 matrix) {
-  return args.rowwise.codes + kFormat.bytes_of_codes(u64(matrix * args.rows) * args.width(kForm));
+  return args.rowwise.codes + bytes_of_codes(kFormat, u64(matrix * args.rows) * args.width(kForm));
 }
 CAKE_KERNEL_INLINE u8* col_codes(const Args& args, u32 matrix) {
   return args.colwise.codes +
-         kFormat.bytes_of_codes(u64(matrix) * args.padded_rows * args.width(kForm));
+         bytes_of_codes(kFormat, u64(matrix) * args.padded_rows * args.width(kForm));
 }
 
 CAKE_KERNEL_INLINE float given_scale(const Args& args, u32 matrix) {

@@ -93,7 +93,7 @@ class TileTask {
         if (written) memcpy(to, values(part, r), cols_ * sizeof(Element));
       } else {
         u8* const codes =
-            args_.rowwise.codes + kFormat.bytes_of_codes(u64(row) * args_.width(kForm) + left);
+            args_.rowwise.codes + bytes_of_codes(kFormat, u64(row) * args_.width(kForm) + left);
         if constexpr (kFormat.scope == Scope::kTensor) {
           if (written) Encoder(given_scale_).write(values(part, r), cols_, codes);
         } else {
@@ -123,8 +123,8 @@ class TileTask {
       const u32 left = part * args_.cols + left_ + first, top = top_;
       const int cols = min(kStripCols, cols_ - first);
       u8* const codes = column_codes(left);
-      const u64 pitch = kFormat.bytes_of_codes(args_.padded_rows);
-      for (int c = 0; c < cols; ++c) prefetch(codes + c * pitch, kFormat.bytes_of_codes(kRows));
+      const u64 pitch = bytes_of_codes(kFormat, args_.padded_rows);
+      for (int c = 0; c < cols; ++c) prefetch(codes + c * pitch, bytes_of_codes(kFormat, kRows));
 
       const Scales scales = col_scales(args_, args_.layout, matrix_);
       Encoder encoders[kStripCols][kRows / kBlock];
@@ -154,13 +154,13 @@ class TileTask {
     u8 with_padding[kRows];
     Encoder::write_blocks(encoders, run, padded_rows_, kLeavesPadding ? with_padding : codes);
     for (int r = 0; kLeavesPadding && r < padded_rows_; ++r) {
-      const int byte = kFormat.bytes_of_codes(r);
+      const int byte = bytes_of_codes(kFormat, r);
       if (live_[r] || r >= rows_) codes[byte] = with_padding[byte];
     }
   }
 
   CAKE_INLINE u8* column_codes(u32 col) const {
-    return col_codes(args_, matrix_) + kFormat.bytes_of_codes(u64(col) * args_.padded_rows + top_);
+    return col_codes(args_, matrix_) + bytes_of_codes(kFormat, u64(col) * args_.padded_rows + top_);
   }
 
   void find_square_maxima(int part) {

@@ -21,6 +21,7 @@ class TileCta {
   CAKE_DEVICE explicit TileCta(const Args& args) : args_(args) {}
 
   CAKE_DEVICE void run() {
+    if (config::band_tiles > 1 && padded_rows_left_ <= 0) return;  // the last band is short
     if constexpr (config::skip_padding) {
       any_live_ = Live::template find<kThreads>(args_, matrix_, top_);
       const bool has_added_rows = padded_rows_left_ > rows_left_ && rows_left_ < kRows;
@@ -131,7 +132,8 @@ class TileCta {
   // Four lanes hold a column of a strip, and a block of 128 takes two strips.
   static constexpr int kStripRows = Staged::kStripRows;
   static constexpr int kStripsPerPiece = ceil_div(kBlock, kStripRows);
-  using ColumnCodes = Words<kFormat.bytes_of_codes(kColumnRun) / 4>;
+  static constexpr bool kPairsStrips = kMayRealign && kColumnRun == 16 && kRows >= 128;
+  using ColumnCodes = Words<bytes_of_codes(kFormat, kColumnRun) / 4>;
   struct Place {
     u32 part, row, col;
   };
@@ -143,7 +145,8 @@ class TileCta {
   // It realigns as many strips together as it can, since both ends of them share a sector.
   template <bool kRealigns, class MakeEncoder>
   CAKE_DEVICE void write_columns(u32 first_part, MakeEncoder encoder_of) const {
-    constexpr int kStrips = kRealigns ? min(kRows, 128) / kStripRows : kStripsPerPiece;
+    constexpr int kStrips =
+        kRealigns || kPairsStrips ? min(kRows, 128) / kStripRows : kStripsPerPiece;
     constexpr int kDown = kRows / (kStrips * kStripRows), kWarps = kThreads / kWarpSize;
     constexpr int kUnits = (kLineBlocks ? kParts : 1) * Staged::kChunks * kDown;
     constexpr int kUnitsPerWarp = ceil_div(kUnits, kWarps);
@@ -189,17 +192,25 @@ class TileCta {
     });
   }
 
-  CAKE_DEVICE void write_column_codes(Place place,
-                                      const ColumnCodes (&codes)[kStripsPerPiece]) const {
+  // Where a column starts in the middle of a sector, its first lane stores its two runs in the
+  // other order. That completes the sector between the strips in one store.
+  template <int kStrips>
+  CAKE_DEVICE void write_column_codes(Place place, const ColumnCodes (&codes)[kStrips]) const {
     const ColumnWriter writer = col_writer(place.part);
+    const bool swaps =
+        kPairsStrips && threadIdx.x % 4 == 0 && u64(writer.at(place.col, place.row)) % 32 != 0;
 #pragma unroll
-    for (int s = 0; s < kStripsPerPiece; ++s) {
-      const u32 row = place.row + s * kStripRows;
+    for (int s = 0; s < kStrips; ++s) {
+      const u32 row = place.row + (s ^ swaps) * kStripRows;
+      ColumnCodes run;
+#pragma unroll
+      for (int i = 0; i < sizeof run / 4; ++i)
+        run.word[i] = swaps ? codes[kStrips - 1 - s].word[i] : codes[s].word[i];
       const u32 written = written_rows(row);
       if (!kLeavesPadding || written == (1u << kColumnRun) - 1) {
-        writer.write_codes(place.col, row, codes[s]);
+        writer.write_codes(place.col, row, run);
       } else if (int(place.col) < cols_left_) {
-        Memory::store_some(writer.at(place.col, row), codes[s], bytes_with(written));
+        Memory::store_some(writer.at(place.col, row), run, bytes_with(written));
       }
     }
   }

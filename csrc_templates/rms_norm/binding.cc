@@ -45,7 +45,7 @@ void read_forward(const Form& form, Call& call, const Tensor& x, const Argument&
   if (form.adds) args.sum = call.strided_output(call.next("sum"), residual);
   if (form.format.quantizes()) {
     const Side side = quantization.rowwise(call, out, scales, x, args.rows, args.cols);
-    args.out = {side.codes, form.format.bytes_of_codes(args.cols)}, args.scales = side.scales;
+    args.out = {side.codes, bytes_of_codes(form.format, args.cols)}, args.scales = side.scales;
     args.layout = quantization.layout, args.rule = quantization.rule;
   } else {
     args.out = call.strided_output(out, x);
@@ -107,11 +107,15 @@ class CudaLauncher {
       ctas = args.partials =
           min(ctas, args.workspace ? min<u64>(resident, args.partials) : resident);
     }
+    if (ctas > 0 && form_.format.has_byte_scales()) ctas = max(ctas, kLeastPaddingCtas);
     if (ctas > 0) kernel_for(args).launch({ctas}, block, args);
     if (args.workspace) weight_grad_.launch({ceil_div(args.cols, kWarpSize)}, args);
   }
 
  private:
+  // Swizzled scales are padded to 128 rows. A few rows' CTAs would be slow to zero all that.
+  static constexpr u64 kLeastPaddingCtas = 32;
+
   const PdlKernel<Args>& kernel_for(const Args& args) const {
     u64 bits = u64(args.weight) | u64(args.weight_grad) | u64(args.workspace);
     if (form_.format.has_byte_scales()) bits |= u64(args.scales);

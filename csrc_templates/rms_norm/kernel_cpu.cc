@@ -90,7 +90,7 @@ void forward(const Args& args, u32 row) {
     Element y[kGroupCols];
     normalize(group, inverse, y);
     if (config::adds) write_sum(group);  // before the result, which may replace x
-    u8* const codes = args.out.at<u8>(row, kFormat.bytes_of_codes(group.col));
+    u8* const codes = args.out.at<u8>(row, bytes_of_codes(kFormat, group.col));
     if constexpr (!kFormat.quantizes()) {
       memcpy(group.of(args.out), y, group.count * sizeof(Element));
     } else if constexpr (kBlock == 1) {
@@ -99,7 +99,7 @@ void forward(const Args& args, u32 row) {
       for (int i = 0; i < group.count; i += kBlock) {
         const Encoder encoder(Encoder::maximum(y + i, kBlock), args.rule, given_scale(args));
         scales_of(args).put(row, (group.col + i) / kBlock, encoder.scale(), kStore);
-        encoder.write_block(y + i, group.count - i, codes + kFormat.bytes_of_codes(i));
+        encoder.write_block(y + i, group.count - i, codes + bytes_of_codes(kFormat, i));
       }
     }
   });

@@ -65,7 +65,7 @@ def test_the_routes_compile_without_spills(family, arch):
 def test_every_kernel_waits_for_the_previous_one_before_it_touches_memory(family):
     """A compiler may hoist a read-only load above `griddepcontrol.wait`, which is ACQBULK."""
     need_compiler("sm_90a")
-    programs = {each.form: each for each in programs_to_compile(family, "sm_90a")}.values()
+    programs = programs_to_compile(family, "sm_90a")
     for entry in cache.obtain([program.units("sm_90a")[1] for program in programs]):
         _, *kernels = disassemble(entry).split(f"\n.text.{family.name}")
         assert any("ACQBULK" in kernel for kernel in kernels)

@@ -164,7 +164,7 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op.namespace == "cake_jit":
-            self.calls.append((op, args))
+            self.calls.append((op, args, kwargs))
         return op(*args, **(kwargs or {}))
 
 
@@ -174,14 +174,14 @@ def test_its_torch_ops_pass_opcheck(example, device):
     with Recorder() as recorder:
         with_gradients(example, arguments)
     assert recorder.calls
-    for i, (op, args) in enumerate(recorder.calls):
+    for i, (op, args, kwargs) in enumerate(recorder.calls):
         is_forward = i == 0  # the others have no gradient of their own
         args = tree_map_only(
             torch.Tensor,
             lambda t: t.detach().requires_grad_(is_forward and t.requires_grad),  # noqa: B023
             args,
         )
-        assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}
 
 
 @over_examples()

@@ -32,14 +32,14 @@ struct Quantization {
                i64 rows, i64 cols) const {
     expect_whole_fp4_blocks(cols, "K");
     return {call.dense_output<u8>(codes, code_types(),
-                                  like.shape_with_width(format.bytes_of_codes(cols))),
+                                  like.shape_with_width(bytes_of_codes(format, cols))),
             read_scales(call, scales, ScaleCount::of(format, rows, cols), false)};
   }
   Side colwise(Call& call, const Argument& codes, const Argument& scales, i64 rows,
                i64 cols) const {
     expect_whole_fp4_blocks(cols, "K");
     expect_whole_fp4_blocks(rows, "the colwise side's M");
-    const i64 height = format.bytes_of_codes(rows);
+    const i64 height = bytes_of_codes(format, rows);
     const Tensor tensor = call.output(codes, code_types(), stacked(matrices, {height, cols}));
     tensor.expect_strides(stacked(height * cols, {1, height}));
     return {tensor.data<u8>(), read_scales(call, scales, ScaleCount::of(format, cols, rows), true)};

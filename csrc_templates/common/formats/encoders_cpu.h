@@ -76,7 +76,7 @@ class CpuEncoder {
         codes[i] = encoders->encode_as_integer(values[i]);
     }
     for (; first < count; first += kBlock, ++encoders)
-      encoders->write_block(values + first, count - first, codes + kFormat.bytes_of_codes(first));
+      encoders->write_block(values + first, count - first, codes + bytes_of_codes(kFormat, first));
   }
 
  private:

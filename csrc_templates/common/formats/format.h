@@ -28,12 +28,13 @@ struct alignas(4) Format {
   CAKE_INLINE constexpr bool takes_scale() const {
     return scope == Scope::kTensor || scale == ScaleType::kE4M3;
   }
-
-  template <class Count>
-  CAKE_INLINE constexpr Count bytes_of_codes(Count count) const {
-    return count >> is_fp4();
-  }
 };
+
+// Not a member: nvcc lets device code copy a host's constant, but not take its address.
+template <class Count>
+CAKE_INLINE constexpr Count bytes_of_codes(Format format, Count count) {
+  return count >> format.is_fp4();
+}
 
 CAKE_INLINE constexpr Format format_named(const char* name) {
   return look_up<Format>("format", name,

@@ -34,12 +34,13 @@ struct TileWriter {
 
   CAKE_DEVICE u8* at(int row, int col) const {
     return codes +
-           (u64(top + row) * kFormat.bytes_of_codes(width) + kFormat.bytes_of_codes(left + col));
+           (u64(top + row) * bytes_of_codes(kFormat, width) + bytes_of_codes(kFormat, left + col));
   }
 
   template <class Codes>
   CAKE_DEVICE void write_codes(int row, int col, Codes run) const {
-    Memory::store(at(row, col), run, row < live_rows ? kFormat.bytes_of_codes(live_cols - col) : 0);
+    Memory::store(at(row, col), run,
+                  row < live_rows ? bytes_of_codes(kFormat, live_cols - col) : 0);
   }
 
   // Every thread of a block may call this. The one at its start writes.
