@@ -142,20 +142,23 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
             row_threads=threads, chunks_per_thread=[1, 2, 4], evict_first_mib=evicted
         )
     if "2d" in form or ("block" in form and not form.endswith("row")):
-        return _square_tiles(size)
+        return _square_tiles(form, size)
     small = _small_tiles(form) if size < 2**23 else []
     return small + (_large_tiles(form) if size >= 2**19 else [])
 
 
-def _square_tiles(size: int) -> list[dict[str, Value]]:
-    splits = [(1, 2), (2, 1), (1, 4), (2, 2), (4, 1), (2, 4), (4, 2)]
+def _square_tiles(form: str, size: int) -> list[dict[str, Value]]:
+    """With no rowwise block to hold, half of a square will do."""
+    shapes = [(128, 1, 2), (128, 2, 1), (128, 1, 4), (128, 2, 2), (128, 2, 4), (128, 4, 2)]
+    if form.endswith("col") and "2d" not in form:
+        shapes += [(64, 2, 1), (64, 4, 1)]
     large = size >= 2**19
     settings = every_combination(
-        band_tiles=[1, 4] if large else [1], evict_first_mib=[0, 24] if large else [0]
+        band_tiles=[1, 8] if large else [1], evict_first_mib=[24, 48] if large else [0]
     )
     return [
-        {"tile_rows": 128, "rows_per_thread": each, "batches": batches, **more}
-        for each, batches in splits
+        {"tile_rows": 128, "tile_cols": cols, "rows_per_thread": each, "batches": batches, **more}
+        for cols, each, batches in shapes
         for more in settings
     ]
 
@@ -183,20 +186,18 @@ def _small_tiles(form: str) -> list[dict[str, Value]]:
 
 def _large_tiles(form: str) -> list[dict[str, Value]]:
     """Bandwidth decides. The more that a form writes, the less of its input is worth evicting."""
+    names = "tile_rows", "tile_cols", "rows_per_thread", "batches"
+    shapes: list[tuple[int, ...]]
     if form.endswith(("col", "both")):
-        shapes = [(32, 128, 1), (32, 128, 2), (64, 64, 1), (64, 64, 2), (64, 128, 1)]
-        shapes += [(64, 128, 2), (64, 128, 4), (64, 256, 2)]
-        evicted = [16, 24, 48] if form.endswith("both") else [32, 48, 64]
-        settings = every_combination(band_tiles=[2, 4, 8], evict_first_mib=evicted)
+        shapes = [(32, 128, 1), (64, 64, 1), (64, 128, 1), (64, 128, 2), (64, 128, 4)]
+        shapes += [(128, 64, 2), (128, 64, 4), (128, 128, 4), (128, 128, 2, 2)]
+        evicted = [16, 24] if form.endswith("both") else [32, 48]
+        settings = every_combination(band_tiles=[2, 4, 8, 16], evict_first_mib=evicted)
     else:
         shapes = [(8, 256, 1), (16, 256, 1), (8, 512, 1), (16, 512, 1), (32, 128, 1)]
-        shapes += [(32, 128, 2), (16, 256, 2), (16, 256, 4), (32, 128, 4)]
+        shapes += [(32, 128, 2), (16, 256, 2), (8, 512, 2), (16, 256, 4), (32, 128, 4)]
         settings = every_combination(evict_first_mib=[0, 32, 48, 64, 96])
-    return [
-        {"tile_rows": rows, "tile_cols": cols, "rows_per_thread": each, **more}
-        for rows, cols, each in shapes
-        for more in settings
-    ]
+    return [dict(zip(names, shape, strict=False), **more) for shape in shapes for more in settings]
 
 
 def _gated(normal: Function, m: int, k: int, name: str = "x") -> dict[str, Tensor]:
