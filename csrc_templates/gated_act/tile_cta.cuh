@@ -223,12 +223,13 @@ class TileCta {
     const ColumnWriter writer = col_writer(place.part);
     if (!kLeavesPadding || Live::template all<kStrips * kStripRows>(top)) {
       u8* const first = writer.at(place.col / 8 * 8, top);
-      return store_unaligned_lines<kWarps>(first, args_.rows, rows_left_ - int(top), codes);
-    }
+      store_unaligned_lines<kWarps>(first, args_.rows, rows_left_ - int(top), codes);
+    } else {
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      const int row = place.row + s * kStripRows;
-      store_some_bytes(writer.at(place.col, row), codes[s], written_rows(row));
+      for (int s = 0; s < kStrips; ++s) {
+        const int row = place.row + s * kStripRows;
+        store_some_bytes(writer.at(place.col, row), codes[s], written_rows(row));
+      }
     }
   }
 

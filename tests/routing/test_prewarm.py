@@ -22,10 +22,11 @@ LINE = f"{FWD_ROW.name} dtype=bf16 activation=silu {'=false '.join(FLAGS)}=false
 def test_prewarm_builds_every_size_route_of_the_default_options():
     result = cake_jit.prewarm("9.0; cpu", SIX_FORMS)
     expected = {
-        f"{arch}/{route.program.hash}"
+        f"{arch}/{program.hash}"
         for arch in ("sm_90a", "cpu")
         for form in FORMS
-        for route in SHIPPED.spans(form.name, arch, {}).routes
+        for gpu in ("", "NVIDIA H200")
+        for program in SHIPPED.spans(form.name, arch, {}, gpu).programs
     }
     (binding,) = {*result.built, *result.cached} - expected
     assert binding.startswith("host/")
