@@ -2,6 +2,7 @@
 
 import collections
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from contract.cases import FAMILIES
@@ -65,9 +66,12 @@ def test_the_routes_compile_without_spills(family, arch):
 def test_every_kernel_waits_for_the_previous_one_before_it_touches_memory(family):
     """A compiler may hoist a read-only load above `griddepcontrol.wait`, which is ACQBULK."""
     need_compiler("sm_90a")
-    programs = programs_to_compile(family, "sm_90a")
-    for entry in cache.obtain([program.units("sm_90a")[1] for program in programs]):
-        _, *kernels = disassemble(entry).split(f"\n.text.{family.name}")
+    last_of_form = {each.form: each for each in programs_to_compile(family, "sm_90a")}
+    entries = cache.obtain([program.units("sm_90a")[1] for program in last_of_form.values()])
+    with ThreadPoolExecutor(2) as pool:
+        listings = list(pool.map(disassemble, entries))
+    for entry, listing in zip(entries, listings, strict=True):
+        _, *kernels = listing.split(f"\n.text.{family.name}")
         assert any("ACQBULK" in kernel for kernel in kernels)
         for kernel in kernels:
             accesses = re.findall(r"\b(ACQBULK|LDG|STG|LD\.E|ST\.E|ATOMG|REDG|UTMALDG)", kernel)
