@@ -78,7 +78,7 @@ def test_show():
     for kernel in build["kernels"]:
         assert kernel["threads"] == tile // 8 // rows_per_thread
         staged = 2 * tile * 2 + 4 * tile // 32  # two tiles, four of scales
-        realigned = 16 * kernel["threads"] if kernel["kernel"] == "gated_act_aligned" else 0
+        realigned = tile if kernel["kernel"] == "gated_act_aligned" else 0
         assert kernel["shared_bytes"] == staged + realigned
         assert 16 <= kernel["registers"] <= 255
     text = cli("show", route.program.hash, "--source").stdout

@@ -380,7 +380,7 @@ X, WEIGHT = torch.zeros(4, 64, dtype=torch.bfloat16), torch.ones(64)
             "residual must have dtype bfloat16",
         ),
         (lambda: add_rms_norm(X, X, WEIGHT, inplace=True), ValueError, "must not overlap"),
-        (lambda: rms_norm_quantize(X, WEIGHT, format="fp8_block_2d"), ValueError, "a norm offers"),
+        (lambda: rms_norm_quantize(X, WEIGHT, format="fp8_block_2d"), ValueError, "within a row"),
         (lambda: rms_norm_quantize(X, WEIGHT, format="fp8_tensor"), ValueError, "needs scale="),
     ],
 )

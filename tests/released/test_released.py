@@ -13,12 +13,23 @@ from released.surface import surface
 from support import FIXTURES, ROOT
 
 
+def by_value(lines):
+    """An option or a param may gain values, so each of its values becomes a line."""
+    found = set()
+    for line in lines:
+        choice = re.fullmatch(r"(.*): \[(.*)\](, by default .*)", line)
+        found |= (
+            {f"{choice[1]}: {v}{choice[3]}" for v in choice[2].split(", ")} if choice else {line}
+        )
+    return found
+
+
 @pytest.mark.parametrize("file", sorted(FIXTURES.glob("surface_v*.json")), ids=lambda f: f.stem)
 def test_names_arguments_schemas_flags_and_forms_stay(file):
     released, present = json.loads(file.read_text()), surface()
     source = "".join(each.read_text() for each in ROOT.glob("cake_jit/**/*.py"))
     present["variables"] = set(re.findall(r"CAKE_JIT_[A-Z_]+", source))
-    lost = {kind: set(each) - set(present[kind]) for kind, each in released.items()}
+    lost = {kind: by_value(each) - by_value(present[kind]) for kind, each in released.items()}
     assert lost == {kind: set() for kind in released}
 
 

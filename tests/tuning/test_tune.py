@@ -85,7 +85,8 @@ def test_what_lies_beside_the_route_file_is_kept(clock, tune, file):
 def test_records_are_few_bounded_and_stable(clock, tune, file, tmp_path):
     clock.faster = {(32, 64): 80, (64, 64): 80.2, (64, 128): 80, (64, 256): 99, (32, 512): 70}
     assert len(tune(f"--ledger={tmp_path}/log")["forms"][0]["records"]) == 2
-    assert tiles(file, 63, 64, 100, 128, 129, 256, 512, 513) == [256, 64, 64, 64, 256, 256, 32, 256]
+    assert tiles(file, 64, 100, 128, 512) == [64, 64, 64, 32]
+    assert tiles(file, 63, 129, 256, 513) == [2048] * 4
     defaults = FWD_ROW.program("cpu").options
     assert [each["when"] for each in tomllib.loads(file.read_text())["route"]] == [defaults] * 2
     assert [each.microseconds for each in ledger.read(ledger.beside(file))] == [80.2, 80, 100, 70]
@@ -117,7 +118,7 @@ def test_a_later_run_trims_its_own_records_and_keeps_the_rest(clock, tune, file)
     clock.faster[32, 128] = 40
     (replaced,) = tune()["forms"][0]["replaced"]
     assert "tile_cols = 64" in replaced
-    assert tiles(file, 63, 64, 128, 129, 256, 512, 513) == [256, 64, 32, 64, 64, 64, 128]
+    assert tiles(file, 63, 64, 128, 129, 256, 512, 513) == [2048, 64, 32, 64, 64, 64, 128]
     assert file.read_text().startswith(mine)
     assert "# a note" in file.read_text()
 
