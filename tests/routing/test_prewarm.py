@@ -57,7 +57,7 @@ def test_a_recorded_run_is_served_at_every_size_with_no_compiler(device, quick_c
     assert record.read_text() == HEADER + LINE
     arch = target_of(device).arch
     cli("prewarm", "--arch", arch, "--from", record)
-    assert len(entries(quick_cache)) == len(SHIPPED.spans(FWD_ROW.name, arch, {}).routes)
+    assert len(entries(quick_cache)) == len(SHIPPED.programs(FWD_ROW.name, arch, {}))
     forked(
         f"""
         import shutil, torch, cake_jit
