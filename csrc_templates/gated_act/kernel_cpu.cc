@@ -21,6 +21,13 @@ constexpr int kPitch = kStaged                        ? kSize
                                                       : kCols;  // of parts
 alignas(64) thread_local Element tile_buffer[kOutputs * kPitch];
 
+// Hides where the address came from, or the compiler calls the loader for it again in every block.
+CAKE_INLINE Element* own_tile() {
+  Element* tile = tile_buffer;
+  asm("" : "+r"(tile));
+  return tile;
+}
+
 bool is_live(const Args& args, u32 matrix, u32 row) {
   return !config::skip_padding || args.experts.is_live(matrix, row);
 }
@@ -193,14 +200,14 @@ class TileTask {
   const float given_scale_ = given_scale(args_, matrix_);
   bool live_[kRows]{};
   Element squares_[ceil_div(kRows, 128)][ceil_div(kCols, 128)];
-  Element* const tile_ = tile_buffer;
+  Element* const tile_ = own_tile();
 };
 
 // fp8_row. The first kSize columns wait for the row's maximum, and the rest are computed twice.
 void quantize_whole_row(const Args& args, u32 row) {
   const bool live = is_live(args, row / args.rows, row % args.rows);
   const u32 cols = kLeavesPadding && !live ? 0 : args.cols;
-  Element* const kept = tile_buffer;
+  Element* const kept = own_tile();
   const auto place = [&](u32 col) { return kept + min<u32>(col, kSize); };
   const auto count = [&](u32 col) { return int(min<u32>(kCols, cols - col)); };
 

@@ -3,14 +3,17 @@
 import importlib.util
 import os
 import re
+import runpy
 import shutil
 import sys
 
 import pytest
+import torch
 from processes import run, script
 from support import ROOT, needs
 
-from cake_jit.tuning import ledger
+from cake_jit.families.gated_act import workloads
+from cake_jit.tuning import ledger, timer
 
 SCRIPTS = ROOT / "scripts"
 
@@ -50,6 +53,21 @@ def test_measure_merges_each_family_and_goes_on_after_a_failure(tmp_path):
         ("reproducible_linear.narrow", True),
         ("reproducible_linear.tiled", True),
     ]
+
+
+def test_the_worst_held_out_shape_is_kept_for_each_draw(monkeypatch):
+    def equal_times(calls, bytes_moved, device, rounds):
+        calls[0]()
+        return timer.Timing(bytes_moved, 0), [timer.Timing(1e6, 0)]
+
+    monkeypatch.setattr(timer, "time_with_floor", equal_times)
+    monkeypatch.setattr(workloads, "drawn_shapes", lambda *_: [(300, 128), (7, 128), (200, 128)])
+    worst_cases = runpy.run_path(str(SCRIPTS / "bench_held_out.py"))["worst_cases"]
+    found = {(each.operation, each.workload): each for each in worst_cases(torch.device("cpu"))}
+    assert len(found) == 4 + 8 * 3
+    assert {each.size for each in found.values()} == {7 * 128}
+    form = "worst.gated_act.mxfp8_fwd_col"
+    assert found[form, "any M, pad_to=128"].bytes > found[form, "any M"].bytes
 
 
 @pytest.mark.parametrize("status", [0, 1])
