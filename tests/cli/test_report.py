@@ -68,7 +68,7 @@ def test_the_page(tmp_path, width):
     contests = {each.contest for each in measurements}
     of_forms = [each.contest for each in measurements if "." in each.operation]
     seen = inspect(tmp_path, width)
-    assert seen.pop("headings") == [GPU, HOSTILE, "AMD EPYC (x86-64-v3), 2 threads"]
+    assert seen.pop("headings") == [GPU, "NVIDIA H200", HOSTILE, "AMD EPYC (AVX-512), 2 threads"]
     assert bool(seen.pop("hidden")) == (width == 390)  # on a phone, the table scrolls
     assert seen == {
         "title": "cake_jit measurements",
