@@ -53,6 +53,7 @@ def _describe(record: Record, arch: str, evidence: Evidence) -> dict[str, Any]:
         "device": record.scope.device or None,
         "min_rows": record.scope.min_rows,
         "max_rows": None if record.scope.max_rows == MAX_SIZE else record.scope.max_rows,
+        "rows_multiple": record.scope.rows_multiple,
         "when": record.when,
         "params": record.params,
         "use": record.use or None,
@@ -69,7 +70,9 @@ def _gpus(row: Mapping[str, Any]) -> str:
 
 def _sizes(row: Mapping[str, Any]) -> str:
     sizes, rows = _range(row["min_size"], row["max_size"]), _range(row["min_rows"], row["max_rows"])
-    return sizes if rows == _range(0, None) else f"{sizes}, rows {rows}"
+    if rows != _range(0, None):
+        sizes += f", rows {rows}"
+    return sizes if row["rows_multiple"] == 1 else f"{sizes}, rows in {row['rows_multiple']}s"
 
 
 def _range(low: int, high: int | None) -> str:
@@ -106,7 +109,7 @@ def _explain(args: argparse.Namespace) -> int:
     size = family.size_of(args.shape) if args.shape else parse_size(args.size, "--size")
     gpu = "" if args.device is None else gpu_names.parse(args.device, "--device")
     count = None if args.rows is None else parse_size(args.rows, "--rows")
-    if count is None and args.shape and family.size == "last":
+    if count is None and args.shape and _shape_gives_rows(table, form):
         count = math.prod(args.shape[:-1])
     choices = family.options_of(form)
     options = choices.complete(common.read_values(args.option, choices))
@@ -147,7 +150,14 @@ def _explain(args: argparse.Namespace) -> int:
     return 0
 
 
+def _shape_gives_rows(table: Table, form: str) -> bool:
+    has_multiples = any(record.scope.rows_multiple > 1 for record in table.records(form))
+    return table.family_of(form).size == "last" or has_multiples
+
+
 def _out_of_scope(record: Record, gpu: str, rows: int | None) -> str | None:
+    if rows is not None and rows % record.scope.rows_multiple:
+        return f"rows are not a multiple of {record.scope.rows_multiple}"
     if not record.scope.admits_rows(rows):
         return "no --rows is given" if rows is None else "rows are outside its bounds"
     if not record.scope.admits(gpu, rows):

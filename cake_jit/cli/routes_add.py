@@ -9,7 +9,16 @@ from cake_jit.jit import arch as archs
 from cake_jit.jit import cache
 from cake_jit.jit.family import Family
 from cake_jit.routing import editor, gpu_names
-from cake_jit.routing.record import ANY_GPU, MAX_SIZE, TORCH, Record, Scope, parse_archs, parse_size
+from cake_jit.routing.record import (
+    ANY_GPU,
+    MAX_SIZE,
+    TORCH,
+    Record,
+    Scope,
+    parse_archs,
+    parse_multiple,
+    parse_size,
+)
 
 # A record for any GPU is compiled for the oldest, and for one with FP8 instructions.
 _SOME_GPUS = ("sm_80", "sm_90a")
@@ -23,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-size", default=MAX_SIZE, metavar="SIZE", help="inclusive")
     parser.add_argument("--min-rows", default=0, metavar="ROWS")
     parser.add_argument("--max-rows", default=MAX_SIZE, metavar="ROWS", help="inclusive")
+    parser.add_argument("--rows-multiple", default=1, metavar="ROWS", help="a power of two")
     values: dict[str, Any] = {"action": "extend", "nargs": "+", "default": [], "metavar": "K=V"}
     parser.add_argument("--when", help="an option that must hold", **values)
     either = parser.add_mutually_exclusive_group()
@@ -36,13 +46,14 @@ def run(args: argparse.Namespace) -> int:
     file = (args.file or editor.default_file()).absolute()
     device = "" if args.device is None else gpu_names.parse(args.device, "--device")
     rows = parse_size(args.min_rows, "--min-rows"), parse_size(args.max_rows, "--max-rows")
+    scope = Scope(device, *rows, parse_multiple(args.rows_multiple, "--rows-multiple"))
     with editor.editing(file) as draft:
         table = draft.table
         form, names = common.one_form(table, args.form), parse_archs(args.arch)
         family = table.family_of(form)
         when = common.read_values(args.when, family.options_of(form))
         sizes = parse_size(args.min_size, "--min-size"), parse_size(args.max_size, "--max-size")
-        record = Record(form, names, *sizes, when, {}, str(file), scope=Scope(device, *rows))
+        record = Record(form, names, *sizes, when, {}, str(file), scope=scope)
         if args.use is None:
             params = family.params_of(archs.backend(names[0]))
             record = record._replace(params=common.read_values(args.param, params))

@@ -151,6 +151,7 @@ def _tune(
         "when": common_when(list(group)),
         "device": scope.device or None,
         "max_rows": None if scope.max_rows == MAX_SIZE else scope.max_rows,
+        "rows_multiple": scope.rows_multiple,
         "candidates": len({name_of(p) for t in tuner.trials for p in t.candidates.values()}),
         "rejected": tuner.rejected,
         "replaced": list(map(editor.spell_record, replaced)),

@@ -20,7 +20,10 @@ class Cases:
     def every(self, gpu: str | None = None) -> list[Case]:
         """Those of any number of rows, on this GPU or else on any."""
         bounds = {n for each in self._scopes for n in (each.min_rows, each.max_rows + 1)}
-        counts = [None, *sorted(bounds - {MAX_SIZE + 1})]
+        multiples = {1, *(each.rows_multiple for each in self._scopes)}
+        # Of two multiples in a row, one is a multiple of no higher power of two.
+        near = {n + -n % m + step for n in bounds for m in multiples for step in (0, m)}
+        counts = [None, *sorted(n for n in near if n <= MAX_SIZE)]
         if gpu is not None:
             return list(dict.fromkeys(self.of(gpu, rows) for rows in counts))
         cases = (

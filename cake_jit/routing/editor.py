@@ -98,6 +98,7 @@ def spell_record(record: Record) -> str:
         ("max_size", record.max_size, MAX_SIZE),
         ("min_rows", record.scope.min_rows, 0),
         ("max_rows", record.scope.max_rows, MAX_SIZE),
+        ("rows_multiple", record.scope.rows_multiple, 1),
     ]
     for key, size, default in bounds:
         if size != default:

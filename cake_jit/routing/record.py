@@ -40,10 +40,12 @@ class Scope(NamedTuple):
     device: str = ""
     min_rows: int = 0
     max_rows: int = MAX_SIZE  # inclusive
+    rows_multiple: int = 1  # a power of two
 
     @property
-    def rank(self) -> tuple[bool, int, str, int, int]:
-        return not self.device, *gpu_names.rank(self.device), -self.min_rows, self.max_rows
+    def rank(self) -> tuple[bool, int, str, int, int, int]:
+        by_rows = -self.min_rows, self.max_rows, -self.rows_multiple
+        return not self.device, *gpu_names.rank(self.device), *by_rows
 
     @property
     def stated(self) -> dict[str, Value]:
@@ -54,10 +56,10 @@ class Scope(NamedTuple):
         return self.admits_rows(rows) and (not self.device or gpu_names.matches(self.device, gpu))
 
     def admits_rows(self, rows: int | None) -> bool:
-        """A call that states no rows is admitted only where there are no bounds."""
+        """A call that states no rows is admitted only where any number is."""
         if rows is None:
-            return self.min_rows == 0 and self.max_rows == MAX_SIZE
-        return self.min_rows <= rows <= self.max_rows
+            return self == Scope(self.device)
+        return self.min_rows <= rows <= self.max_rows and rows % self.rows_multiple == 0
 
 
 Rank = tuple[tuple[object, ...], int, bool]
@@ -145,6 +147,13 @@ def spell_size(size: int) -> str:
 def parse_archs(value: object) -> tuple[str, ...]:
     words = archs.split(value)
     return tuple(dict.fromkeys(ANY_GPU if w.lower() == ANY_GPU else archs.parse(w) for w in words))
+
+
+def parse_multiple(value: object, name: str) -> int:
+    multiple = parse_size(value, name)
+    if multiple.bit_count() != 1:
+        raise ValueError(f"{name} must be a power of two, got {value!r}")
+    return multiple
 
 
 def parse_size(value: object, name: str) -> int:

@@ -12,7 +12,15 @@ from cake_jit.jit.choices import Choices, Value, owner_of
 from cake_jit.jit.family import Family, is_glob
 from cake_jit.routing import gpu_names
 from cake_jit.routing.catalog import Catalog
-from cake_jit.routing.record import MAX_SIZE, TORCH, Record, Scope, parse_archs, parse_size
+from cake_jit.routing.record import (
+    MAX_SIZE,
+    TORCH,
+    Record,
+    Scope,
+    parse_archs,
+    parse_multiple,
+    parse_size,
+)
 from cake_jit.textfile import expect_keys, expect_patterns, expect_table
 
 FORMAT_VERSION = 2  # which adds the keys of a `Scope`
@@ -93,7 +101,9 @@ def _parse(table: dict[str, Any], source: str, number: int, catalog: Catalog) ->
         owner_of(name, choices)
     when = _read_values(when, family.options)
     sizes = _read_bounds(table, "min_size", "max_size")
-    scope = Scope(_read_device(table, names), *_read_bounds(table, "min_rows", "max_rows"))
+    rows = _read_bounds(table, "min_rows", "max_rows")
+    multiple = parse_multiple(table.get("rows_multiple", 1), "rows_multiple")
+    scope = Scope(_read_device(table, names), *rows, multiple)
     changed = family.options.changed(when).keys()  # no call of a form that lacks one is admitted
     forms = [each.form for each in choices if changed.isdisjoint(each.lacking)]
     if not forms:

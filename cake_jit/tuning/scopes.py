@@ -1,6 +1,7 @@
 """Which GPU model and which rows the records of a tuning run are for."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 from cake_jit.ops.shapes import DECODE_ROWS
 from cake_jit.ops.workload import Shape
@@ -25,20 +26,29 @@ def split(shapes: Shapes, draft: Draft, device: str | None) -> dict[Scope, Shape
         matching = [each for each in devices if gpu_names.matches(each, gpu_name(target))]
         device = min(matching, key=gpu_names.rank, default="")
     general, decode = Scope(device), Scope(device, max_rows=DECODE_ROWS)
-    parts: dict[Scope, dict[Subject, list[Shape]]] = {general: {}, decode: {}}
+    parts: dict[Scope, dict[Subject, list[Shape]]] = {general: {}}
     for subject in shapes:
+        layers = draft.table.layers(subject.form, target.arch)
+        multiples = {record.scope.rows_multiple for layer in layers for record in layer}
         for shape in shapes[subject]:
-            scope = decode if decode.admits_rows(_rows_of(subject, shape)) else general
-            parts[scope].setdefault(subject, []).append(shape)
-    if not parts[general] and decode not in present:
+            scope = _scope_of(subject, shape, multiples)._replace(device=device)
+            parts.setdefault(scope, {}).setdefault(subject, []).append(shape)
+    if not parts[general] and decode in parts and decode not in present:
         return {general: shapes}
     return {scope: part for scope, part in parts.items() if part}
 
 
-def _rows_of(subject: Subject, shape: Shape) -> int | None:
+def _scope_of(subject: Subject, shape: Shape, multiples: Collection[int]) -> Scope:
+    """`multiples` are those of the rows that the form's records tell apart."""
     try:
-        return subject.workload(shape).rows
+        workload = subject.workload(shape)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        return None  # the tuner reports it
+        return Scope()  # the tuner reports it
+    if (rows := workload.rows) is None:
+        return Scope()
+    # A size that counts the rows already tells decode from prefill.
+    if rows <= DECODE_ROWS and (rows == 1 or workload.size != math.prod(shape)):
+        return Scope(max_rows=DECODE_ROWS)
+    return Scope(rows_multiple=max((each for each in multiples if rows % each == 0), default=1))

@@ -10,6 +10,8 @@ from support import FIXTURES
 
 import cake_jit
 from cake_jit import RouteError
+from cake_jit.families.gated_act.op import QUANTIZE
+from cake_jit.families.gated_act.plan import Settings
 from cake_jit.routing import devices, dispatch, gpu_names
 from cake_jit.routing.selection import programs_of, select
 from cake_jit.routing.table import Table
@@ -202,3 +204,32 @@ def test_a_usage_record_made_at_some_rows_serves_all(write, tmp_path, monkeypatc
     assert "rows" not in usage.read_text()
     programs = programs_of(select("*", usage, {}), "cpu")
     assert sorted(each.params["chunk"] for each in programs) == [1024, 16384]
+
+
+def test_a_multiple_of_the_rows_chooses_a_record(write):
+    write(record(128), record(256, "rows_multiple = 32"), record(512, "rows_multiple = 128"))
+    found = [threads(rows=rows) for rows in (None, 31, 48, 32, 96, 128, 384)]
+    assert found == [128, 128, 128, 256, 256, 512, 512]
+    programs = programs_of(select(FORM, None, {}), "sm_90a")
+    assert {each.params["threads"] for each in programs} == {128, 256, 512}
+    explained = cli("routes", "explain", f"--form={FORM}", "--arch=9.0", "--size=9", "--rows=96")
+    assert "rows are not a multiple of 128" in explained.stdout
+
+
+@pytest.mark.parametrize("multiple", ["0", "48", "true"])
+def test_a_multiple_is_a_power_of_two(write, multiple):
+    write(record(128, f"rows_multiple = {multiple}"))
+    with pytest.raises(RouteError, match="rows_multiple must be a"):
+        threads()
+
+
+def test_a_colwise_quantizer_states_its_padded_rows():
+    x = torch.zeros(2, 21, 32)
+    counts = torch.zeros(2, dtype=torch.int32)
+
+    def rows(counts=None, **settings):
+        return QUANTIZE.plan((x, None, None, None, counts, None, None, Settings(**settings))).rows
+
+    assert rows() is None
+    assert [rows(colwise=True), rows(colwise=True, pad_to=32)] == [42, 64]
+    assert rows(counts, colwise=True) == 21

@@ -93,6 +93,7 @@ def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
             outputs,
             workspace=partial(_workspace, x, 2 * k if settings.interleaved else k, sums_rows),
             after=quantizing.copy_given_scale if FORMATS[settings.format].is_given else None,
+            rows=_column_length(x, counts, settings) if quantizes and settings.colwise else None,
         )
 
     return plan
@@ -189,6 +190,11 @@ def _quantizing(
     if pad_to > 1:  # the binding's only optional argument
         scaling = (*scaling, pad_to)
     return f"{format}_{stage}_{sides}", scaling, [*outputs]
+
+
+def _column_length(x: Tensor, counts: Tensor | None, settings: Settings) -> int:
+    rows = rows_of(x) if counts is None else x.shape[1]
+    return ceil_div(rows, settings.pad_to) * settings.pad_to
 
 
 def _workspace(x: Tensor, cols: int, sums_rows: bool) -> Output | None:
