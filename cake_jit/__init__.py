@@ -27,14 +27,17 @@ if TYPE_CHECKING:
         silu_and_mul_mxfp8_quantize,
         silu_and_mul_mxfp8_quantize_backward,
     )
+    from cake_jit.families.gated_act.ungated import act, act_quantize, act_quantize_backward
     from cake_jit.families.gated_mlp.op import gated_mlp
     from cake_jit.families.reproducible_linear.op import reproducible_linear
+    from cake_jit.families.rms_norm.layer_norm import add_layer_norm, layer_norm
     from cake_jit.families.rms_norm.op import (
         add_rms_norm,
         add_rms_norm_quantize,
         rms_norm,
         rms_norm_quantize,
     )
+    from cake_jit.families.rope.op import norm_rope, rope
     from cake_jit.nn.patching import patch, unpatch
     from cake_jit.nn.report import PatchReport
     from cake_jit.ops.workload import Workload
@@ -57,6 +60,10 @@ __all__ = [
     "Support",
     "ToolchainError",
     "Workload",
+    "act",
+    "act_quantize",
+    "act_quantize_backward",
+    "add_layer_norm",
     "add_rms_norm",
     "add_rms_norm_quantize",
     "cross_entropy",
@@ -67,14 +74,17 @@ __all__ = [
     "gated_act_quantize_backward",
     "gated_mlp",
     "is_supported",
+    "layer_norm",
     "linear_cross_entropy",
     "load",
+    "norm_rope",
     "patch",
     "prewarm",
     "quantize",
     "reproducible_linear",
     "rms_norm",
     "rms_norm_quantize",
+    "rope",
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
@@ -95,14 +105,17 @@ _NAMES = {
         "silu_and_mul_mxfp8_quantize",
         "silu_and_mul_mxfp8_quantize_backward",
     ],
+    "families.gated_act.ungated": ["act", "act_quantize", "act_quantize_backward"],
     "families.gated_mlp.op": ["gated_mlp"],
     "families.reproducible_linear.op": ["reproducible_linear"],
+    "families.rms_norm.layer_norm": ["add_layer_norm", "layer_norm"],
     "families.rms_norm.op": [
         "add_rms_norm",
         "add_rms_norm_quantize",
         "rms_norm",
         "rms_norm_quantize",
     ],
+    "families.rope.op": ["norm_rope", "rope"],
     "nn.patching": ["patch", "unpatch"],
     "nn.report": ["PatchReport"],
     "ops.workload": ["Workload"],

@@ -12,6 +12,8 @@ _KINDS = {
     "gelu_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu": "gelu",
+    "relu": "relu",
+    "relu2": "relu2",
 }
 ADJUSTMENTS = ("gate_scale", "alpha", "limit", "up_offset")
 _LARGEST_FLOAT32 = 3.4028234663852886e38
@@ -22,7 +24,7 @@ class Activation:
     """f(g) * (up + `up_offset`), where g = gate * `gate_scale`.
 
     Args:
-        kind: `"silu"`, `"gelu_tanh"` or `"gelu"` (with erf).
+        kind: `"silu"`, `"gelu_tanh"`, `"gelu"` (with erf), `"relu"` or `"relu2"` (its square).
         gate_scale: Multiplies the gate first.
         alpha: For `"silu"` only: f(g) = g * sigmoid(`alpha` * g).
         limit: Clamps g from above, and up from both sides before its offset.

@@ -98,13 +98,14 @@ def random_case(generator, program, device, whole=False):
     """A call that `program` serves. If `whole`, no tile of it crosses an edge."""
     given, pick = program.constants, generator.choice
     stage, format, dtype = given["stage"], given["format"], DTYPES[given["dtype"]]
+    has_up = given["gated"] and stage != "quantize"
     block = FORMATS[format].block if format != "none" else None
     rows = pick([1, 3, 16, 33, 128, 144, 259, 272])
     k = pick([1, 7, 8, 40, 128, 264, 431, 512, 1160])
     if whole:
         rows = max(128, given["tile_rows"] * given.get("band_tiles", 1))
         k = max(256, given["tile_cols"])
-    elif "fp4" in format or (stage == "bwd" and block and not given["interleaved"]):
+    elif "fp4" in format or (stage == "bwd" and block and has_up and not given["interleaved"]):
         k = block * pick([1, 2, 3, 5])
     leading, keywords = (rows,), {}
     if given["skip_padding"]:
@@ -122,11 +123,12 @@ def random_case(generator, program, device, whole=False):
             wide.view(-1)[generator.randrange(wide.numel())] = value
         return wide.to(dtype)[..., before : before + width]
 
-    apart = stage != "quantize" and not given["interleaved"] and pick([False, True])
-    x = values(k if apart or stage == "quantize" else 2 * k)
+    apart = has_up and not given["interleaved"] and pick([False, True])
+    x = values(k if apart or not has_up else 2 * k)
     if stage != "quantize":
-        keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
+        keywords["match_eager"] = given["match_eager"]
         keywords["activation"] = _random_activation(generator, given)
+    keywords |= {"interleaved": given["interleaved"]} if has_up else {}
     keywords |= {"up": values(k)} if apart else {}
     keywords |= {"grad_output": values(k)} if stage in ("bwd", "recompute") else {}
     if given["weighted"]:
@@ -137,7 +139,7 @@ def random_case(generator, program, device, whole=False):
         keywords |= _random_scaling(generator, format, experts, device, whole)
         if given["colwise"]:
             keywords["pad_to"] = pick([32, 64, 128] + ([] if "fp4" in format else [1, 1, 1, 16]))
-    return Case(function_of(stage, format != "none"), x, keywords)
+    return Case(function_of(stage, format != "none", given["gated"]), x, keywords)
 
 
 def _random_activation(generator, given):
@@ -146,6 +148,8 @@ def _random_activation(generator, given):
         return Activation(kind)
     alpha = pick([1, 1.702]) if kind == "silu" else 1
     limit, offset = pick([(None, 1), (2, 0), (0.3, -0.7), (7, 1)])
+    if not given["gated"]:
+        return Activation(kind, gate_scale=pick([0.37, -2]), alpha=alpha)
     return Activation(
         kind, gate_scale=pick([1, 0.37, -2]), alpha=alpha, limit=limit, up_offset=offset
     )

@@ -16,6 +16,8 @@ _PRODUCTS = {"mul", "imul"}
 SUMS = {"add", "iadd"}
 _CLAMPS = {"clamp", "clip", "clamp_max", "clamp_min"}
 _CURVES = {"silu", "gelu", "sigmoid", "tanh", "erf", "exp", "pow", "neg", "sub", "truediv"}
+_CURVES |= {"relu", "square"}
+_KINDS = ("silu", "gelu_tanh", "gelu", "relu", "relu2")
 _STEPS = _PRODUCTS | SUMS | _CLAMPS | _CURVES | {"chunk", "split", "getitem", "contiguous"}
 
 # Dense where the curves bend, and out to the end of FP32, where any clamp has shown.
@@ -104,7 +106,7 @@ def _candidates(graph: fx.Graph) -> Iterator[Activation]:
     limits = [None, *(each for each in constants(graph.nodes, _CLAMPS) if each > 0)]
     offsets = [0.0, *constants(graph.nodes, SUMS)]
     for scale, alpha, limit, offset in itertools.product(factors, factors, limits, offsets):
-        for kind in ("silu", "gelu_tanh", "gelu") if alpha == 1 else ("silu",):
+        for kind in _KINDS if alpha == 1 else ("silu",):
             yield Activation(kind, gate_scale=scale, alpha=alpha, limit=limit, up_offset=offset)
 
 

@@ -38,6 +38,8 @@ class Gating:
             gate, up = gate.clamp(max=by.limit), up.clamp(-by.limit, by.limit)
         if by.up_offset:
             up = up + by.up_offset
+        if by.kind in ("relu", "relu2"):
+            return (gate.relu() if by.kind == "relu" else gate.relu().square()) * up
         if by.kind != "silu":
             return F.gelu(gate, approximate="tanh" if by.kind == "gelu_tanh" else "none") * up
         return (F.silu(gate) if by.alpha == 1 else gate * (gate * by.alpha).sigmoid()) * up

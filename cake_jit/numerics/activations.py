@@ -32,7 +32,7 @@ class Gated:
         if by.kind == "silu":
             act, self._slope = _silu(g, by.alpha, step if by.alpha != 1 else lambda x: x)
         else:
-            act, self._slope = _gelu_tanh(g) if by.kind == "gelu_tanh" else _gelu(g)
+            act, self._slope = _CURVES[by.kind](g)
         self._act = step(act)
         self.result = self._act * self._factor
 
@@ -44,6 +44,10 @@ class Gated:
             gate_grad = gate_grad.where(self._scaled <= self._limit, 0)
             up_grad = up_grad.where(self._up.abs() <= self._limit, 0)
         return gate_grad, up_grad
+
+
+def silu(g: Tensor) -> Tensor:
+    return _silu(g, 1, lambda x: x)[0]
 
 
 # Each returns f(g), and a function for its slope.
@@ -74,6 +78,18 @@ def _gelu(g: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
         return fma(g, density, below)
 
     return g * below, slope
+
+
+def _relu(g: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+    return g.masked_fill(g <= 0, 0), lambda: torch.ones_like(g).masked_fill(g <= 0, 0)
+
+
+def _relu2(g: Tensor) -> tuple[Tensor, Callable[[], Tensor]]:
+    positive, _ = _relu(g)
+    return positive * positive, lambda: positive * 2
+
+
+_CURVES = {"gelu_tanh": _gelu_tanh, "gelu": _gelu, "relu": _relu, "relu2": _relu2}
 
 
 def _exp2(t: Tensor) -> Tensor:

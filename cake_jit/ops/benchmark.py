@@ -23,6 +23,7 @@ class Benchmark(NamedTuple):
     options: Mapping[str, Any] = {}
     peers: Mapping[str, Function] = {}  # each takes the inputs in order, without the options
     flops: Callable[..., int] | None = None  # of forward, from a shape; backward has twice as many
+    constants: Sequence[str] = ()  # the float inputs that have no gradient
 
 
 def external(name: str) -> Function:

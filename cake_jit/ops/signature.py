@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[object, str] = {
     bool: "bool",
     list[bool]: "bool[]",
     int: "int",
+    int | None: "int?",
     int | torch.SymInt: "SymInt",
     float: "float",
     float | None: "float?",
@@ -113,7 +114,7 @@ def _checked(parameter: _Parameter, value: Any) -> Any:
         return bool(value)
     if type == "Activation":
         return as_activation(value)
-    return as_builtin(value) if type == "int" else value
+    return as_builtin(value) if type in ("int", "int?") else value
 
 
 def _spread(parameter: _Parameter, value: Any, named: dict[str, Any]) -> None:

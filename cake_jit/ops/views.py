@@ -2,6 +2,7 @@
 
 It takes dense rows with some levels of stride above them: 0 is a contiguous tensor, 1 is evenly
 spaced rows, and 2 is evenly spaced groups of those, as the heads in a fused QKV tensor are.
+`ANY_STRIDES` is dense rows, wherever they lie.
 """
 
 import math
@@ -10,17 +11,23 @@ from typing import Any
 
 from torch import Tensor
 
+ANY_STRIDES = 3
+
 
 def readable(tensor: Tensor, levels: int, outputs: Sequence[Any]) -> Tensor:
     """The tensor, or a copy if the kernel cannot read it while it writes `outputs`."""
     if levels == 0:
         return tensor.resolve_neg().contiguous()
+    if levels == ANY_STRIDES and _has_dense_rows(tensor):
+        return tensor
     return tensor if levels == 2 and _is_nested(tensor, outputs) else as_rows(tensor)
 
 
 def is_writable(buffer: Tensor, levels: int, others: Sequence[Any]) -> bool:
     if buffer.is_contiguous():
         return not buffer.is_neg()
+    if levels == ANY_STRIDES:
+        return _has_dense_rows(buffer)
     if levels < 2 or not _is_nested(buffer, others):
         return as_rows(buffer) is buffer
     (rows, stride), (_, outer_stride) = sorted(_row_levels(buffer), key=lambda level: level[1])
@@ -46,6 +53,10 @@ def as_matrix(tensor: Tensor) -> Tensor:
 def rows_of(tensor: Tensor) -> int:
     """Unlike `Size.numel`, it leaves a symbolic size symbolic."""
     return math.prod(tensor.shape[:-1])
+
+
+def _has_dense_rows(tensor: Tensor) -> bool:
+    return tensor.stride(-1) == 1 and not tensor.is_neg()
 
 
 def _row_levels(tensor: Tensor) -> list[tuple[int, int]]:

@@ -115,5 +115,14 @@ def normals(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
     )
 
 
+def gradients_in_float64(
+    function: Function, inputs: Sequence[Tensor | None], upstream: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """Those of the inputs that are not None."""
+    exact = [None if each is None else each.detach().double().requires_grad_() for each in inputs]
+    leaves = [each for each in exact if each is not None]
+    return torch.autograd.grad(function(*exact), leaves, [each.double() for each in upstream])
+
+
 def every_combination(**values: Sequence[Value]) -> list[dict[str, Value]]:
     return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class OpSubject:
         def op(*tensors: Tensor) -> Any:
             return benchmark.op(**dict(zip(inputs, tensors, strict=True)), **benchmark.options)
 
-        bind = functools.partial(_Pass, self._pass, list(inputs.values()))
+        bind = functools.partial(_Pass, self._pass, inputs, benchmark.constants)
         ours = bind(op)
         # A compiled backward can be repeated only if it leaves its saved tensors alone.
         with autograd_compiler.patch(donated_buffer=self._pass != BACKWARD):
@@ -71,10 +71,13 @@ class OpSubject:
 class _Pass:
     """Runs one pass of a function, on its own copy of the inputs."""
 
-    def __init__(self, name: str, inputs: Sequence[Tensor], function: Function) -> None:
+    def __init__(
+        self, name: str, inputs: Mapping[str, Tensor], constants: Sequence[str], function: Function
+    ) -> None:
         self._name, self._function = name, function
-        self._inputs = [each.clone() for each in inputs]
-        floats = [each for each in self._inputs if each.is_floating_point()]
+        self._inputs = [each.clone() for each in inputs.values()]
+        given = zip(inputs, self._inputs, strict=True)
+        floats = [each for key, each in given if each.is_floating_point() and key not in constants]
         self._leaves = [] if name == FORWARD else [each.requires_grad_() for each in floats]
         self._outputs = self.forward()
         # The gradient of a loss is 1.

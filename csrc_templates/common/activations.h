@@ -70,12 +70,29 @@ struct Gelu {
   }
 };
 
-enum class ActivationKind { kSilu, kGeluTanh, kGelu };
+// max(g, 0), or its square. A NaN stays one.
+template <bool kSquared>
+struct Relu {
+  static constexpr bool kHasAlpha = false;
+
+  template <class Math, class Real>
+  static CAKE_KERNEL_INLINE Curve<Real> at(Real g) {
+    const Real positive = Math::if_at_most(g, 0.0f, 0.0f, g);
+    if (kSquared) return {positive * positive, positive * 2.0f};
+    return {positive, Math::if_at_most(g, 0.0f, 0.0f, 1.0f)};
+  }
+};
+
+enum class ActivationKind { kSilu, kGeluTanh, kGelu, kRelu, kRelu2 };
 
 CAKE_INLINE constexpr ActivationKind activation_named(const char* name) {
   using A = ActivationKind;
   return look_up<A>("activation", name,
-                    {{"silu", A::kSilu}, {"gelu_tanh", A::kGeluTanh}, {"gelu", A::kGelu}});
+                    {{"silu", A::kSilu},
+                     {"gelu_tanh", A::kGeluTanh},
+                     {"gelu", A::kGelu},
+                     {"relu", A::kRelu},
+                     {"relu2", A::kRelu2}});
 }
 
 // f(gate) * up. Default adjustments change no bit, so `kAdjusted = false` only saves their time.
@@ -111,8 +128,9 @@ class GatedActivation {
   }
 
  private:
-  using Kind =
-      If<kKind == ActivationKind::kSilu, Silu, If<kKind == ActivationKind::kGelu, Gelu, GeluTanh>>;
+  using A = ActivationKind;
+  using Smooth = If<kKind == A::kSilu, Silu, If<kKind == A::kGelu, Gelu, GeluTanh>>;
+  using Kind = If<kKind == A::kRelu || kKind == A::kRelu2, Relu<kKind == A::kRelu2>, Smooth>;
 
   CAKE_KERNEL_INLINE Real scaled(Real gate) const { return step(gate * by_.gate_scale); }
   CAKE_KERNEL_INLINE Real limit() const { return step(by_.limit); }

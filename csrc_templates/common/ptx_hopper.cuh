@@ -84,6 +84,17 @@ class Mbarrier {
   u64 state_;
 };
 
+// Stores to the same place in a CTA of the cluster. The bytes count towards that CTA's barrier.
+CAKE_DEVICE void st_async(u32 cta, float* to, float value, const Mbarrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 to, remote; mapa.shared::cluster.u32 to, %0, %3;\n"
+      "mapa.shared::cluster.u32 remote, %2, %3;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [remote]; }" ::"r"(
+          shared_address(to)),
+      "r"(bits_of(value)), "r"(barrier.address()), "r"(cta)
+      : "memory");
+}
+
 // TMA
 
 // Copies the box at (row, col) to the same place in each of the first kCtas CTAs of the cluster, or

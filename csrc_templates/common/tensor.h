@@ -5,6 +5,7 @@
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/dtype.h>
 
+#include <cstdlib>
 #include <initializer_list>
 #include <string>
 
@@ -86,6 +87,9 @@ class Tensor {
   DLDataType dtype() const { return tensor_->dtype; }
   int rank() const { return tensor_->ndim; }
   i64 size(int i) const { return tensor_->shape[i]; }
+  i64 stride(int i) const {
+    return tensor_->strides ? tensor_->strides[i] : product(i + 1, rank());
+  }
   i64 width() const { return rank() ? size(rank() - 1) : 1; }
   i64 rows() const { return product(0, rank() - 1); }  // the leading dimensions, flattened
   i64 elements() const { return product(0, rank()); }
@@ -192,6 +196,27 @@ class Tensor {
     return *this;
   }
 
+  // Rows are dense, and may lie anywhere.
+  const Tensor& expect_dense_rows() const {
+    bool fits = width() == 1 || stride(rank() - 1) == 1;
+    for (int i = 0; i < rank(); ++i) fits &= stride(i) >= 0;
+    if (!fits && !empty()) refuse("ValueError", "have a dense last dimension", strides_str());
+    return *this;
+  }
+
+  // Each dimension steps past all that have a shorter stride.
+  const Tensor& expect_separate_elements() const {
+    for (int i = 0; i < rank() && !empty(); ++i) {
+      i64 last = 0;
+      for (int j = 0; j < rank(); ++j) {
+        if (j != i && stride(j) <= stride(i)) last += (size(j) - 1) * stride(j);
+      }
+      if (size(i) > 1 && stride(i) <= last)
+        refuse("ValueError", "have rows that do not overlap", strides_str());
+    }
+    return *this;
+  }
+
   const Tensor& expect_contiguous() const {
     if (!has_rows_every(width())) refuse("ValueError", "be contiguous", strides_str());
     return *this;
@@ -222,9 +247,18 @@ class Tensor {
     return data<char>() == other.data<char>() && row_stride() == other.row_stride();
   }
 
-  // Compares the ranges from first byte to last, gaps included.
+  // Compares the ranges from first byte to last. Gaps count too, unless the two take turns, as the
+  // slices of a fused QKV tensor do.
   bool overlaps(const Tensor& other) const {
-    return data<char>() < other.end() && other.data<char>() < end() && !empty() && !other.empty();
+    if (data<char>() >= other.end() || other.data<char>() >= end() || empty() || other.empty())
+      return false;
+    for (int i = 0; i < rank(); ++i) {
+      const i64 period = stride(i) * element_bytes();
+      if (size(i) == 1 || period <= 0) continue;
+      const i64 turn = ((other.data<char>() - data<char>()) % period + period) % period;
+      if (bytes_within(period) <= turn && other.bytes_within(period) <= period - turn) return false;
+    }
+    return true;
   }
 
  private:
@@ -236,15 +270,22 @@ class Tensor {
     return n;
   }
 
-  i64 stride(int i) const {
-    return tensor_->strides ? tensor_->strides[i] : product(i + 1, rank());
-  }
   int element_bytes() const { return tensor_->dtype.bits * tensor_->dtype.lanes / 8; }
 
   const char* end() const {
     i64 last = 0;
     for (int i = 0; i < rank(); ++i) last += (tensor_->shape[i] - 1) * stride(i);
     return data<char>() + (last + 1) * element_bytes();
+  }
+
+  // How far it reaches, leaving out the dimensions that step by whole periods.
+  i64 bytes_within(i64 period) const {
+    i64 bytes = element_bytes();
+    for (int i = 0; i < rank(); ++i) {
+      const i64 step = stride(i) * element_bytes();
+      if (step % period) bytes += (size(i) - 1) * std::abs(step);
+    }
+    return bytes;
   }
 
   bool has_rows_every(i64 step) const {

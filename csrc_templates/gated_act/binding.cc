@@ -11,10 +11,11 @@ Form form_of(const Program& program) {
           program.flag("rowwise"),
           program.flag("colwise"),
           program.dtype("dtype"),
-          program.flag("interleaved"),
+          program.flag("interleaved") && program.flag("gated"),
           program.flag("weighted"),
           program.flag("skip_padding"),
-          program.flag("adjusted")};
+          program.flag("adjusted"),
+          program.flag("gated")};
 }
 
 std::optional<Args> read(const Form& form, Call& call) {

@@ -10,11 +10,10 @@ namespace cake::gated_act {
 constexpr Stage kStage = stage_named(config::stage);
 constexpr Format kFormat = format_named(config::format);
 constexpr Dtype kDtype = dtype_named(config::dtype);
-constexpr Form kForm{kStage,           kFormat,
-                     config::rowwise,  config::colwise,
-                     kDtype,           config::interleaved,
-                     config::weighted, config::skip_padding,
-                     config::adjusted};
+constexpr bool kInterleaved = config::interleaved && config::gated;
+constexpr Form kForm{kStage,           kFormat,      config::rowwise,  config::colwise,
+                     kDtype,           kInterleaved, config::weighted, config::skip_padding,
+                     config::adjusted, config::gated};
 constexpr int kParts = kForm.parts(), kColsPerGate = kForm.cols_per_gate();
 constexpr int kOutputs = kParts + kForm.recomputes();
 constexpr int kBlock = kFormat.block;
@@ -42,6 +41,7 @@ class Formula {
 
   CAKE_KERNEL_INLINE Results operator()(Curve<Real> f, Real gate, Real up, Real grad,
                                         float weight) const {
+    if constexpr (!config::gated) up = 1.0f;
     const Real result = activation_.forward(f, up);
     if constexpr (kStage == Stage::kForward) {
       return {{config::weighted ? step(result) * weight : result}};

@@ -26,15 +26,17 @@ struct Form {
   bool rowwise, colwise;
   Dtype dtype = Dtype::kBf16;
   bool interleaved = false, weighted = false, skip_padding = false, adjusted = false;
+  bool gated = true;
 
   CAKE_INLINE constexpr bool backward() const { return stage == Stage::kBackward || recomputes(); }
   CAKE_INLINE constexpr bool recomputes() const { return stage == Stage::kRecompute; }
+  CAKE_INLINE constexpr bool has_up() const { return gated && stage != Stage::kQuantize; }
   CAKE_INLINE constexpr bool quantizes() const { return format.quantizes(); }
   CAKE_INLINE constexpr bool sums_rows() const { return backward() && weighted; }
 
   // The gradients of gate and of up are two parts, side by side. Interleaved, they are one part
   // that is twice as wide, and columns are counted in it.
-  CAKE_INLINE constexpr int parts() const { return backward() && !interleaved ? 2 : 1; }
+  CAKE_INLINE constexpr int parts() const { return backward() && gated && !interleaved ? 2 : 1; }
   CAKE_INLINE constexpr int cols_per_gate() const { return backward() && interleaved ? 2 : 1; }
 };
 

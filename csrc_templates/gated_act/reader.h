@@ -38,15 +38,14 @@ class Reader {
 
   void read_inputs() {
     const Argument up = call_.next("up"), grad = call_.next("grad_output");
-    const bool has_gates = form_.stage != Stage::kQuantize;
-    if (!has_gates || form_.interleaved) up.expect_none("in this form");
+    if (!form_.has_up() || form_.interleaved) up.expect_none("in this form");
     if (!form_.backward()) grad.expect_none("in this form");
     apart_ = up.given();
-    const bool merged = has_gates && !apart_;
+    const bool merged = form_.has_up() && !apart_;
     args_.gate =
         input(x_.expect_min_rank(form_.quantizes() ? 2 : 1), x_.shape(), args_.gate_stride);
     gates_ = merged ? x_.width() / 2 : x_.width();
-    width_ = form_.backward() ? 2 * gates_ : gates_;
+    width_ = form_.backward() && form_.gated ? 2 * gates_ : gates_;
     if (max(x_.rows(), x_.width()) > kMaxExtent)
       x_.refuse_shape("at most 2^31 - 2^16 rows and columns");
     if (width_ > kMaxExtent)

@@ -36,13 +36,13 @@ class Source {
   CAKE_DEVICE Inputs load(u32 row, u32 col) const {
     const int first = col / kColsPerGate, room = int(args_.cols / kColsPerGate) - first;
     Inputs in{};
-    if constexpr (config::interleaved) {
+    if constexpr (kInterleaved) {
       const Element* const pairs = element_at(args_.gate, args_.gate_stride, row, 2 * first);
       in.gated = read<2 * kGates>(pairs, 2 * room);
     } else {
       const Chunk gate = read<N>(element_at(args_.gate, args_.gate_stride, row, col), room);
       const Element* const up = element_at(args_.up, args_.up_stride, row, col);
-      in.gated = join(gate, kStage == Stage::kQuantize ? gate : read<N>(up, room));
+      in.gated = join(gate, kForm.has_up() ? read<N>(up, room) : gate);
     }
     if constexpr (kForm.backward()) {
       in.grad = read<kGates>(element_at(args_.grad, args_.grad_stride, row, first), room);
@@ -71,7 +71,7 @@ class Source {
   }
 
  private:
-  static constexpr int kInputs = kStage == Stage::kQuantize ? 1 : kForm.backward() ? 3 : 2;
+  static constexpr int kInputs = 1 + kForm.has_up() + kForm.backward();
   static constexpr u64 kEvictedCols =
       (u64(config::evict_first_mib) << 20) / sizeof(Element) / kInputs * kColsPerGate;
 
@@ -87,9 +87,9 @@ class Source {
     float terms[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      FloatPair gate = in.gated.pair(config::interleaved ? 2 * i : i);
-      FloatPair up = in.gated.pair(config::interleaved ? 2 * i + 1 : kPairs + i);
-      if constexpr (config::interleaved) transpose(gate, up);
+      FloatPair gate = in.gated.pair(kInterleaved ? 2 * i : i);
+      FloatPair up = in.gated.pair(kInterleaved ? 2 * i + 1 : kPairs + i);
+      if constexpr (kInterleaved) transpose(gate, up);
       auto [part, recomputed, term] =
           formula(formula.curve(gate), gate, up, in.grad.pair(i), in.weight);
       if constexpr (kColsPerGate == 2) {

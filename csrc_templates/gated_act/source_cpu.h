@@ -35,9 +35,11 @@ const CurveTable table;
 
 CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Element* __restrict out,
                           int pitch, float* __restrict terms) {
-  constexpr int kStep = config::interleaved ? 2 : 1;
+  constexpr int kStep = kInterleaved ? 2 : 1;
   const Element* const gate = element_at(args.gate, args.gate_stride, row, kStep * first);
-  const Element* const up = kStep == 2 ? gate + 1 : element_at(args.up, args.up_stride, row, first);
+  const Element* const up = !config::gated ? gate
+                            : kStep == 2   ? gate + 1
+                                           : element_at(args.up, args.up_stride, row, first);
   const Element* const grad =
       kForm.backward() ? element_at(args.grad, args.grad_stride, row, first) : gate;
   const float weight = config::weighted ? args.row_weights[row] : 1;
@@ -55,7 +57,7 @@ CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Eleme
     const auto results =
         formula(f, g, widen<kDtype>(up[kStep * i]), widen<kDtype>(grad[i]), weight);
     out[kColsPerGate * i] = narrow<kDtype>(results.part[0]);
-    if (kForm.backward())
+    if (kForm.backward() && config::gated)
       out[kParts == 2 ? pitch + i : 2 * i + 1] = narrow<kDtype>(results.part[1]);
     if (kForm.recomputes()) out[kParts * pitch + i] = narrow<kDtype>(results.recomputed);
     if (kForm.sums_rows()) terms[i] = results.weight_grad;
@@ -64,10 +66,10 @@ CAKE_INLINE void activate(const Args& args, u32 row, u32 first, int gates, Eleme
 
 // A tile's runs are too short, and too far apart, for the processor to see the next one coming.
 CAKE_INLINE void prefetch_inputs(const Args& args, u32 row, u32 col, int count) {
-  constexpr int kStep = config::interleaved ? 2 : 1;
+  constexpr int kStep = kInterleaved ? 2 : 1;
   const u32 first = col / kColsPerGate, gates = count / kColsPerGate;
   prefetch(element_at(args.gate, args.gate_stride, row, kStep * first), kStep * gates);
-  if (kStage != Stage::kQuantize && !config::interleaved)
+  if (kForm.has_up() && !kInterleaved)
     prefetch(element_at(args.up, args.up_stride, row, first), gates);
   if (kForm.backward()) prefetch(element_at(args.grad, args.grad_stride, row, first), gates);
 }

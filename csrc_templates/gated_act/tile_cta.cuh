@@ -52,7 +52,7 @@ class TileCta {
   static constexpr bool kGathers = config::gather_scales && kLineBlocks;
   // Where no result depends on its neighbours, an unaligned thread need not hold neighbours.
   static constexpr bool kSpread =
-      kFit == Fit::kAny && !kForm.quantizes() && !config::interleaved && !kForm.sums_rows();
+      kFit == Fit::kAny && !kForm.quantizes() && !kInterleaved && !kForm.sums_rows();
   // Rows of a column that a thread takes at once: 16 where it has as many, for 16-byte stores.
   static constexpr int kColumnRun =
       kBlock > 32 || (kRows >= 64 && kParts * kRows * kCols >= 16 * kThreads) ? 16 : 8;

@@ -1,78 +1,75 @@
-// Backward. Each team stays for its share of the rows, and keeps its part of the weight's gradient
-// in registers. A second kernel adds the parts in a fixed order.
+// Backward. Each team stays for its share of the rows, and keeps its part of the gradients of the
+// weight and the bias in registers. A second kernel adds the parts in a fixed order.
 #pragma once
 
 #include "rms_norm/team.cuh"
 
 namespace cake::rms_norm {
 
-template <Fit kFit, bool kNested>
+template <class Owner, Fit kFit, bool kNested>
 class Backward {
-  using Row = rms_norm::Row<kFit, kNested>;
+  using Row = rms_norm::Row<Owner, kFit, kNested>;
 
  public:
-  CAKE_DEVICE explicit Backward(const Args& args) : args_(args) {}
+  CAKE_DEVICE Backward(const Args& args, Place place) : args_(args), place_(place) {}
 
   CAKE_DEVICE void run() {
-    for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_part(step, {});
+    if constexpr (kClustered) Exchange::open();
+    for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_parts(step, {});
     if (config::row_ahead) load({args_, team_}, next_);
-    u32 parity = 0;
+    if constexpr (kClustered) Exchange::wait_until_open();
 #pragma unroll 1
-    for (u32 first = blockIdx.x * blockDim.y; first < args_.rows; first += teams_, parity ^= 1) {
-      run_row({args_, first + threadIdx.y}, parity);
+    for (u32 first = place_.index * blockDim.y; first < args_.rows; first += teams_) {
+      run_row({args_, first + threadIdx.y});
     }
     if (!partials_) return;
     if (blockDim.y > 1) return add_teams();
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) store_part(step, parts_[step]);
+    for (int step = 0; step < kHeld; ++step) store_parts(step, parts_[step]);
   }
 
  private:
+  static constexpr bool kClustered = Owner::kCtas > 1;
+  static constexpr int kVectors = kForm.vectors();
   // The sum's gradient is loaded with the rest, where there are registers for it.
-  static constexpr bool kHoldsSum = config::adds && kHeld <= 2;
-  struct Inputs {
-    Chunk x, grad, sum_grad;
-  };
+  static constexpr bool kHoldsOther = kGated || (config::adds && kHeld <= 2);
+
+  using Exchange = ClusterExchange<2>;
   using Part = Run<Dtype::kFp32, kChunkCols>;
+  struct Inputs {
+    Chunk x, grad, other;
+  };
+  struct Parts {
+    Part of[max(kVectors, 1)];
+  };
   struct alignas(8) Sums {
-    float squares, products;  // of x, and of x and the gradient behind the weight
+    float first, second;
+  };
+  struct Terms {
+    FloatPair first, second;
   };
 
-  CAKE_DEVICE void run_row(const Row row, u32 parity) {
+  CAKE_DEVICE void run_row(const Row row) {
     Inputs held[kHeld];
 #pragma unroll
     for (int step = 0; config::row_ahead && step < kHeld; ++step) held[step] = next_[step];
     config::row_ahead ? load({args_, row.index() + teams_}, next_) : load(row, held);
 
-    Sums sums{};
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) add(row, step, held[step], sums);
-#pragma unroll 1
-    for (u32 step = kHeld; row.has(step); ++step) add(row, step, load(row, step), sums);
-    sums = sum_team(sums, parity);
-#pragma unroll
-    for (int step = 0; kNested && step < kHeld; ++step) {
-      forget(held[step].x);
-      forget(held[step].grad);
-    }
-
-    const float inverse = inverse_rms(args_, sums.squares);
-    const float share = sums.products * inverse * inverse / float(args_.cols);
+    const Step::RowTerms terms = sum_terms(row, held);
     if (row.index() >= args_.rows) return;
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step)
-      finish(row, step, held[step], inverse, share, parts_[step]);
+    for (int step = 0; step < kHeld; ++step) finish(row, step, held[step], terms, parts_[step]);
 #pragma unroll 1
     for (u32 step = kHeld; row.has(step); ++step) {
-      Part part = partials_ ? load_part(step) : Part{};
-      finish(row, step, load(row, step), inverse, share, part);
-      if (partials_) store_part(step, part);
+      Parts parts = partials_ ? load_parts(step) : Parts{};
+      finish(row, step, load(row, step), terms, parts);
+      if (partials_) store_parts(step, parts);
     }
   }
 
   CAKE_DEVICE Inputs load(const Row& row, u32 step) const {
     return {row.load(args_.x, step), row.load(args_.grad, step),
-            kHoldsSum ? row.load(args_.residual, step) : Chunk{}};
+            kHoldsOther ? row.load(args_.other, step) : Chunk{}};
   }
 
   CAKE_DEVICE void load(const Row& row, Inputs (&into)[kHeld]) const {
@@ -80,113 +77,159 @@ class Backward {
     for (int step = 0; step < kHeld; ++step) into[step] = load(row, step);
   }
 
-  CAKE_DEVICE void add(const Row& row, u32 step, const Inputs& in, Sums& sums) const {
-    const auto weight = load_weight(args_, row, step);
-    FloatPair squares, products;
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const FloatPair x = in.x.pair(i);
-      squares = fused_multiply_add(x, x, squares);
-      products =
-          fused_multiply_add(x, Step::weighted(args_, in.grad.pair(i), weight.pair(i)), products);
-    }
-    sums.squares += squares.low + squares.high;
-    sums.products += products.low + products.high;
-  }
-
-  // Rows alternate between two sets of slots, so that one barrier a row is enough.
-  static CAKE_DEVICE Sums sum_team(Sums sums, u32 parity) {
-    __shared__ Sums per_warp[2][kWarpSize];
-    return row_reduce<Team>(sums, {}, per_warp[parity], [](auto lanes, Sums own) {
-      return Sums{lanes.sum(own.squares), lanes.sum(own.products)};
+  CAKE_DEVICE Step::RowTerms sum_terms(const Row& row, Inputs (&held)[kHeld]) {
+    const float cols = args_.cols;
+    float mean_grad = 0;
+    const Center center = Center::of(args_, [&](Center so_far, int) {
+      const Sums sums = sum_row(row, held, so_far, [](FloatPair x, FloatPair grad, Terms to) {
+        return Terms{Step::plus(x, to.first), Step::plus(grad, to.second)};
+      });
+      mean_grad = sums.second / cols;
+      return sums.first;
     });
+    const auto [squares, products] =
+        sum_row(row, held, center, [](FloatPair x, FloatPair grad, Terms to) {
+          return Terms{fused_multiply_add(x, x, to.first), fused_multiply_add(x, grad, to.second)};
+        });
+    const float inverse = Step::inverse_rms(args_, squares);
+    return {center, inverse, mean_grad, products * inverse * inverse / cols};
   }
 
-  CAKE_DEVICE void finish(const Row& row, u32 step, const Inputs& in, float inverse, float share,
-                          Part& part) const {
-    const auto weight = load_weight(args_, row, step);
-    const Chunk sum_grad =
-        config::adds && !kHoldsSum ? row.load(args_.residual, step) : in.sum_grad;
-    Chunk result;
+  // `add(x, grad, terms)` is given the centered input, and the gradient behind the weight.
+  template <class Add>
+  CAKE_DEVICE Sums sum_row(const Row& row, Inputs (&held)[kHeld], Center center, Add add) {
+    Sums sums{};
+    const auto add_chunk = [&](u32 step, const Inputs& in) {
+      const auto weight = load_vector<kHasWeight>(args_.weight, row, step);
+      Terms terms;
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const FloatPair other = in.other.pair(i), grad = Step::before_gate(in.grad.pair(i), other);
+        terms = add(deviation<kFit>(Step::input(in.x.pair(i), other), center, row.room(step), i),
+                    Step::weighted(args_, grad, weight.pair(i)), terms);
+      }
+      sums.first += terms.first.low + terms.first.high;
+      sums.second += terms.second.low + terms.second.high;
+    };
+#pragma unroll
+    for (int step = 0; step < kHeld; ++step) add_chunk(step, held[step]);
+#pragma unroll 1
+    for (u32 step = kHeld; row.has(step); ++step) add_chunk(step, load(row, step));
+    sums = reduce(sums, round_++);
+#pragma unroll
+    for (int step = 0; (kNested || kForm.kind != Kind::kRms) && step < kHeld; ++step) {
+      forget(held[step].x);
+      forget(held[step].grad);
+    }
+    return sums;
+  }
+
+  // Rounds alternate between two sets of slots, so that one barrier each is enough.
+  static CAKE_DEVICE Sums reduce(Sums sums, u32 round) {
+    __shared__ Sums per_warp[2][Owner::kCtas * kWarpSize];
+    Sums* const slots = per_warp[round % 2];
+    const auto across = [](auto lanes, Sums own) {
+      return Sums{lanes.sum(own.first), lanes.sum(own.second)};
+    };
+    if constexpr (!kClustered) {
+      return row_reduce<Team>(sums, {}, slots, across);
+    } else {
+      const u32 lane = threadIdx.x % kWarpSize, warps = Owner::kCtas * blockDim.x / kWarpSize;
+      Sums& slot = slots[Owner::thread() / kWarpSize];
+      sums = across(Lanes<>(), sums);
+      if (lane < 2 * Owner::kCtas) {
+        const bool second = lane % 2;
+        Exchange::post(round, lane / 2, &slot.first + second, second ? sums.second : sums.first);
+      }
+      Exchange::collect(round, 2 * warps);
+      sums = {};
+#pragma unroll
+      for (u32 first = 0; first < Owner::kCtas * config::row_threads / kWarpSize;
+           first += kWarpSize) {
+        const Sums each = first + lane < warps ? slots[first + lane] : Sums{};
+        sums.first += each.first, sums.second += each.second;
+      }
+      return across(Lanes<>(), sums);
+    }
+  }
+
+  CAKE_DEVICE void finish(const Row& row, u32 step, const Inputs& in, const Step::RowTerms& terms,
+                          Parts& parts) const {
+    const auto weight = load_vector<kHasWeight>(args_.weight, row, step);
+    const Chunk other = kHasOther && !kHoldsOther ? row.load(args_.other, step) : in.other;
+    Part &weight_part = parts.of[0], &bias_part = parts.of[kHasBias ? kVectors - 1 : 0];
+    Chunk x_grad, gate_grad;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const FloatPair x = in.x.pair(i), grad = in.grad.pair(i);
-      const FloatPair across =
-          fused_multiply_add(x, -share, Step::weighted(args_, grad, weight.pair(i)));
-      result.set_pair(i, fused_multiply_add(across, inverse, sum_grad.pair(i)));
+      const auto found = Step::gradients(args_, terms, in.x.pair(i), other.pair(i), weight.pair(i),
+                                         in.grad.pair(i));
+      x_grad.set_pair(i, found.x);
+      gate_grad.set_pair(i, found.gate);
+      const FloatPair grad = Step::before_gate(in.grad.pair(i), other.pair(i));
       if (kHasWeight)
-        part.set_pair(i, fused_multiply_add(grad, Step::normalized(x, inverse), part.pair(i)));
+        weight_part.set_pair(i, fused_multiply_add(grad, found.weight_factor, weight_part.pair(i)));
+      if (kHasBias) bias_part.set_pair(i, Step::plus(grad, bias_part.pair(i)));
     }
-    row.template store<Element>(args_.out, step, result);
+    row.template store<Element>(args_.out, step, x_grad);
+    if constexpr (kGated) row.template store<Element>(args_.other_out, step, gate_grad);
   }
 
   // Only what a very wide row does not hold in registers is read back, and by the same thread.
-  CAKE_DEVICE Part load_part(u32 step) const {
-    Part part{};
+  CAKE_DEVICE Parts load_parts(u32 step) const {
+    Parts parts{};
 #pragma unroll
-    for (int i = 0; i < kChunkCols; ++i) {
-      if (i < own_.room(step)) part.word[i] = bits_of(partials_[own_.col(step) + i]);
+    for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+      for (int i = 0; i < kChunkCols; ++i) {
+        if (i < own_.room(step)) parts.of[v].word[i] = bits_of(partials(v)[own_.col(step) + i]);
+      }
     }
-    return part;
+    return parts;
   }
 
-  CAKE_DEVICE void store_part(u32 step, Part part) const {
-    own_.template store<float>({partials_, 0}, step, part);
+  CAKE_DEVICE void store_parts(u32 step, Parts parts) const {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v)
+      own_.template store<float>({partials(v), 0}, step, parts.of[v]);
   }
 
   // Teams that share a CTA hold their whole rows.
   CAKE_DEVICE void add_teams() const {
     extern __shared__ Part per_team[];
     const u32 chunks = ceil_div(args_.cols, kChunkCols);
-#pragma unroll
-    for (int step = 0; step < kHeld; ++step) {
-      if (own_.room(step) > 0)
-        per_team[threadIdx.y * chunks + own_.col(step) / kChunkCols] = parts_[step];
-    }
-    __syncthreads();
     const float* const parts = reinterpret_cast<const float*>(per_team);
-    for (u32 col = threadIdx.y * blockDim.x + threadIdx.x; col < args_.cols;
-         col += blockDim.x * blockDim.y) {
-      float sum = 0;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (v > 0) __syncthreads();
+#pragma unroll
+      for (int step = 0; step < kHeld; ++step) {
+        if (own_.room(step) > 0)
+          per_team[threadIdx.y * chunks + own_.col(step) / kChunkCols] = parts_[step].of[v];
+      }
+      __syncthreads();
+      for (u32 col = threadIdx.y * blockDim.x + threadIdx.x; col < args_.cols;
+           col += blockDim.x * blockDim.y) {
+        float sum = 0;
 #pragma unroll 4
-      for (u32 team = 0; team < blockDim.y; ++team) sum += parts[team * chunks * kChunkCols + col];
-      partials_[col] = sum;
+        for (u32 team = 0; team < blockDim.y; ++team)
+          sum += parts[team * chunks * kChunkCols + col];
+        partials(v)[col] = sum;
+      }
     }
   }
+
+  CAKE_DEVICE float* partials(int vector) const { return partials_ + vector * args_.width(); }
 
   const Args& args_;
-  const u32 team_ = blockIdx.x * blockDim.y + threadIdx.y, teams_ = gridDim.x * blockDim.y;
+  const Place place_;
+  const u32 team_ = place_.index * blockDim.y + threadIdx.y, teams_ = place_.count * blockDim.y;
   const Row own_{args_, 0};  // for the columns of its parts
-  float* const partials_ =
-      kHasWeight && args_.workspace ? args_.workspace + u64(blockIdx.x) * args_.cols : nullptr;
-  Part parts_[kHeld]{};
+  float* const partials_ = kVectors > 0 && args_.workspace
+                               ? args_.workspace + u64(place_.index) * (kVectors * args_.width())
+                               : nullptr;
+  u32 round_ = 0;
+  Parts parts_[kHeld]{};
   Inputs next_[kHeld];
 };
-
-CAKE_DEVICE void finish_weight_grad(const Args& args) {
-  constexpr int kShares = kWeightGradBlock.teams, kAtOnce = 18;  // one round for 288 parts
-  __shared__ float share_sums[kShares][kWarpSize];
-  const u32 col = blockIdx.x * kWarpSize + threadIdx.x;
-  float sum = 0;
-#pragma unroll 1
-  for (u32 first = threadIdx.y; first < args.partials; first += kAtOnce * kShares) {
-    u32 parts[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const u32 row = first + i * kShares;
-      const float* const part = args.workspace + (u64(row) * args.cols + col);
-      parts[i] =
-          ptx::load_if<Access::kReadOnly, 4>(row < args.partials && col < args.cols, part).word[0];
-    }
-#pragma unroll
-    for (const u32 part : parts) sum += float_from(part);
-  }
-  share_sums[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y > 0 || col >= args.cols) return;
-#pragma unroll
-  for (int share = 1; share < kShares; ++share) sum += share_sums[share][threadIdx.x];
-  static_cast<WeightElement*>(args.weight_grad)[col] = narrow<kWeightDtype>(sum);
-}
 
 }  // namespace cake::rms_norm

@@ -1,4 +1,4 @@
-// Forward: load a row, add up its squares, normalize, and store or quantize.
+// Forward: load a row, find its center, add up its squares, normalize, and store or quantize.
 #pragma once
 
 #include "common/formats/encoders.cuh"
@@ -7,25 +7,29 @@
 
 namespace cake::rms_norm {
 
-template <Fit kFit, bool kNested>
+template <class Owner, Fit kFit, bool kNested>
 class Forward {
-  using Row = rms_norm::Row<kFit, kNested>;
+  using Row = rms_norm::Row<Owner, kFit, kNested>;
 
  public:
-  CAKE_DEVICE explicit Forward(const Args& args) : args_(args) {}
+  CAKE_DEVICE Forward(const Args& args, Place place)
+      : args_(args), row_(args, place.index * blockDim.y + threadIdx.y) {}
 
   CAKE_DEVICE void run() {
+    if constexpr (kClustered) Exchange::open();
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) held_[step] = load(step);
     // Without a branch here, taken or not, ptxas would issue those loads one after another.
     prefetch({args_, row_.index() + args_.rows_ahead});
     if constexpr (kBlock > 1) prepare_scales();
-    inverse_ = inverse_rms(args_, sum_of_squares());
-#pragma unroll
-    for (Inputs& in : held_) {
-      forget(in.x);
-      if (kNested && config::adds) forget(in.residual);
-    }
+    if constexpr (kClustered) Exchange::wait_until_open();
+    center_ = Center::of(args_, [&](Center so_far, int round) {
+      return sum_row(round, so_far, [](FloatPair x) { return x.low + x.high; });
+    });
+    const auto squares = [](FloatPair x) {
+      return fused_multiply_add(x.high, x.high, x.low * x.low);
+    };
+    inverse_ = Step::inverse_rms(args_, sum_row(kForm.reductions() - 1, center_, squares));
 
     if constexpr (!kFormat.quantizes()) {
       write_each([&](u32 step, Chunk y) { row_.template store<Element>(args_.out, step, y); });
@@ -41,24 +45,26 @@ class Forward {
   }
 
  private:
+  static constexpr bool kClustered = Owner::kCtas > 1;
+  using Exchange = ClusterExchange<kForm.reductions()>;
   using Encoder = EncoderOf<kFormat, kDtype, __CUDA_ARCH__>;
   struct Inputs {
-    Chunk x, residual;
+    Chunk x, other;
     WeightChunk weight;
 
-    CAKE_DEVICE FloatPair pair(int i) const { return Step::input(x.pair(i), residual.pair(i)); }
+    CAKE_DEVICE FloatPair pair(int i) const { return Step::input(x.pair(i), other.pair(i)); }
   };
 
   CAKE_DEVICE Inputs load(u32 step) const {
-    return {row_.load(args_.x, step), config::adds ? row_.load(args_.residual, step) : Chunk{},
-            load_weight(args_, row_, step)};
+    return {row_.load(args_.x, step), kHasOther ? row_.load(args_.other, step) : Chunk{},
+            load_vector<kHasWeight>(args_.weight, row_, step)};
   }
 
   // Beside a residual, whole rows at once are up to 6% slower than a request for each line.
   CAKE_DEVICE void prefetch(const Row& row) const {
-    if (!config::adds) return row.prefetch_whole(args_.x);
+    if (!kHasOther) return row.prefetch_whole(args_.x);
     row.template prefetch_lines<kHeld>(args_.x);
-    row.template prefetch_lines<kHeld>(args_.residual);
+    row.template prefetch_lines<kHeld>(args_.other);
   }
 
   template <class Body>
@@ -69,35 +75,51 @@ class Forward {
     for (u32 step = kHeld; row_.has(step); ++step) body(step, load(step));
   }
 
-  CAKE_DEVICE float sum_of_squares() const {
+  // Of `term(pair)` over the centered row. Each round has its own shared memory.
+  template <class Term>
+  CAKE_DEVICE float sum_row(int round, Center center, Term term) {
     extern __shared__ float all_group_sums[];
-    const u32 groups = ceil_div(args_.cols, kGroupCols), lane = threadIdx.x % kWarpSize;
-    float *const group_sums = all_group_sums + threadIdx.y * groups, sum;
+    constexpr int kGroupLanes = kSumGroupCols / kChunkCols;
+    const u32 groups = ceil_div(args_.cols, kSumGroupCols), lane = threadIdx.x % kWarpSize;
+    float* const group_sums = all_group_sums + (round * blockDim.y + threadIdx.y) * groups;
     for_each_chunk([&](u32 step, const Inputs& in) {
-      constexpr int kGroupLanes = kGroupCols / kChunkCols;
       float terms[kPairs];
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        const FloatPair x = in.pair(i);
-        terms[i] = fused_multiply_add(x.high, x.high, x.low * x.low);
+      for (int i = 0; i < kPairs; ++i)
+        terms[i] = term(deviation<kFit>(in.pair(i), center, row_.room(step), i));
+      const float sum = Lanes<kGroupLanes, !kClustered>::sum(sum_pairwise(terms));
+      const u32 col = row_.col(step), group = col / kSumGroupCols;
+      if constexpr (kClustered) {
+        if (lane < Owner::kCtas && group < groups)
+          Exchange::post(round, lane, group_sums + group, sum);
+      } else {
+        if (lane % kGroupLanes == 0 && col < args_.cols) group_sums[group] = sum;
       }
-      sum = Lanes<kGroupLanes, true>::sum(sum_pairwise(terms));
-      const u32 col = row_.col(step);
-      if (lane % kGroupLanes == 0 && col < args_.cols) group_sums[col / kGroupCols] = sum;
     });
-    __syncthreads();
-    sum = 0;
-#pragma unroll 1
+    if constexpr (kClustered) {
+      Exchange::collect(round, groups);
+    } else {
+      __syncthreads();
+    }
+    float sum = 0;
+#pragma unroll(kClustered ? 4 : 1)
     for (u32 group = lane; group < groups; group += kWarpSize) sum += group_sums[group];
-    return Team::Warp::sum(sum);
+    sum = Owner::Warp::sum(sum);
+#pragma unroll
+    for (Inputs& in : held_) {
+      forget(in.x);
+      if (kHasOther && (kNested || kForm.kind != Kind::kRms)) forget(in.other);
+    }
+    return sum;
   }
 
-  CAKE_DEVICE Chunk normalize(const Inputs& in) const {
+  CAKE_DEVICE Chunk normalize(u32 step, const Inputs& in) const {
+    const WeightChunk bias = load_vector<kHasBias>(args_.bias, row_, step);
     Chunk y;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      y.set_pair(i,
-                 Step::weighted(args_, Step::normalized(in.pair(i), inverse_), in.weight.pair(i)));
+      y.set_pair(i, Step::output(args_, Step::centered(in.pair(i), center_), inverse_,
+                                 in.weight.pair(i), bias.pair(i), in.other.pair(i)));
     }
     return y;
   }
@@ -107,9 +129,8 @@ class Forward {
     if constexpr (config::adds) {
       Chunk sum;
 #pragma unroll
-      for (int i = 0; i < kPairs; ++i)
-        sum.set_pair(i, Step::plus(in.x.pair(i), in.residual.pair(i)));
-      row_.template store<Element>(args_.sum, step, sum);
+      for (int i = 0; i < kPairs; ++i) sum.set_pair(i, Step::plus(in.x.pair(i), in.other.pair(i)));
+      row_.template store<Element>(args_.other_out, step, sum);
     }
   }
 
@@ -118,13 +139,13 @@ class Forward {
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) {
       store_sum(step, held_[step]);
-      write(step, kFormat.scope == Scope::kRow ? results_[step] : normalize(held_[step]));
+      write(step, kFormat.scope == Scope::kRow ? results_[step] : normalize(step, held_[step]));
     }
 #pragma unroll 1
     for (u32 step = kHeld; row_.has(step); ++step) {
       const Inputs in = load(step);
       store_sum(step, in);
-      write(step, normalize(in));
+      write(step, normalize(step, in));
     }
   }
 
@@ -145,9 +166,10 @@ class Forward {
       __shared__ u32 maxima[kWarpSize];
       auto amax = Encoder::start();
 #pragma unroll
-      for (int step = 0; step < kHeld; ++step) amax.add(results_[step] = normalize(held_[step]));
+      for (int step = 0; step < kHeld; ++step)
+        amax.add(results_[step] = normalize(step, held_[step]));
 #pragma unroll 1
-      for (u32 step = kHeld; row_.has(step); ++step) amax.add(normalize(load(step)));
+      for (u32 step = kHeld; row_.has(step); ++step) amax.add(normalize(step, load(step)));
       amax.template reduce_row<Team>(maxima);
       return Encoder(amax, args_.rule);
     }
@@ -175,10 +197,11 @@ class Forward {
   }
 
   const Args& args_;
-  const Row row_{args_, blockIdx.x * blockDim.y + threadIdx.y};
+  const Row row_;
   const Scales scales_ = scales_of(args_);
   const float given_scale_ = given_scale(args_);
   Inputs held_[kHeld];
+  Center center_;
   float inverse_;
   Chunk results_[kHeld];  // for fp8_row, which needs them twice
 };

@@ -1,38 +1,58 @@
-// RMSNorm, with a team of threads for each row.
+// RMSNorm and LayerNorm, with a team of threads or a cluster for each row.
+#include "common/rows/partial_sums.cuh"
 #include "rms_norm/backward.cuh"
 #include "rms_norm/forward.cuh"
 
 namespace cake::rms_norm {
 
-constexpr int kMaxThreads = config::row_threads;
+constexpr int kMaxThreads = config::row_threads, kCluster = config::cluster;
 constexpr int kResident = max(config::resident_threads / kMaxThreads, 1);
 
-template <Fit kFit, bool kNested>
-using Kernel = If<config::backward, Backward<kFit, kNested>, Forward<kFit, kNested>>;
+// Neighbouring CTAs take the groups of the same rows.
+template <class Owner, Fit kFit, bool kNested>
+CAKE_DEVICE void run(const Args& args) {
+  using Kernel =
+      If<config::backward, Backward<Owner, kFit, kNested>, Forward<Owner, kFit, kNested>>;
+  const Place place{blockIdx.x / Owner::kCtas, gridDim.x / Owner::kCtas};
+  wait_for_previous_kernel();
+  if constexpr (kForm.is_grouped()) {
+    const Place in_group{args.per_group.divide(place.index), args.per_group.divide(place.count)};
+    const Args own = for_group(args, place.index - in_group.index * args.groups);
+    Kernel(own, in_group).run();
+  } else {
+    Kernel(args, place).run();
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
     rms_norm_aligned(const Args args) {
-  wait_for_previous_kernel();
-  Kernel<Fit::kAligned, false>(args).run();
+  run<Team, Fit::kAligned, false>(args);
 }
 
 // A kernel of its own, so that evenly spaced rows pay nothing for the second stride.
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
     rms_norm_nested(const Args args) {
-  wait_for_previous_kernel();
-  Kernel<Fit::kAligned, true>(args).run();
+  run<Team, Fit::kAligned, true>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_any(const Args args) {
-  wait_for_previous_kernel();
-  Kernel<Fit::kAny, true>(args).run();
+  run<Team, Fit::kAny, true>(args);
 }
 
-constexpr int kFinishers = kWeightGradBlock.threads * kWeightGradBlock.teams;
-extern "C" __global__ void __launch_bounds__(kFinishers, 2) rms_norm_weight_grad(const Args args) {
-  if constexpr (config::backward && kHasWeight) {
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident) __cluster_dims__(kCluster)
+    rms_norm_cluster(const Args args) {
+  if constexpr (kCluster > 1) run<Cluster<kCluster>, Fit::kAligned, false>(args);
+}
+#else
+static_assert(kCluster == 1, "a cluster needs sm_90 or later");
+#endif
+
+extern "C" __global__ void __launch_bounds__(kPartialSumThreads, 2)
+    rms_norm_weight_grad(const PartialSums sums) {
+  if constexpr (config::backward && kForm.vectors() > 0) {
     wait_for_previous_kernel();
-    finish_weight_grad(args);
+    add_partial_sums<kWeightDtype>(sums);
   }
 }
 

@@ -1,9 +1,8 @@
-// RMSNorm on the CPU, a group of columns at a time. The inner loops are written for the vectorizer.
-#include <math.h>
+// The norms on the CPU, a run of columns at a time. The inner loops are written for the vectorizer.
 #include <string.h>
 
-#include "common/cpu_parallel.h"
 #include "common/formats/encoders_cpu.h"
+#include "common/rows/sums_cpu.h"
 #include "rms_norm/configured.h"
 
 namespace cake::rms_norm {
@@ -12,155 +11,182 @@ namespace {
 using Step = Steps<CpuMath<kDtype>>;
 using Encoder = CpuEncoder<kFormat, kDtype>;
 
-// Some columns of a row.
-struct Group {
-  const Args& args;
-  u32 row, col;
-  int count = min(kGroupCols, args.cols - col);
+constexpr u32 kRunCols = 256;
 
-  CAKE_INLINE Element* of(const StridedRows& rows) const { return rows.at<Element>(row, col); }
+class Row {
+ public:
+  Row(const Args& args, u32 index) : args_(args), index_(index) {}
 
-  CAKE_INLINE float weighted(int i, float value) const {
-    const auto* const weights = static_cast<const WeightElement*>(args.weight) + col;
-    return Step::weighted(args, value, kHasWeight ? widen<kWeightDtype>(weights[i]) : 1);
+  void forward() {
+    find_center();
+    inverse_ = Step::inverse_rms(args_, sum_of_squares());
+    const Encoder whole_row = row_encoder();
+    if (kFormat.scope == Scope::kRow || (kFormat.scope == Scope::kTensor && index_ == 0)) {
+      scales_of(args_).put(index_, 0, whole_row.scale(), kStore);
+    }
+    for_each_run([&](i64 first, int count) {
+      Element y[kRunCols];
+      normalize(first, count, y);
+      if (config::adds) write_sum(first, count);  // before the result, which may replace x
+      write(first, count, y, whole_row);
+    });
   }
 
-  // What forward normalizes.
-  CAKE_INLINE float input(int i) const {
-    return Step::input(widen<kDtype>(of(args.x)[i]),
-                       config::adds ? widen<kDtype>(of(args.residual)[i]) : 0);
+  // `parts` has the sums of the weight's gradient, and then of the bias's.
+  void backward(float* __restrict parts) {
+    find_center();
+    const auto value = [&](i64 col) { return Step::centered(input(col), center_); };
+    const auto behind = [&](i64 col) { return Step::weighted(args_, grad(col), weight(col)); };
+    const float inverse = Step::inverse_rms(args_, sum_of_squares());
+    const Step::RowTerms terms{
+        center_, inverse, kForm.centers() ? sum(behind) / args_.cols : 0,
+        sum_products(args_.cols, value, behind) * inverse * inverse / args_.cols};
+
+    for_each_run([&](i64 first, int count) {
+      Element x_grad[kRunCols], gate_grad[kRunCols];
+      float weight_terms[kRunCols];
+      for (int i = 0; i < count; ++i) {
+        const i64 col = first + i;
+        const auto found = Step::gradients(args_, terms, widen<kDtype>(x_[col]), other(col),
+                                           weight(col), widen<kDtype>(grad_[col]));
+        x_grad[i] = narrow<kDtype>(found.x);
+        if (kGated) gate_grad[i] = narrow<kDtype>(found.gate);
+        weight_terms[i] = grad(col) * found.weight_factor;
+      }
+      store(args_.out, first, count, x_grad);
+      if (kGated) store(args_.other_out, first, count, gate_grad);
+      for (int i = 0; kHasWeight && parts && i < count; ++i) parts[first + i] += weight_terms[i];
+      for (int i = 0; kHasBias && parts && i < count; ++i)
+        parts[kHasWeight * args_.width() + first + i] += grad(first + i);
+    });
   }
+
+ private:
+  template <class Body>
+  CAKE_INLINE void for_each_run(Body body) const {
+    for (i64 first = 0; first < args_.cols; first += kRunCols)
+      body(first, min<i64>(kRunCols, args_.cols - first));
+  }
+
+  template <bool kExists>
+  static CAKE_INLINE float of_vector(const void* vector, i64 col) {
+    return kExists ? widen<kWeightDtype>(static_cast<const WeightElement*>(vector)[col]) : 0;
+  }
+  CAKE_INLINE float weight(i64 col) const { return of_vector<kHasWeight>(args_.weight, col); }
+  CAKE_INLINE float other(i64 col) const { return kHasOther ? widen<kDtype>(other_[col]) : 0; }
+  CAKE_INLINE float input(i64 col) const { return Step::input(widen<kDtype>(x_[col]), other(col)); }
+  CAKE_INLINE float grad(i64 col) const {
+    return Step::before_gate(widen<kDtype>(grad_[col]), other(col));
+  }
+
+  CAKE_INLINE void store(const StridedRows& to, i64 first, int count, const Element* run) const {
+    memcpy(to.at<Element>(index_, first), run, count * sizeof(Element));
+  }
+
+  template <class Term>
+  float sum(Term term) const {
+    return sum_products(args_.cols, term, [](i64) { return 1.0f; });
+  }
+
+  void find_center() {
+    center_ = Center::of(args_, [&](Center so_far, int) {
+      return sum([&](i64 col) { return Step::centered(input(col), so_far); });
+    });
+  }
+
+  float sum_of_squares() const {
+    const auto value = [&](i64 col) { return Step::centered(input(col), center_); };
+    return sum_products(args_.cols, value, value);
+  }
+
+  // Pads the results with zeros to whole blocks.
+  void normalize(i64 first, int count, Element* __restrict y) const {
+    for (int i = 0; i < count; ++i) {
+      const i64 col = first + i;
+      y[i] = narrow<kDtype>(Step::output(args_, Step::centered(input(col), center_), inverse_,
+                                         weight(col), of_vector<kHasBias>(args_.bias, col),
+                                         other(col)));
+    }
+    memset(y + count, 0, (round_up(count, kBlock) - count) * sizeof(Element));
+  }
+
+  void write_sum(i64 first, int count) const {
+    Element sum[kRunCols];
+    for (int i = 0; i < count; ++i) sum[i] = narrow<kDtype>(input(first + i));
+    store(args_.other_out, first, count, sum);
+  }
+
+  Encoder row_encoder() const {
+    if (kFormat.scope == Scope::kTensor) return Encoder(given_scale(args_));
+    Element amax = 0, y[kRunCols];
+    if (kFormat.scope == Scope::kRow) {
+      for_each_run([&](i64 first, int count) {
+        normalize(first, count, y);
+        amax = max(amax, Encoder::maximum(y, count));
+      });
+    }
+    return {amax, args_.rule};
+  }
+
+  CAKE_INLINE void write(u32 first, int count, const Element* y, const Encoder& whole_row) const {
+    u8* const codes = args_.out.at<u8>(index_, bytes_of_codes(kFormat, first));
+    if constexpr (!kFormat.quantizes()) {
+      store(args_.out, first, count, y);
+    } else if constexpr (kBlock == 1) {
+      whole_row.write(y, count, codes);
+    } else {
+      for (int i = 0; i < count; i += kBlock) {
+        const Encoder encoder(Encoder::maximum(y + i, kBlock), args_.rule, given_scale(args_));
+        scales_of(args_).put(index_, (first + i) / kBlock, encoder.scale(), kStore);
+        encoder.write_block(y + i, count - i, codes + bytes_of_codes(kFormat, i));
+      }
+    }
+  }
+
+  const Args& args_;
+  const u32 index_;
+  const Element* const x_ = args_.x.at<Element>(index_, 0);
+  const Element* const other_ = args_.other.at<Element>(index_, 0);
+  const Element* const grad_ = args_.grad.at<Element>(index_, 0);
+  Center center_;
+  float inverse_;
 };
 
 template <class Body>
-CAKE_INLINE void for_each_group(const Args& args, u32 row, Body body) {
-  for (u32 col = 0; col < args.cols; col += kGroupCols) body(Group{args, row, col});
-}
-
-// In the order that problem.h gives.
-template <class Left, class Right>
-float sum_products(const Args& args, u32 row, Left left, Right right) {
-  float running[kWarpSize]{};
-  for_each_group(args, row, [&](const Group group) {
-    float a[kGroupCols + 1], b[kGroupCols + 1], terms[kGroupCols / 2];
-    for (int i = 0; i < group.count; ++i) a[i] = left(group, i), b[i] = right(group, i);
-    a[group.count] = b[group.count] = 0;
-    const int pairs = ceil_div(group.count, 2);
-    for (int i = 0; i < pairs; ++i)
-      terms[i] = fused_multiply_add(a[2 * i + 1], b[2 * i + 1], a[2 * i] * b[2 * i]);
-    running[group.col / kGroupCols % kWarpSize] += sum_pairwise(terms, pairs);
-  });
-  return sum_pairwise(running, kWarpSize);
-}
-
-// Pads the results with zeros to whole blocks.
-void normalize(const Group group, float inverse, Element* __restrict y) {
-  for (int i = 0; i < group.count; ++i) {
-    y[i] = narrow<kDtype>(group.weighted(i, Step::normalized(group.input(i), inverse)));
-  }
-  memset(y + group.count, 0, (round_up(group.count, kBlock) - group.count) * sizeof(Element));
-}
-
-void write_sum(const Group group) {
-  Element sum[kGroupCols];
-  for (int i = 0; i < group.count; ++i) sum[i] = narrow<kDtype>(group.input(i));
-  memcpy(group.of(group.args.sum), sum, group.count * sizeof(Element));
-}
-
-Encoder row_encoder(const Args& args, u32 row, float inverse) {
-  if (kFormat.scope == Scope::kTensor) return Encoder(given_scale(args));
-  Element amax = 0, y[kGroupCols];
-  if (kFormat.scope == Scope::kRow) {
-    for_each_group(args, row, [&](const Group group) {
-      normalize(group, inverse, y);
-      amax = max(amax, Encoder::maximum(y, group.count));
-    });
-  }
-  return {amax, args.rule};
-}
-
-void forward(const Args& args, u32 row) {
-  const auto input = [](const Group& group, int i) { return group.input(i); };
-  const float inverse = inverse_rms(args, sum_products(args, row, input, input));
-  const Encoder whole_row = row_encoder(args, row, inverse);
-  if (kFormat.scope == Scope::kRow || (kFormat.scope == Scope::kTensor && row == 0)) {
-    scales_of(args).put(row, 0, whole_row.scale(), kStore);
-  }
-  for_each_group(args, row, [&](const Group group) {
-    Element y[kGroupCols];
-    normalize(group, inverse, y);
-    if (config::adds) write_sum(group);  // before the result, which may replace x
-    u8* const codes = args.out.at<u8>(row, bytes_of_codes(kFormat, group.col));
-    if constexpr (!kFormat.quantizes()) {
-      memcpy(group.of(args.out), y, group.count * sizeof(Element));
-    } else if constexpr (kBlock == 1) {
-      whole_row.write(y, group.count, codes);
-    } else {
-      for (int i = 0; i < group.count; i += kBlock) {
-        const Encoder encoder(Encoder::maximum(y + i, kBlock), args.rule, given_scale(args));
-        scales_of(args).put(row, (group.col + i) / kBlock, encoder.scale(), kStore);
-        encoder.write_block(y + i, group.count - i, codes + bytes_of_codes(kFormat, i));
-      }
-    }
-  });
-}
-
-void backward(const Args& args, u32 row, float* __restrict part) {
-  const auto x = [&](const Group& group, int i) { return widen<kDtype>(group.of(args.x)[i]); };
-  const auto grad = [&](const Group& group, int i) {
-    return widen<kDtype>(group.of(args.grad)[i]);
-  };
-  const auto behind_weight = [&](const Group& g, int i) { return g.weighted(i, grad(g, i)); };
-  const float squares = sum_products(args, row, x, x);
-  const float products = sum_products(args, row, x, behind_weight);
-  const float inverse = inverse_rms(args, squares),
-              share = products * inverse * inverse / args.cols;
-
-  for_each_group(args, row, [&](const Group g) {
-    Element result[kGroupCols];
-    for (int i = 0; i < g.count; ++i) {
-      const float sum_grad = config::adds ? widen<kDtype>(g.of(args.residual)[i]) : 0;
-      result[i] = narrow<kDtype>((behind_weight(g, i) - x(g, i) * share) * inverse + sum_grad);
-    }
-    memcpy(g.of(args.out), result, g.count * sizeof(Element));
-    for (int i = 0; part && i < g.count; ++i) {
-      part[g.col + i] += grad(g, i) * Step::normalized(x(g, i), inverse);
-    }
-  });
+CAKE_INLINE void for_each_group(const Args& args, Body body) {
+  if constexpr (!kForm.is_grouped()) return body(args);
+  for (u32 group = 0; group < args.groups; ++group) body(for_group(args, group));
 }
 
 // Each part takes a fixed share of the rows, so the number of threads changes no bit.
-void backward_all(const Args& args, bool use_threads) {
+void backward(const Args& args, bool use_threads) {
   const i64 parts = args.workspace ? args.partials : args.rows;
+  const i64 pitch = kForm.vectors() * args.width();
   parallel_for(parts, use_threads, [&](i64 i) {
-    float* const part = args.workspace ? args.workspace + i * args.cols : nullptr;
-    if (part) memset(part, 0, args.cols * sizeof(float));
-    for (u32 row = i * args.rows / parts; row < (i + 1) * args.rows / parts; ++row)
-      backward(args, row, part);
-  });
-  parallel_for(args.workspace ? ceil_div(args.cols, kGroupCols) : 0, use_threads, [&](i64 index) {
-    const Group group{args, 0, u32(index) * kGroupCols};
-    float sums[kGroupCols]{};
-    for (i64 part = 0; part < parts; ++part) {
-      for (int i = 0; i < group.count; ++i)
-        sums[i] += args.workspace[part * args.cols + group.col + i];
+    if (args.workspace) memset(args.workspace + i * pitch, 0, pitch * sizeof(float));
+    for (u32 row = i * args.rows / parts; row < (i + 1) * args.rows / parts; ++row) {
+      for_each_group(args, [&](const Args& own) {
+        Row(own, row).backward(own.workspace ? own.workspace + i * pitch : nullptr);
+      });
     }
-    auto* const to = static_cast<WeightElement*>(args.weight_grad) + group.col;
-    for (int i = 0; i < group.count; ++i) to[i] = narrow<kWeightDtype>(sums[i]);
   });
+  if (args.workspace) add_partial_sums<kWeightDtype>(args.partial_sums(kForm), use_threads);
 }
 
 }  // namespace
 
 CAKE_CPU_KERNEL(const Args& args, bool may_use_threads) {
-  const bool use_threads = may_use_threads && i64(args.rows) * args.cols >= kLeastParallelElements;
+  const bool use_threads =
+      may_use_threads && i64(args.rows) * args.width() >= kLeastParallelElements;
   if constexpr (config::backward) {
-    backward_all(args, use_threads);
+    backward(args, use_threads);
   } else {
     if (const Scales scales = scales_of(args); kBlock > 1 && scales.has_padding()) {
       scales.zero_padding(0, 1, [](u8* word) { kStore(word, 0); });
     }
-    parallel_for(args.rows, use_threads, [&](i64 row) { forward(args, row); });
+    parallel_for(args.rows, use_threads, [&](i64 row) {
+      for_each_group(args, [&](const Args& own) { Row(own, row).forward(); });
+    });
   }
 }
 

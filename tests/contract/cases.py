@@ -24,6 +24,7 @@ class Example(NamedTuple):
     arguments: Callable  # takes `Tensors`, and gives every argument by name
     tolerance: float = 0  # of each result by norm, beside the reference; 0 is bit for bit
     differentiable: bool = False
+    constants: tuple = ()  # the float tensors that have no gradient
 
     def __call__(self, arguments, module=cake_jit):
         """The results as a flat list."""

@@ -42,7 +42,8 @@ def tensors_in(arguments):
 
 def leaves_of(example, arguments):
     """Makes every tensor that can have a gradient require one."""
-    floats = [each for each in tensors_in(arguments).values() if each.is_floating_point()]
+    given = [each for name, each in tensors_in(arguments).items() if name not in example.constants]
+    floats = [each for each in given if each.is_floating_point()]
     return [each.requires_grad_() for each in floats] if example.differentiable else []
 
 
@@ -66,7 +67,11 @@ def assert_agree(actual, expected, tolerance=0):
 
 def test_every_op_has_an_example():
     public = {name: getattr(cake_jit, name).__module__ for name in cake_jit.__all__}
-    ops = {name for name, module in public.items() if re.search(r"\.families\.\w+\.op$", module)}
+    ops = {
+        name
+        for name, module in public.items()
+        if re.search(r"\.families\.\w+\.(op|ungated|layer_norm)$", module)
+    }
     assert {example.function for example in EXAMPLES.values()} == ops
 
 

@@ -21,12 +21,13 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import cake_jit
 from cake_jit import add_rms_norm, add_rms_norm_quantize, reference, rms_norm, rms_norm_quantize
-from cake_jit.families.rms_norm.op import _workspace
+from cake_jit.families.rms_norm.call import workspace
 from cake_jit.families.rms_norm.workloads import workload
 from cake_jit.formats import FORMATS
 from cake_jit.jit.program import Program
 
 FAMILY = SHIPPED.family_of("rms_norm.fwd")
+RMS_FORMS = [form for form, constants in FAMILY.forms.items() if constants["kind"] == "rms"]
 WIDTHS = [1, 7, 24, 128, 250, 256, 264, 431, 512, 1040, 2880, 8208, 40001, 70000]
 
 
@@ -74,7 +75,7 @@ def seeded_inputs(generator, given, width, device, special):
     )
 
 
-@pytest.mark.parametrize("form", [form for form in FAMILY.forms if form.endswith("fwd")])
+@pytest.mark.parametrize("form", [form for form in RMS_FORMS if form.endswith("fwd")])
 def test_forward_gives_the_references_bits(form, device):
     generator = random.Random(form)
     for program, binding in seeded_programs(generator, form, device):
@@ -132,8 +133,8 @@ def test_backward_is_float64s_but_for_one_rounding(form, device):
             exact = list(torch.autograd.grad(result, leaves, grad.double()))
             exact[0] = exact[0] + (0 if of_sum is None else of_sum)
             buffers = Guarded([x.contiguous(), x.new_empty(0) if weight is None else weight])
-            workspace = Guarded([_workspace(x, True).new(x)])
-            binding(x, of_sum, weight, grad, 1e-5, 1.0, *workspace.out, *buffers.out)
+            parts = Guarded([workspace(x, True).new(x)])
+            binding(x, of_sum, weight, grad, 1e-5, 1.0, *parts.out, *buffers.out)
             for actual, wanted in zip(buffers.out, exact, strict=False):
                 rounded = x.dtype if given["round_before_weight"] else actual.dtype
                 assert relative_error(actual, wanted) < max(torch.finfo(rounded).eps, 1e-5), (
@@ -141,7 +142,7 @@ def test_backward_is_float64s_but_for_one_rounding(form, device):
                     given,
                 )
             buffers.assert_nothing_else_written()
-            workspace.assert_nothing_else_written()
+            parts.assert_nothing_else_written()
 
 
 @pytest.fixture(params=["eager", "op"])

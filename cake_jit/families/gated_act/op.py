@@ -47,7 +47,7 @@ def gated_act(
         match_eager: Round to `x`'s dtype wherever eager PyTorch would, rather than once.
         out: A contiguous buffer for the result, which then has no gradient.
     """
-    inputs = (x, up, None, _as_float32(row_weights), counts, expert_ends, None)
+    inputs = (x, up, None, as_float32(row_weights), counts, expert_ends, None)
     settings = Settings(activation, interleaved, match_eager, expert_alignment)
     return ACTIVATE(*inputs, settings, out=() if out is None else (out,))[0]
 
@@ -74,7 +74,7 @@ def gated_act_quantize(
     out: Buffers | None = None,
 ) -> Quantized:
     """`quantize(gated_act(...))`, byte for byte, in one pass. The result has no gradient."""
-    inputs = (x, up, None, _as_float32(row_weights), counts, expert_ends, scale)
+    inputs = (x, up, None, as_float32(row_weights), counts, expert_ends, scale)
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales, pad_to)
     settings = Settings(activation, interleaved, match_eager, expert_alignment, *scaling)
     buffers = () if out is None else four_buffers(out)
@@ -110,7 +110,7 @@ def gated_act_quantize_backward(
     `row_weights_grad`, a float32 buffer shaped like `row_weights`, receives their gradient. The
     other arguments are those of `gated_act` and `quantize`.
     """
-    inputs = (x, up, grad_output, _as_float32(row_weights), counts, expert_ends, scale)
+    inputs = (x, up, grad_output, as_float32(row_weights), counts, expert_ends, scale)
     sums_rows = row_weights_grad is not None
     scaling = (format, scale_layout, rowwise, colwise, amax_floor, pow2_scales, pad_to)
     settings = Settings(activation, interleaved, match_eager, expert_alignment, *scaling, sums_rows)
@@ -209,61 +209,54 @@ def _renamed(error: ValueError) -> ValueError:
     return ValueError(re.sub(r"\bx\b", "gated_input", str(error)))
 
 
-def _as_float32(weights: Any) -> Any:
+def as_float32(weights: Any) -> Any:
     is_16_bit = isinstance(weights, Tensor) and weights.dtype in (torch.bfloat16, torch.float16)
     return weights.float() if is_16_bit else weights
 
 
-def _save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+def save_inputs(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
     *inputs, ctx.settings = args
     ctx.save_for_backward(*inputs)
 
 
-def _backward(ctx: Any, grad: Tensor, *unused: None) -> dict[str, Tensor]:
+def gradient_by(backward: Op, ctx: Any, grad: Tensor, *unused: None) -> dict[str, Tensor]:
     x, up, _, *others = ctx.saved_tensors
-    x_grad, up_grad, _, _, weights_grad = BACKWARD(x, up, grad, *others, ctx.settings)
+    x_grad, up_grad, _, _, weights_grad = backward(x, up, grad, *others, ctx.settings)
     return {"x": x_grad, "up": up_grad, "row_weights": weights_grad}
 
 
-_SIDES = [f"{name}?" for name in Quantized._fields]
+SIDES = [f"{name}?" for name in Quantized._fields]
 _op = partial(Op, strided=dict.fromkeys(("x", "gated_input", "up", "grad_output"), 1))
+BACKWARD = _op("gated_act_backward", plan_of("bwd", quantizes=False), schema=schemas.BACKWARD)
 ACTIVATE = _op(
     "gated_act",
     plan_of("fwd", quantizes=False),
-    save=_save,
-    backward=_backward,
+    save=save_inputs,
+    backward=partial(gradient_by, BACKWARD),
     out=["out"],
     schema=schemas.ACTIVATE,
 )
-BACKWARD = _op("gated_act_backward", plan_of("bwd", quantizes=False), schema=schemas.BACKWARD)
 # The gradients of x and of up, and the activation again.
 RECOMPUTE = _op("_gated_act_recompute", plan_of("recompute", quantizes=False))
-QUANTIZE = _op("quantize", plan_of("quantize", quantizes=True), out=_SIDES, schema=schemas.QUANTIZE)
+QUANTIZE = _op("quantize", plan_of("quantize", quantizes=True), out=SIDES, schema=schemas.QUANTIZE)
 ACTIVATE_QUANTIZE = _op(
     "gated_act_quantize",
     plan_of("fwd", quantizes=True),
-    out=_SIDES,
+    out=SIDES,
     schema=schemas.ACTIVATE_QUANTIZE,
 )
 BACKWARD_QUANTIZE = _op(
     "gated_act_quantize_backward",
     plan_of("bwd", quantizes=True),
-    out=[*_SIDES, "row_weights_grad?"],
+    out=[*SIDES, "row_weights_grad?"],
     schema=schemas.BACKWARD_QUANTIZE,
 )
 _SILU_MXFP8 = _op(
-    "silu_and_mul_mxfp8_quantize", plan.plan_silu_mxfp8, out=_SIDES, schema=schemas.SILU_MXFP8
+    "silu_and_mul_mxfp8_quantize", plan.plan_silu_mxfp8, out=SIDES, schema=schemas.SILU_MXFP8
 )
 _SILU_MXFP8_BACKWARD = _op(
     "silu_and_mul_mxfp8_quantize_backward",
     plan.plan_silu_mxfp8_backward,
-    out=_SIDES,
+    out=SIDES,
     schema=schemas.SILU_MXFP8_BACKWARD,
 )
-
-
-def op_for(stage: str, quantizes: bool) -> Op:
-    """The one that runs the forms of a stage of family.toml."""
-    if quantizes:
-        return {"fwd": ACTIVATE_QUANTIZE, "bwd": BACKWARD_QUANTIZE, "quantize": QUANTIZE}[stage]
-    return {"fwd": ACTIVATE, "bwd": BACKWARD, "recompute": RECOMPUTE}[stage]

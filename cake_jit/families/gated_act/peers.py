@@ -67,3 +67,16 @@ def _sglang(x: Tensor, *_: object) -> Any:
         if name not in sys.modules and (spec := importlib.util.find_spec(name)):
             sys.modules[name] = importlib.util.module_from_spec(spec)
     return external(f"{ops}.activation.swiglu_mxfp8_swizzled:silu_mul_mxfp8")(x)
+
+
+def ungated(kind: str) -> dict[str, Function]:
+    functional = torch.nn.functional
+    if kind == "relu2":
+        function = external("liger_kernel.ops.relu_squared:LigerReLUSquaredFunction.apply")
+        return {"Liger": function, "eager": lambda x: x.relu().square()}
+    approximate = "tanh" if kind == "gelu_tanh" else "none"
+    return {
+        "eager": functional.silu
+        if kind == "silu"
+        else functools.partial(functional.gelu, approximate=approximate)
+    }

@@ -34,8 +34,8 @@ class Settings(NamedTuple):
     sums_rows: bool = False  # whether a quantizing backward also makes the row weights' gradient
 
 
-def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
-    """`stage` is the constant of family.toml."""
+def plan_of(stage: str, quantizes: bool, gated: bool = True) -> Callable[..., Launch]:
+    """`stage` and `gated` are as in family.toml."""
 
     def plan(
         x: Tensor,
@@ -47,14 +47,14 @@ def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
         scale: Tensor | None,
         settings: Settings,
     ) -> Launch:
-        is_backward = stage in ("bwd", "recompute")
+        is_backward, has_up = stage in ("bwd", "recompute"), gated and stage != "quantize"
         check.expect_rows("x", x, min_rank=2 if quantizes else 1)
         if quantizes:
             _check_format(stage, settings, scale, x, counts)
         # No block may span the gradients of gate and of up.
-        has_two_parts = quantizes and is_backward and not settings.interleaved
+        has_two_parts = quantizes and is_backward and gated and not settings.interleaved
         multiple = (FORMATS[settings.format].block or 1) if has_two_parts else 1
-        k = x.shape[-1] if stage == "quantize" else _width("x", x, up, settings, multiple)
+        k = _width("x", x, up, settings, multiple) if has_up else x.shape[-1]
         if is_backward:
             check.expect_like("grad_output", grad_output, x, (*x.shape[:-1], k))
         if row_weights is not None:
@@ -63,7 +63,7 @@ def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
             raise ValueError("row_weights_grad needs row_weights, got None")
         _check_experts(x, counts, expert_ends, settings.expert_alignment)
 
-        shape = (*x.shape[:-1], 2 * k if is_backward else k)
+        shape = (*x.shape[:-1], 2 * k if is_backward and gated else k)
         sums_rows = row_weights is not None and (settings.sums_rows if quantizes else is_backward)
         form = stage
         scaling: tuple[object, ...] = (None, None, None)
@@ -78,6 +78,10 @@ def plan_of(stage: str, quantizes: bool) -> Callable[..., Launch]:
 
         activation = as_activation(settings.activation)
         options: dict[str, Value] = {"dtype": FLOATS[x.dtype]}
+        if not gated:
+            if activation.limit is not None or activation.up_offset:
+                raise ValueError("activation must have no limit or up_offset, as there is no up")
+            options["gated"] = False
         if stage != "quantize":
             options |= activation_options(activation, settings.match_eager, x.dtype.itemsize)
         if stage != "recompute":

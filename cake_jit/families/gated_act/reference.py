@@ -15,6 +15,10 @@ from cake_jit.numerics.arithmetic import sum_pairwise
 from cake_jit.quantized import Quantized
 
 __all__ = [
+    "act",
+    "act_backward",
+    "act_quantize",
+    "act_quantize_backward",
     "gated_act",
     "gated_act_backward",
     "gated_act_quantize",
@@ -116,6 +120,23 @@ def gated_act_quantize(x: Tensor, up: Tensor | None = None, **keywords: Any) -> 
 def gated_act_quantize_backward(x: Tensor, up: Tensor | None = None, **keywords: Any) -> Quantized:
     gating = _take(keywords, (*_GATING, "grad_output", "row_weights_grad"))
     return quantize(gated_act_backward(x, up, **gating), **keywords)
+
+
+def act(x: Tensor, **keywords: Any) -> Tensor:
+    return gated_act(x, torch.ones_like(x), **keywords)
+
+
+def act_backward(x: Tensor, **keywords: Any) -> Tensor:
+    return gated_act_backward(x, torch.ones_like(x), **keywords)[..., : x.shape[-1]].contiguous()
+
+
+def act_quantize(x: Tensor, **keywords: Any) -> Quantized:
+    return gated_act_quantize(x, torch.ones_like(x), **keywords)
+
+
+def act_quantize_backward(x: Tensor, **keywords: Any) -> Quantized:
+    gating = _take(keywords, (*_GATING, "grad_output", "row_weights_grad"))
+    return quantize(act_backward(x, **gating), **keywords)
 
 
 def silu_and_mul_mxfp8_quantize(

@@ -37,3 +37,9 @@ ACTIVATE_QUANTIZE = _quantizer(f"{_GATED}, {_FORMAT}")
 BACKWARD_QUANTIZE = _quantizer(f"{_GRAD}, {_GATED}, {_FORMAT}")
 SILU_MXFP8 = _quantizer("Tensor gated_input")
 SILU_MXFP8_BACKWARD = _quantizer(f"Tensor gated_input, {_GRAD}")
+
+_UNGATED = f"Tensor x, Tensor? row_weights, {_EXPERTS}, {ACTIVATION}, bool match_eager"
+ACT = Schema(_UNGATED, "Tensor")
+ACT_BACKWARD = Schema(f"{_GRAD}, {_UNGATED}")
+ACT_QUANTIZE = _quantizer(f"{_UNGATED}, {_FORMAT}")
+ACT_BACKWARD_QUANTIZE = _quantizer(f"{_GRAD}, {_UNGATED}, {_FORMAT}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation
-from cake_jit.families.gated_act import op, peers, reference
+from cake_jit.families.gated_act import op, peers, reference, ungated
 from cake_jit.families.gated_act.dequantize import dequantize
 from cake_jit.families.gated_act.plan import Settings
 from cake_jit.jit.family import Value
@@ -30,13 +30,18 @@ _SMALL: list[Shape] = [(128, 128), (4096, 2048)]
 _LARGE: list[Shape] = [(4096, 7168), (16384, 7168), (131072, 8192)]
 
 _SCALES = {"fp8_tensor": 0.03, "nvfp4": 100.0}
-_STAGES = {
-    "gated_act": "fwd",
-    "gated_act_backward": "bwd",
-    "gated_act_recompute": "recompute",
-    "quantize": "quantize",
-    "gated_act_quantize": "fwd",
-    "gated_act_quantize_backward": "bwd",
+# By the reference's function: its op, and its stage of family.toml.
+_OPS = {
+    "gated_act": (op.ACTIVATE, "fwd"),
+    "gated_act_backward": (op.BACKWARD, "bwd"),
+    "gated_act_recompute": (op.RECOMPUTE, "recompute"),
+    "quantize": (op.QUANTIZE, "quantize"),
+    "gated_act_quantize": (op.ACTIVATE_QUANTIZE, "fwd"),
+    "gated_act_quantize_backward": (op.BACKWARD_QUANTIZE, "bwd"),
+    "act": (ungated.ACT, "fwd"),
+    "act_backward": (ungated.BACKWARD, "bwd"),
+    "act_quantize": (ungated.ACT_QUANTIZE, "fwd"),
+    "act_quantize_backward": (ungated.BACKWARD_QUANTIZE, "bwd"),
 }
 
 
@@ -78,10 +83,9 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
 
 def planned(function: str, x: Tensor, keywords: dict[str, Any]) -> tuple[Op, tuple[Any, ...]]:
     """The op that a call of the reference's function stands for, and its arguments."""
-    stage = _STAGES[function]
+    found, stage = _OPS[function]
     settings = {name: value for name, value in keywords.items() if name in Settings._fields}
     settings["sums_rows"] = stage == "bwd" and "row_weights" in keywords
-    found = op.op_for(stage, quantizes="quantize" in function)
     return found, (x, *map(keywords.get, found.plan.signature.names[1:-1]), Settings(**settings))
 
 
@@ -92,11 +96,14 @@ def arguments(
     family = current_table().family_of(form)
     given: dict[str, Any] = {**family.forms[form], **family.options.complete(options)}
     normal, (rows, k) = normals(device, dtype_named(given["dtype"])), shape
-    x, keywords = normal(rows, k if given["stage"] == "quantize" else 2 * k), dict[str, Any]()
+    has_up = given["gated"] and given["stage"] != "quantize"
+    x, keywords = normal(rows, 2 * k if has_up else k), dict[str, Any]()
     if given["stage"] != "quantize":
-        adjustments = {"gate_scale": 0.75, "limit": 3, "up_offset": 1} if given["adjusted"] else {}
-        keywords["activation"] = Activation(given["activation"], **adjustments)
-        keywords |= {name: given[name] for name in ("interleaved", "match_eager")}
+        adjustments = {"gate_scale": 0.75} | ({"limit": 3, "up_offset": 1} if has_up else {})
+        by = Activation(given["activation"], **adjustments if given["adjusted"] else {})
+        keywords |= {"activation": by, "match_eager": given["match_eager"]}
+    if has_up:
+        keywords["interleaved"] = given["interleaved"]
     if given["stage"] in ("bwd", "recompute"):
         keywords["grad_output"] = normal(rows, k)
     if given["weighted"]:
@@ -109,13 +116,13 @@ def arguments(
         keywords["pad_to"] = 32
     if quantizes := given["format"] != "none":
         keywords |= {name: given[name] for name in ("format", "rowwise", "colwise")}
-    return function_of(given["stage"], quantizes), x, keywords
+    return function_of(given["stage"], quantizes, given["gated"]), x, keywords
 
 
-def function_of(stage: str, quantizes: bool) -> str:
-    return next(
-        n for n, each in _STAGES.items() if each == stage and ("quantize" in n) == quantizes
-    )
+def function_of(stage: str, quantizes: bool, gated: bool = True) -> str:
+    names = (name for name, (_, its_stage) in _OPS.items() if its_stage == stage)
+    name = next(each for each in names if ("quantize" in each) == quantizes)
+    return name if gated else name.removeprefix("gated_")
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
@@ -204,6 +211,10 @@ def _gated(normal: Function, m: int, k: int, name: str = "x") -> dict[str, Tenso
     return {name: normal(m, 2 * k)}
 
 
+def _plain(normal: Function, m: int, k: int) -> dict[str, Tensor]:
+    return {"x": normal(m, k)}
+
+
 def _with_grad(normal: Function, m: int, k: int, name: str = "x") -> dict[str, Tensor]:
     return {name: normal(m, 2 * k), "grad_output": normal(m, k)}
 
@@ -225,7 +236,7 @@ _FP8 += [{"format": "fp8_block", "colwise": True}]
 BENCHMARKS = [
     Benchmark(op.gated_act, _gated, _WIDTHS, [FORWARD, BACKWARD], peers={"Liger": peers.liger}),
     Benchmark(op.gated_act, _experts, [(32, 1024, 1024, 2048), (32, 1024, 102, 2048)]),
-    Benchmark(op.quantize, lambda normal, m, k: {"x": normal(m, k)}, _ONE),
+    Benchmark(op.quantize, _plain, _ONE),
     Benchmark(dequantize, _quantized, _ONE),
     Benchmark(op.silu_and_mul_mxfp8_quantize, partial(_gated, name="gated_input"), _ONE),
     Benchmark(
@@ -234,3 +245,14 @@ BENCHMARKS = [
 ]
 for _op, _inputs in (op.gated_act_quantize, _gated), (op.gated_act_quantize_backward, _with_grad):
     BENCHMARKS += [Benchmark(_op, _inputs, _ONE, options=o, peers=peers.fp8(**o)) for o in _FP8]
+for _kind in "relu2", "gelu_tanh", "gelu", "silu":
+    BENCHMARKS.append(
+        Benchmark(
+            ungated.act,
+            _plain,
+            [(8192, 4096), (8192, 16384)],
+            [FORWARD, BACKWARD],
+            {"activation": _kind},
+            peers.ungated(_kind),
+        )
+    )

@@ -7,21 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cake_jit.families.rms_norm import grouped
+from cake_jit.families.rms_norm.call import checked_numbers, dtype_of, options_of, workspace
 from cake_jit.formats import AMAX_FLOOR, FORMATS, layout_of
-from cake_jit.jit.family import Value
 from cake_jit.ops import arguments as check
 from cake_jit.ops import quantizing
-from cake_jit.ops.arguments import FLOATS
-from cake_jit.ops.launch import Buffers, Launch, Output, like
+from cake_jit.ops.launch import Buffers, Launch, like
 from cake_jit.ops.op import Op
 from cake_jit.ops.traced import Schema
 from cake_jit.ops.views import rows_of
 from cake_jit.quantized import Quantized
-
-_MAX_WIDTH = 2**21  # kMaxCols of problem.h
-_CPU_PARTS = 64
-_COLUMNS_PER_SM = 16384  # of the weight's gradient, that backward's CTAs hold between them
-_MAX_CTAS_PER_SM = 4
 
 
 class Settings(NamedTuple):
@@ -42,6 +37,9 @@ def rms_norm(
     *,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    gate: Tensor | None = None,
+    gate_first: bool = False,
+    group_size: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """x / sqrt(mean(x^2) + eps) * (weight + weight_offset), with gradients.
@@ -52,10 +50,17 @@ def rms_norm(
         eps: Is added to the mean of the squares.
         weight_offset: 1 in Gemma.
         round_before_weight: Also round to `x`'s dtype before the weight, as Llama does.
+        gate: Like `x`. Its SiLU multiplies the result, as in Qwen3-Next.
+        gate_first: It multiplies `x` instead, as in Mamba-2.
+        group_size: Normalize each run of that many columns apart.
         out: A buffer for the result, which then has no gradient. It may be `x`.
     """
-    settings = Settings(eps, weight_offset, round_before_weight)
-    return NORM(x, None, weight, None, settings, out=() if out is None else (out,))[0]
+    buffers = () if out is None else (out,)
+    if gate is None and group_size is None and gate_first is False:
+        settings = Settings(eps, weight_offset, round_before_weight)
+        return NORM(x, None, weight, None, settings, out=buffers)[0]
+    by_group = grouped.Settings(eps, weight_offset, round_before_weight, gate_first, group_size)
+    return grouped.NORM(x, gate, weight, by_group, out=buffers)[0]
 
 
 def add_rms_norm(
@@ -147,22 +152,13 @@ def _plan(
     settings: Settings,
 ) -> Launch:
     eps, weight_offset, _, round_sum, format, layout, amax_floor, pow2_scales = settings
-    check.expect_rows("x", x, min_rank=1 if format is None else 2)
-    if x.shape[-1] > _MAX_WIDTH:
-        raise check.refuse_shape("x", x, "at most 2^21 columns")
-    if weight is not None:
-        check.expect_like("weight", weight, x, x.shape[-1:], torch.float32)
-    elif weight_offset:
-        raise ValueError("weight_offset needs a weight, got None")
-    check.expect_number("eps", eps, 0, 1e30)
-    check.expect_number("weight_offset", weight_offset, -1e30, 1e30)
-
-    form, options = "rms_norm.", _options(x, weight, settings)
+    numbers = checked_numbers(x, weight, eps, weight_offset, min_rank=1 if format is None else 2)
+    form, options = "rms_norm.", options_of(x.dtype, dtype_of(weight), settings.round_before_weight)
     if residual is not None:
         check.expect_like("residual", residual, x, x.shape)
         form, options["round_sum"] = "rms_norm.add_", round_sum or x.dtype == torch.float32
     rows, width = rows_of(x), x.shape[-1]
-    numbers, total = (float(eps), float(weight_offset)), like("sum", residual)
+    total = like("sum", residual)
     if format is None:
         outputs = [like("out", x), None, total]
         scalars: tuple[object, ...] = (*numbers, None, None, None)
@@ -190,37 +186,21 @@ def _plan_backward(
     return Launch(
         "rms_norm.bwd" if residual is None else "rms_norm.add_bwd",
         x.shape[-1],
-        _options(x, weight, settings),
+        options_of(x.dtype, dtype_of(weight), settings.round_before_weight),
         (float(settings.eps), float(settings.weight_offset)),
         [like("x_grad", x), like("weight_grad", weight) if needs_weight else None],
-        workspace=partial(_workspace, x, needs_weight),
+        workspace=partial(workspace, x, needs_weight),
         rows=rows_of(x),
     )
 
 
-def _options(x: Tensor, weight: Tensor | None, settings: Settings) -> dict[str, Value]:
-    kind = "none" if weight is None else "same" if weight.dtype == x.dtype else "fp32"
-    rounds = settings.round_before_weight and x.dtype != torch.float32
-    return {"dtype": FLOATS[x.dtype], "weight": kind, "round_before_weight": rounds}
-
-
-def _workspace(x: Tensor, needs_weight: bool) -> Output | None:
-    """A part of the weight's gradient for every CTA that can be resident, or task of the CPU."""
-    parts, width = _CPU_PARTS, x.shape[-1]
-    if x.is_cuda:
-        per_sm = min(max(_COLUMNS_PER_SM // max(width, 1), 1), _MAX_CTAS_PER_SM)
-        sms = torch.cuda.get_device_properties(x.device).multi_processor_count
-        parts = max(min(per_sm * sms, rows_of(x)), 1)
-    return Output("workspace", (parts, width), torch.float32) if needs_weight else None
-
-
-def _save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+def save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
     (x, residual, weight, _, ctx.settings), total = args, results[2]
     ctx.adds = residual is not None
     ctx.save_for_backward(total if ctx.adds else x, weight)
 
 
-def _backward(ctx: Any, grad: Any, _: None, sum_grad: Any) -> dict[str, Tensor | None]:
+def backward(ctx: Any, grad: Any, _: None, sum_grad: Any) -> dict[str, Tensor | None]:
     x_grad, weight_grad = sum_grad, None
     if grad is not None:
         x, weight = ctx.saved_tensors
@@ -233,7 +213,7 @@ _STRIDED = {"x": 2, "residual": 2, "grad": 2, "sum": 2}
 _forward = partial(
     Op, plan=_plan, out=("out", "scales?", "sum?"), in_place={"out": "x", "sum": "residual"}
 )
-NORM = _forward("rms_norm", save=_save, backward=_backward, strided=_STRIDED | {"out": 2})
+NORM = _forward("rms_norm", save=save, backward=backward, strided=_STRIDED | {"out": 2})
 _QUANTIZE = _forward("rms_norm_quantize", strided=_STRIDED)
 BACKWARD = Op(
     "rms_norm_backward",

@@ -10,6 +10,12 @@ def _scale(t):
 
 
 EXAMPLES = [
+    Example("act", lambda t: {"x": t.rows(40), "activation": "relu2"}, differentiable=True),
+    Example("act_quantize", lambda t: {"x": t.rows(96), "activation": "gelu", "colwise": True}),
+    Example(
+        "act_quantize_backward",
+        lambda t: {"x": t.rows(40), "grad_output": t.rows(40), "activation": "relu2"},
+    ),
     Example("gated_act", lambda t: {"x": t.rows(96), "interleaved": False}, differentiable=True),
     Example(
         "gated_act",
