@@ -43,9 +43,10 @@ if TYPE_CHECKING:
     from cake_jit.ops.workload import Workload
     from cake_jit.quantized import Quantized
     from cake_jit.routing.dispatch import find, load
-    from cake_jit.routing.prewarm import Prewarmed, prewarm, warmup
+    from cake_jit.routing.prewarm import Prewarmed, prewarm
     from cake_jit.routing.support import Support, is_supported
     from cake_jit.routing.table import Route, route
+    from cake_jit.warming import warmup
 
 __all__ = [
     "Activation",
@@ -121,9 +122,10 @@ _NAMES = {
     "ops.workload": ["Workload"],
     "quantized": ["Quantized"],
     "routing.dispatch": ["find", "load"],
-    "routing.prewarm": ["Prewarmed", "prewarm", "warmup"],
+    "routing.prewarm": ["Prewarmed", "prewarm"],
     "routing.support": ["Support", "is_supported"],
     "routing.table": ["Route", "route"],
+    "warming": ["warmup"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names}
 _SUBMODULES = ("nn", "reference")  # not in __all__, where `nn` would shadow torch's

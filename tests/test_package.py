@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import importlib.util
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -65,6 +66,7 @@ LAYERS = [
     ["families"],
     ["reference"],
     ["tuning", "nn"],
+    ["warming"],
     ["cli"],
     ["__init__", "__main__"],
 ]
@@ -139,4 +141,6 @@ def test_an_import_against_the_order_is_found(path, source, layers):
 def test_the_shared_layers_know_no_family(layer):
     families = [file.parent.name for file in ROOT.glob("csrc_templates/*/family.toml")]
     for file in (ROOT / "cake_jit" / layer).rglob("*.py"):
-        assert [name for name in families if name in file.read_text()] == [], file
+        assert [
+            name for name in families if re.search(rf"(?<![a-z]){name}", file.read_text())
+        ] == [], file

@@ -5,9 +5,20 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from cake_jit.nn.fallbacks import Reporter
+from cake_jit.routing.usage import Use
+
+
+class Expected(NamedTuple):
+    """How a module will be called, as far as `warmup` can tell."""
+
+    device: torch.device
+    dtypes: tuple[torch.dtype, ...]  # of activations: the weights', and then autocast's
+    autocast: bool
+    backward: bool
 
 
 class Patch(Reporter):
@@ -26,6 +37,10 @@ class Patch(Reporter):
 
     def call(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
+
+    def uses(self, module: nn.Module, plan: Expected) -> list[Use]:
+        """The forms that its calls will run."""
+        return []
 
     def attach(self, module: nn.Module) -> None:
         """For what else the patch does to its module."""

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cake_jit.nn.base import Dropped, Patch, Plan, TensorPatch
+from cake_jit.nn.base import Dropped, Expected, Patch, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.fit import fit_merged
 from cake_jit.nn.gating import Gating
@@ -24,6 +24,7 @@ from cake_jit.nn.probe import expect_own, stand_in, trace
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
+from cake_jit.routing.usage import Use
 
 _EAGER = ("eager", None)
 _CALL_APPLY_GATE = ("auto", "batched_mm", "grouped_mm", "deepgemm")
@@ -38,7 +39,12 @@ class GatePatch(TensorPatch):
 
     def run(self, module: nn.Module, x: Tensor) -> Any:
         cause = as_in_forward(module, why_not_plain(x) or self.bypassed.why_changed(module))
+        cause = cause or self.gating.why_not_prebuilt(x)
         return self.gating(x) if cause is None else self.run_original(module, x, cause)
+
+    def uses(self, module: nn.Module, plan: Expected) -> list[Use]:
+        """Autocast does not reach every implementation's GEMMs."""
+        return [use for dtype in plan.dtypes for use in self.gating.uses(dtype, plan.backward)]
 
 
 class ExpertsPatch(Patch):
@@ -115,7 +121,9 @@ def _refuse_other_experts(module: nn.Module, context: Context) -> None:
     shapes = context.shapes.of(module)
     stacks = [name for name, shape in shapes.items() if len(shape) == 3 and "bias" not in name]
     if stacks == ["up_proj", "down_proj"]:
-        raise Refusal("its experts have no gate")
+        if context.children_with(module, TensorPatch):
+            return
+        raise Refusal("its experts have no gate, and no activation that act computes")
     if stacks:
         raise Refusal(f"its experts are stacked as {', '.join(stacks)}, not as gate_up_proj")
 

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass, fields
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cake_jit.activation import Activation, is_adjusted
+from cake_jit.activation import Activation, activation_options, is_adjusted
 from cake_jit.families.gated_act.op import gated_act
+from cake_jit.jit.family import Value
 from cake_jit.nn.plain import why_not_plain
+from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.routing.usage import Use
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,21 @@ class Gating:
             interleaved=self.interleaved,
             match_eager=self.match_eager,
         )
+
+    def uses(self, dtype: torch.dtype, backward: bool, gated: bool = True) -> list[Use]:
+        options = self.options(dtype) | {"interleaved": self.interleaved, "gated": gated}
+        passes = ("fwd", "bwd") if backward else ("fwd",)
+        return [Use(f"gated_act.{each}", options) for each in passes]
+
+    def options(self, dtype: torch.dtype) -> dict[str, Value]:
+        activation = activation_options(self.activation, self.match_eager, dtype.itemsize)
+        return {"dtype": FLOATS[dtype], **activation}
+
+    def why_not_prebuilt(self, x: Tensor) -> str | None:
+        """The first release had no ReLU, so an older cache lacks only that."""
+        if not (self.activation.kind in ("relu", "relu2") and forbids_compiling()):
+            return None
+        return why_not_prebuilt(x.device, self.uses(x.dtype, torch.is_grad_enabled()))
 
     def in_pytorch(self, x: Tensor, up: Tensor | None = None) -> Tensor:
         """For what the kernels do not take, such as float64 and DTensors."""

@@ -18,7 +18,7 @@ from torch import nn
 
 from cake_jit.nn.base import Patch
 
-_PATCHES = "_cake_jit_patches"
+PATCHES = "_cake_jit_patches"
 _REBINDER = "_cake_jit_rebinder"
 _REPLICATE = "_replicate_for_data_parallel"
 
@@ -78,13 +78,13 @@ class _Replicate(Patch):
 
 def patches_of(module: nn.Module) -> dict[str, Patch]:
     """By the method that each replaces."""
-    patches: dict[str, Patch] = module.__dict__.get(_PATCHES, {})
+    patches: dict[str, Patch] = module.__dict__.get(PATCHES, {})
     return patches
 
 
 def patches_through_wrappers(module: nn.Module) -> dict[str, Patch]:
     """Those of FSDP, checkpointing and `torch.compile` pass attributes on, as they do arguments."""
-    return getattr(module, _PATCHES, {})
+    return getattr(module, PATCHES, {})
 
 
 def is_replaced(module: nn.Module, method: str) -> bool:
@@ -111,7 +111,7 @@ def install(module: nn.Module, patch: Patch) -> None:
 
 def register(module: nn.Module, patch: Patch) -> None:
     """Has the method of that name that `bind` gave the module call `patch`."""
-    vars(module)[_PATCHES] = patches_of(module) | {patch.method: patch}
+    vars(module)[PATCHES] = patches_of(module) | {patch.method: patch}
     vars(module).setdefault(_REBINDER, _Rebinder(module))
     for slot in _slots_of(module):
         vars(module)[slot] = vars(module).pop(slot)  # to come after the rebinder
@@ -134,11 +134,11 @@ def uninstall(module: nn.Module, method: str) -> Patch | None:
                 del vars(module)[slot]
             else:
                 vars(module)[slot] = patch.shadowed or _bound(module, method)
-    vars(module)[_PATCHES] = others
+    vars(module)[PATCHES] = others
     if others.keys() == {_REPLICATE}:
         uninstall(module, _REPLICATE)
     elif not others:
-        del vars(module)[_PATCHES], vars(module)[_REBINDER]
+        del vars(module)[PATCHES], vars(module)[_REBINDER]
     return patch
 
 

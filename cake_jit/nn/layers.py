@@ -6,11 +6,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from cake_jit.families.gated_mlp.op import gated_mlp
+from cake_jit.families.gated_mlp.recipes import BLOCKS, recipe_for
 from cake_jit.nn import sharding
+from cake_jit.nn.base import Expected
 from cake_jit.nn.fallbacks import Reporter
 from cake_jit.nn.gating import Gating, why_no_gated_act
 from cake_jit.nn.options import Options
 from cake_jit.nn.plain import why_called, why_not_plain, why_watched
+from cake_jit.routing.usage import Use
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,28 @@ def why_unfused(module: nn.Module, anatomy: Anatomy, x: Tensor | None) -> str | 
 def unfused_without(options: Options) -> str:
     dropped = " or ".join(options.fused_mlp_settings())
     return f"its layers are called, without {dropped}" if dropped else "its layers are called"
+
+
+def uses_of(module: nn.Module, anatomy: Anatomy, options: Options, plan: Expected) -> list[Use]:
+    gating, dtype = anatomy.gating, plan.dtypes[-1]
+    if why_unfused(module, anatomy, None):
+        return gating.uses(dtype, plan.backward)
+    gated = gating.options(dtype)
+    plain = {"dtype": gated["dtype"]}
+    if options.precision != "fp8":
+        return [Use("gated_mlp.gate_up", gated), Use("gated_mlp.down", plain)]
+    recipe = BLOCKS if plan.device.type == "meta" else recipe_for(plan.device)
+    sides = ("row", "col", "both") if plan.backward else ("row",)
+    stages = {"quantize": plain, "fwd": gated} | ({"bwd": gated} if plan.backward else {})
+    return [
+        *(
+            Use(f"gated_act.{recipe.format}_{stage}_{side}", stages[stage])
+            for stage in stages
+            for side in sides
+        ),
+        *(Use(f"gated_act.{recipe.weight_format}_quantize_{side}", plain) for side in sides[:2]),
+        *gating.uses(dtype, plan.backward)[1:],  # for the gradients of biases
+    ]
 
 
 def run_fused(module: nn.Module, anatomy: Anatomy, options: Options, x: Tensor) -> Tensor:

@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from cake_jit.families.reproducible_linear.op import reproducible_linear
-from cake_jit.nn.base import Plan, TensorPatch
+from cake_jit.nn.base import Expected, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.plain import has_hooks, has_plain_weights, is_linear
 from cake_jit.nn.probe import expect_own
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.routing.usage import Use
 
 
 class ReproduciblePatch(TensorPatch):
@@ -21,6 +23,13 @@ class ReproduciblePatch(TensorPatch):
 
     def run(self, layer: Any, x: Tensor) -> Tensor:
         return reproducible_linear(x, layer.weight, layer.bias).to(x.dtype)
+
+    def uses(self, layer: Any, plan: Expected) -> list[Use]:
+        weight = {"weight_dtype": FLOATS[layer.weight.dtype]}
+        return [
+            Use("reproducible_linear.tiled", {"dtype": FLOATS[each], **weight})
+            for each in plan.dtypes
+        ]
 
 
 ReproducibleForward = released(ReproduciblePatch)

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 
 from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
 from cake_jit.nn import sharding
-from cake_jit.nn.base import Patch
+from cake_jit.nn.base import Expected, Patch
 from cake_jit.nn.install import patches_through_wrappers
 from cake_jit.nn.plain import why_called, why_not_plain, why_watched
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.released import released
+from cake_jit.ops.arguments import FLOATS
+from cake_jit.routing.usage import Use
 
 WITH_LOGITS = "it makes all its logits"
 _BY_THE_MODEL = "_cake_jit_by_the_model"  # a keyword that the body's patch takes off again
@@ -113,6 +115,13 @@ class LossPatch(Patch):
         super().__init__()
         self.anatomy = anatomy
         self.labels_at = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
+
+    def uses(self, model: nn.Module, plan: Expected) -> list[Use]:
+        dtype = {"dtype": FLOATS[plan.dtypes[-1]]}
+        reading: dict[str, str | bool] = {**dtype, "capped": self.anatomy.softcap is not None}
+        found = [Use("cross_entropy.stats", reading), Use("cross_entropy.finish", {})]
+        training = [Use("cross_entropy.fused", reading), Use("cross_entropy.rescale", dtype)]
+        return found + training if plan.backward else found
 
     def call(
         self, model: Any, /, *args: Any, skip_logits: bool | None = None, **kwargs: Any

@@ -8,11 +8,11 @@ from torch import Tensor, fx, nn
 
 from cake_jit.families.gated_mlp.recipes import recipe_for
 from cake_jit.nn import sharding
-from cake_jit.nn.base import Dropped, Plan, TensorPatch
+from cake_jit.nn.base import Dropped, Expected, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.fit import fit_merged, fit_pair, scalar_factor
 from cake_jit.nn.isolation import isolated
-from cake_jit.nn.layers import Anatomy, run_each, run_fused, unfused_without, why_unfused
+from cake_jit.nn.layers import Anatomy, run_each, run_fused, unfused_without, uses_of, why_unfused
 from cake_jit.nn.modules import GatedMLP
 from cake_jit.nn.options import Options
 from cake_jit.nn.plain import Bypassed, is_linear, why_no_kernels, why_unsupported
@@ -20,6 +20,7 @@ from cake_jit.nn.probe import expect_one_argument, expect_own, parameters, stand
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
+from cake_jit.routing.usage import Use
 
 
 class MlpPatch(TensorPatch):
@@ -39,9 +40,13 @@ class MlpPatch(TensorPatch):
         if self.has_marked_leaf:
             sharding.unmark_leaf(module)
 
+    def uses(self, module: nn.Module, plan: Expected) -> list[Use]:
+        return uses_of(module, self.anatomy, self.options, plan)
+
     def run(self, module: nn.Module, x: Tensor) -> Any:
         anatomy = self.anatomy
         unpatched = why_no_kernels(x) or self.bypassed.why_changed(module)
+        unpatched = unpatched or anatomy.gating.why_not_prebuilt(x)
         unpatched, unfused = as_in_forward(module, (unpatched, why_unfused(module, anatomy, x)))
         if unpatched is not None:
             return self.run_original(module, x, unpatched)
@@ -59,9 +64,9 @@ FusedForward = released(MlpPatch)
 
 def recognize(module: nn.Module, context: Context) -> Plan | None:
     """None if the module does not even look like a gated MLP."""
-    layers: dict[str, Any] = {n: each for n, each in module._modules.items() if is_linear(each)}
-    if not _has_the_shape(module, layers):
-        _refuse_by_names(module, layers)
+    layers = _layers_of(module)
+    if not has_the_shape(module):
+        _refuse_by_names(module, layers, context)
         return None
     if isinstance(module, GatedMLP):
         raise Refusal("it is a cake_jit.nn.GatedMLP, which keeps its own settings")
@@ -73,7 +78,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
 
     details = str(anatomy.gating) + ("" if anatomy.scale == 1 else f", times {anatomy.scale:g}")
     settings, unfused = options.fused_mlp_settings(), why_unfused(module, anatomy, None)
-    if unfused is None and context.planned.isdisjoint(layers.values()):
+    if unfused is None and context.planned.keys().isdisjoint(layers.values()):
         if options.precision == "fp8":
             _expect_fp8(layers[anatomy.down].weight)
         return Plan(", ".join(["gated_mlp", details, *settings]), ((module, patch),))
@@ -90,15 +95,20 @@ def _expect_fp8(weight: Tensor) -> None:
         recipe_for(weight.device)
 
 
-def _refuse_by_names(module: nn.Module, layers: dict[str, Any]) -> None:
+def _refuse_by_names(module: nn.Module, layers: dict[str, Any], context: Context) -> None:
     names = module._modules.keys()
     if "down_proj" in names and names & {"gate_proj", "gate_up_proj"}:
         raise Refusal("its layers' in_features and out_features are not a gated MLP's")
-    if layers.keys() == {"up_proj", "down_proj"}:
-        raise Refusal("it has no gate")
+    if layers.keys() == {"up_proj", "down_proj"} and not context.children_with(module, TensorPatch):
+        raise Refusal("it has no gate, and no activation that act computes")
 
 
-def _has_the_shape(module: nn.Module, layers: dict[str, Any]) -> bool:
+def _layers_of(module: nn.Module) -> dict[str, Any]:
+    return {name: each for name, each in module._modules.items() if is_linear(each)}
+
+
+def has_the_shape(module: nn.Module) -> bool:
+    layers = _layers_of(module)
     if len(layers) not in (2, 3) or type(module).forward is nn.Module.forward:
         return False
     for *inner, down in itertools.permutations(layers.values()):

@@ -6,16 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from cake_jit.activation import Activation, as_activation
+from cake_jit.families.rms_norm.call import dtype_of
+from cake_jit.nn.base import Expected
 from cake_jit.nn.fallbacks import Reporter
 from cake_jit.nn.gating import Gating
-from cake_jit.nn.layers import Anatomy, run_each, run_fused, unfused_without, why_unfused
+from cake_jit.nn.layers import Anatomy, run_each, run_fused, unfused_without, uses_of, why_unfused
 from cake_jit.nn.normalizing import Normalizing, why_no_norm
 from cake_jit.nn.options import Options, expect_sizes
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.ops.arguments import expect_flags, expect_number, refuse_shape
+from cake_jit.routing.usage import Use
 
 # These modules have no report, so each cause of a fallback is logged once for the class.
 _MLPS, _NORMS = Reporter("a cake_jit.nn.GatedMLP"), Reporter("a cake_jit.nn.RMSNorm")
+_LAYER_NORMS = Reporter("a cake_jit.nn.LayerNorm")
 
 
 class GatedMLP(nn.Module):
@@ -65,8 +69,7 @@ class GatedMLP(nn.Module):
         self.down_proj = linear(intermediate_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = ("gate_up_proj", None) if self.merged else ("gate_proj", "up_proj")
-        anatomy = Anatomy(gate, up, "down_proj", self._gating)
+        anatomy = self._anatomy()
         cause = as_in_forward(self, why_unfused(self, anatomy, x))
         if cause is None:
             return run_fused(self, anatomy, self._options, x)
@@ -78,8 +81,73 @@ class GatedMLP(nn.Module):
         settings = (f"{name}={value!r}" for name, value in vars(self._options).items())
         return ", ".join([str(self._gating), *settings])
 
+    def _anatomy(self) -> Anatomy:
+        gate, up = ("gate_up_proj", None) if self.merged else ("gate_proj", "up_proj")
+        return Anatomy(gate, up, "down_proj", self._gating)
 
-class RMSNorm(nn.Module):
+    def _cake_jit_uses(self, plan: Expected) -> list[Use]:
+        return uses_of(self, self._anatomy(), self._options, plan)
+
+
+class _Norm(nn.Module):
+    weight: nn.Parameter | None
+
+    def __init__(
+        self,
+        width: int,
+        eps: float,
+        elementwise_affine: bool,
+        weight_offset: float,
+        device: torch.device | str | int | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        expect_sizes(width=width)
+        expect_flags(elementwise_affine=elementwise_affine)
+        expect_number("eps", eps, 0, 1e30)
+        expect_number("weight_offset", weight_offset, -1e30, 1e30)
+        if weight_offset and not elementwise_affine:
+            raise ValueError("weight_offset needs a weight, but elementwise_affine is False")
+        self.width, self.eps, self.weight_offset = width, eps, weight_offset
+        weight = torch.empty(width, device=device, dtype=dtype)
+        self.register_parameter("weight", nn.Parameter(weight) if elementwise_affine else None)
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            nn.init.constant_(self.weight, 1 - self.weight_offset)
+        if (bias := self._bias()) is not None:
+            nn.init.zeros_(bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise TypeError(f"x must have a floating-point dtype, got {x.dtype}")
+        if x.shape[-1:] != (self.width,):
+            raise refuse_shape("x", x, f"shape [..., {self.width}]")
+        normalizing, weight, bias = self._normalizing(), self.weight, self._bias()
+        cause = why_no_norm(x, weight, bias)
+        if cause is None:
+            return normalizing(x, weight, bias)
+        if not x.is_meta:
+            (_LAYER_NORMS if normalizing.centers else _NORMS).fall_back(cause, "it runs in PyTorch")
+        return normalizing.in_pytorch(x, weight, bias)
+
+    def extra_repr(self) -> str:
+        text = f"{self.width}, {self._normalizing()}"
+        return f"{text}, no weight" if self.weight is None else text
+
+    def _cake_jit_uses(self, plan: Expected) -> list[Use]:
+        uses = partial(self._normalizing().uses, bias=self._bias() is not None)
+        weight = dtype_of(self.weight)
+        return [use for dtype in plan.dtypes for use in uses(dtype, weight, plan.backward)]
+
+    def _normalizing(self) -> Normalizing:
+        raise NotImplementedError
+
+    def _bias(self) -> Tensor | None:
+        return None
+
+
+class RMSNorm(_Norm):
     """x / sqrt(mean(x^2) + eps) * (weight + weight_offset), in the dtype of x.
 
     Args:
@@ -89,8 +157,6 @@ class RMSNorm(nn.Module):
         weight_offset: 1 in Gemma.
         round_before_weight: Also round to the dtype of x before the weight, as Llama does.
     """
-
-    weight: nn.Parameter | None
 
     def __init__(
         self,
@@ -103,39 +169,44 @@ class RMSNorm(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        expect_sizes(width=width)
-        expect_flags(elementwise_affine=elementwise_affine, round_before_weight=round_before_weight)
-        expect_number("eps", eps, 0, 1e30)
-        expect_number("weight_offset", weight_offset, -1e30, 1e30)
-        if weight_offset and not elementwise_affine:
-            raise ValueError("weight_offset needs a weight, but elementwise_affine is False")
-        self.width, self.eps = width, eps
-        self.weight_offset, self.round_before_weight = weight_offset, round_before_weight
-        weight = torch.empty(width, device=device, dtype=dtype)
-        self.register_parameter("weight", nn.Parameter(weight) if elementwise_affine else None)
+        super().__init__(width, eps, elementwise_affine, weight_offset, device, dtype)
+        expect_flags(round_before_weight=round_before_weight)
+        self.round_before_weight = round_before_weight
         self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        if self.weight is not None:
-            nn.init.constant_(self.weight, 1 - self.weight_offset)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            raise TypeError(f"x must have a floating-point dtype, got {x.dtype}")
-        if x.shape[-1:] != (self.width,):
-            raise refuse_shape("x", x, f"shape [..., {self.width}]")
-        normalizing, weight = self._normalizing(), self.weight
-        cause = why_no_norm(x, weight)
-        if cause is None:
-            return normalizing(x, weight)
-        if not x.is_meta:
-            _NORMS.fall_back(cause, "it runs in PyTorch")
-        return normalizing.in_pytorch(x, weight)
-
-    def extra_repr(self) -> str:
-        text = f"{self.width}, {self._normalizing()}"
-        return f"{text}, no weight" if self.weight is None else text
 
     def _normalizing(self) -> Normalizing:
         return Normalizing(self.eps, self.weight_offset, self.round_before_weight)
+
+
+class LayerNorm(_Norm):
+    """`layer_norm` over the last dimension, in the dtype of x, with PyTorch's state dict.
+
+    `bias` says whether a weight comes with one. The other arguments are those of `RMSNorm`.
+    """
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-5,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        weight_offset: float = 0.0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(width, eps, elementwise_affine, weight_offset, device, dtype)
+        expect_flags(bias=bias)
+        values = torch.empty(width, device=device, dtype=dtype)
+        self.register_parameter(
+            "bias", nn.Parameter(values) if bias and elementwise_affine else None
+        )
+        self.reset_parameters()
+
+    def _normalizing(self) -> Normalizing:
+        return Normalizing(self.eps, self.weight_offset, centers=True)
+
+    def _bias(self) -> Tensor | None:
+        return self.bias

@@ -2,20 +2,28 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from cake_jit.nn.base import Plan, TensorPatch
+from cake_jit.nn import other_norms
+from cake_jit.nn.base import Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.fit import SUMS, constants, expect_steps
 from cake_jit.nn.isolation import isolated
-from cake_jit.nn.modules import RMSNorm
-from cake_jit.nn.normalizing import Normalizing, why_no_norm
-from cake_jit.nn.probe import expect_one_argument, expect_own, stand_in, step_name, trace
+from cake_jit.nn.modules import LayerNorm, RMSNorm
+from cake_jit.nn.norm_patch import Anatomy, Fits, NormPatch
+from cake_jit.nn.normalizing import Normalizing
+from cake_jit.nn.probe import (
+    expect_one_argument,
+    expect_own,
+    parameters,
+    stand_in,
+    step_name,
+    trace,
+)
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
 from cake_jit.ops.arguments import FLOATS
@@ -24,53 +32,7 @@ from cake_jit.ops.arguments import FLOATS
 _STEPS = SUMS | {"mul", "imul", "truediv", "pow", "square", "mean", "sqrt", "rsqrt", "rms_norm"}
 _STEPS |= {"to", "float", "type", "type_as", "contiguous", "dtype"}
 
-# Where this torch's autocast runs `F.rms_norm` in FP32.
-_AUTOCAST_ON = tuple(
-    kind
-    for kind in ("cpu", "cuda")
-    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{kind.upper()}")
-)
-
-# By the dtypes of the input and of the weight: only those in which the kernel gives the same.
-Fits = dict[tuple[torch.dtype, torch.dtype | None], Normalizing]
-
-
-@dataclass(frozen=True)
-class Anatomy:
-    weight: str | None
-    width: int | None  # None if it takes any
-    by_dtypes: Fits
-    is_autocast: bool  # it calls `F.rms_norm`
-    under_autocast: Fits | None = None
-
-
-class NormPatch(TensorPatch):
-    def __init__(self, module: nn.Module, anatomy: Anatomy) -> None:
-        super().__init__(module)
-        self.anatomy = anatomy
-
-    def run(self, module: nn.Module, x: Tensor) -> Any:
-        anatomy = self.anatomy
-        weight = None if anatomy.weight is None else getattr(module, anatomy.weight)
-        if cause := why_no_norm(x, weight):
-            return self.run_original(module, x, cause)
-        if anatomy.width not in (None, x.shape[-1]):
-            return self.run_original(module, x, "its input is not as wide as its weight")
-        fits, weight_dtype = anatomy.by_dtypes, None if weight is None else weight.dtype
-        if anatomy.is_autocast and x.dtype != torch.float32 and _is_autocast(x.device.type):
-            fits = anatomy.under_autocast or {}
-        normalizing = fits.get((x.dtype, weight_dtype))
-        if normalizing is None:
-            cause = f"it rounds a {x.dtype} input, with a weight of {weight_dtype}, in its own way"
-            return self.run_original(module, x, cause)
-        return normalizing(x, weight)
-
-
-FusedNorm = released(NormPatch)
-
-
-def _is_autocast(device_type: str) -> bool:
-    return device_type in _AUTOCAST_ON and torch.is_autocast_enabled(device_type)
+FusedNorm = released(NormPatch)  # pickles name it, and `Anatomy`, in this module
 
 
 def recognize(module: nn.Module, context: Context) -> Plan | None:
@@ -79,11 +41,32 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     if not _has_the_shape(module, shapes, context):
         return None
     context.shapes.expect_known(module)
-    weight = _check_parts(module, list(shapes))
+    if isinstance(module, RMSNorm):
+        raise Refusal("it is a cake_jit.nn.RMSNorm, which keeps its own settings")
+    weight = next(iter(shapes), None)
     shape = shapes[weight] if weight else getattr(module, "normalized_shape", None)
     if isinstance(shape, tuple | list) and (len(shape) != 1 or shape[0] < 1):
         raise Refusal(f"it normalizes over {list(shape)}, not one dimension")
     width = shape[0] if isinstance(shape, tuple | list) else None
+    try:
+        return _recognize_plain(module, context, weight, width)
+    except Refusal as refusal:
+        try:
+            return other_norms.recognize(module, context, width)
+        except Refusal:
+            is_other = "bias" in shapes or len(parameters(module)) == 2
+            if is_other or isinstance(module, LayerNorm):
+                raise
+            raise refusal from None
+
+
+def _recognize_plain(
+    module: nn.Module, context: Context, weight: str | None, width: int | None
+) -> Plan:
+    expect_own(module, "forward")
+    expect_one_argument(module)
+    if others := list(context.shapes.of(module))[1:] + list(module._modules):
+        raise Refusal(f"it has {others[0]}, which an RMSNorm does not")
     graph = trace(module, "forward", tensors=(weight,) if weight else ())
     expect_steps(graph, _STEPS)
 
@@ -91,7 +74,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     if key not in context.fits:
         context.fits[key] = _dissect(module, graph, weight, width)
     anatomy = context.fits[key]
-    return Plan(_describe(anatomy), ((module, NormPatch(module, anatomy)),))
+    return Plan(other_norms.describe(anatomy), ((module, NormPatch(module, anatomy)),))
 
 
 def _has_the_shape(module: nn.Module, shapes: dict[str, torch.Size], context: Context) -> bool:
@@ -102,17 +85,6 @@ def _has_the_shape(module: nn.Module, shapes: dict[str, torch.Size], context: Co
     if not has_eps and {name: len(shape) for name, shape in shapes.items()} != {"weight": 1}:
         return False
     return not any(context.shapes.of(each) for each in module.modules() if each is not module)
-
-
-def _check_parts(module: nn.Module, weights: list[str]) -> str | None:
-    """Returns the name of the weight."""
-    if isinstance(module, RMSNorm):
-        raise Refusal("it is a cake_jit.nn.RMSNorm, which keeps its own settings")
-    expect_own(module, "forward")
-    expect_one_argument(module)
-    if others := weights[1:] + [name for name, _ in module.named_children()]:
-        raise Refusal(f"it has {others[0]}, which an RMSNorm does not")
-    return weights[0] if weights else None
 
 
 def _dissect(module: nn.Module, graph: fx.Graph, weight: str | None, width: int | None) -> Anatomy:
@@ -201,13 +173,3 @@ def _agrees(found: Tensor, expected: Tensor, coarsest: torch.dtype) -> bool:
     limits = torch.finfo(coarsest)
     is_near = torch.allclose(found, expected, rtol=2 * limits.eps, atol=limits.tiny)
     return is_near and int(differs.sum()) <= found.numel() // 100
-
-
-def _describe(anatomy: Anatomy) -> str:
-    uniform = {x: each for (x, w), each in anatomy.by_dtypes.items() if w in (x, None)}
-    how = f"rms_norm, {uniform.get(torch.bfloat16, uniform[torch.float32])}"
-    if anatomy.weight is None:
-        how += ", no weight"
-    if missing := [name for dtype, name in FLOATS.items() if dtype not in uniform]:
-        how += f"; not in {' or '.join(missing)}, where it rounds differently"
-    return how

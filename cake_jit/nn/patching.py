@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from cake_jit.nn import causal_lm, experts, linear, released
+from cake_jit.nn import attention, causal_lm, experts, linear, released, residual, ungated
 from cake_jit.nn import mlp as gated_mlp
 from cake_jit.nn import norm as rms_norm
 from cake_jit.nn.base import Plan
@@ -27,6 +27,7 @@ def patch(
     *,
     mlp: bool = True,
     norm: bool = True,
+    rope: bool = True,
     loss: bool = False,
     reproducible: bool = False,
     precision: str = "native",
@@ -38,8 +39,9 @@ def patch(
 
     Args:
         model: Any module, on any device. Its weights are neither read nor changed.
-        mlp: Patch gated MLPs, and the activation of gated experts.
-        norm: Patch RMSNorms.
+        mlp: Patch gated MLPs, and the activations of other MLPs and of experts.
+        norm: Patch RMSNorms and LayerNorms, and join residual additions to them.
+        rope: Patch attention's rotary embedding, together with any norms of Q and K.
         loss: In training mode, compute a causal language model's loss without its logits. The
             output's `logits` is then None.
         reproducible: Run linear layers on `reproducible_linear`, which is for inference.
@@ -50,15 +52,19 @@ def patch(
             otherwise at the module's call.
     """
     _expect_module(model)
-    expect_flags(mlp=mlp, norm=norm, loss=loss, reproducible=reproducible, strict=strict)
+    expect_flags(mlp=mlp, norm=norm, rope=rope, loss=loss, reproducible=reproducible, strict=strict)
     options = Options(precision, recompute, match_eager)
     if reproducible:
         _expect_inference(loss, options)
     wanted: dict[Recognizer, bool] = {
         causal_lm.recognize: loss,
+        attention.recognize: rope,
         gated_mlp.recognize: mlp,
         experts.recognize: mlp,
+        ungated.recognize: mlp,
         rms_norm.recognize: norm,
+        residual.recognize: norm,
+        residual.recognize_stack: norm,
         linear.recognize: reproducible,
     }
     recognizers = [each for each, is_wanted in wanted.items() if is_wanted]
@@ -113,7 +119,7 @@ def _recognize(
             continue
         if plan is not None:
             plans[name] = plan
-            context.planned.add(module)
+            context.planned[module] = plan
     return dict(reversed(plans.items())), dict(reversed(skipped.items()))
 
 

@@ -12,7 +12,15 @@ from cake_jit.jit.family import Value
 from cake_jit.jit.program import Unit
 from cake_jit.routing.devices import Device, gpu_name, target_of
 from cake_jit.routing.dispatch import bind
-from cake_jit.routing.selection import Forms, Records, programs_of, select, served, units_of
+from cake_jit.routing.selection import (
+    Forms,
+    Records,
+    Selection,
+    programs_of,
+    select,
+    served,
+    units_of,
+)
 from cake_jit.routing.table import current_table
 
 
@@ -78,14 +86,9 @@ def prewarm_units(
     )
 
 
-def warmup(device: Device, forms: Forms = "*", record: Records = None, **options: Value) -> None:
-    """Registers the ops, and builds and loads every route of the chosen forms for a device.
-
-    After it, no call of those forms on `device` compiles or loads anything. The other arguments are
-    those of `prewarm`.
-    """
+def load_all(device: Device, uses: Selection) -> None:
+    """Registers the ops of these forms, and builds and loads all their routes for a device."""
     target = target_of(device)
-    uses = select(forms, record, options)
     cache.obtain(units_of(uses, [target.arch], gpu_name(target)))
     for use in served(uses, target.arch):
         if ops := current_table().family_of(use.form).ops:

@@ -53,6 +53,10 @@ def select(forms: Forms, record: Records, options: Mapping[str, Value]) -> Selec
     return [*uses, *_needed(uses, known, options)]
 
 
+def with_needs(uses: Sequence[Use]) -> Selection:
+    return [*uses, *_needed(uses, options_in_play([use.form for use in uses]), {})]
+
+
 def options_in_play(forms: Sequence[str]) -> dict[str, Choices]:
     """By form, the options of these and of those that they need."""
     table = current_table()

@@ -8,12 +8,12 @@ The first line is a comment, so files may be concatenated, and one without it is
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from cake_jit import settings, textfile
-from cake_jit.errors import CakeJitError, reraise_interrupt
+from cake_jit.errors import CakeJitError, located, reraise_interrupt
 from cake_jit.jit.choices import assignments, owner_of
 from cake_jit.jit.family import Value
 from cake_jit.routing.table import Table
@@ -49,6 +49,15 @@ def note(use: Use) -> None:
             message = "cannot add %r to CAKE_JIT_RECORD=%s, which may miss later forms too: %s"
             log.warning(message, line, name, error)
     _noted.add((name, line))
+
+
+def save(file: Path, uses: Iterable[Use], table: Table) -> None:
+    """Adds the lines that the file lacks."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    for form, options in uses:
+        line = " ".join([form, *assignments(table.options_of(form).complete(options))])
+        with located(file, ValueError):
+            textfile.append_lines(file, functools.partial(_addition, line))
 
 
 def read_uses(file: Path, table: Table) -> list[Use]:

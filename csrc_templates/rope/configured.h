@@ -39,16 +39,12 @@ struct AngleRows {
   const AngleElement *cos, *sin;
   bool exist;
 
-  static CAKE_KERNEL_INLINE AngleRows of(const Args& args, u32 index, Token token, u32 head) {
-    const Token row = args.positions.data ? Token{0, args.positions.at(index)} : token;
+  static CAKE_KERNEL_INLINE AngleRows of(const Args& args, u32 position, Token token, u32 head) {
+    const Token row = args.positions.data ? Token{0, position} : token;
     return {args.cos.at<AngleElement>(row, head), args.sin.at<AngleElement>(row, head),
             row.inner != Indices::kOutside};
   }
 };
-
-CAKE_KERNEL_INLINE u32 slot_of(const Args& args, u32 index) {
-  return config::caches ? args.slots.at(index) : Indices::kOutside;
-}
 
 // Where a head goes in its cache; null for Q, and for a slot outside the cache.
 CAKE_KERNEL_INLINE CacheElement* cached_head(const Args& args, const Stream& stream, u32 slot,

@@ -103,10 +103,10 @@ class Head {
   const u32 index_, head_;
   const int pairs_ = is_copied_ ? 0 : args_.pairs;
   const Token token_ = args_.token_index.split(index_);
-  const AngleRows angles_ = AngleRows::of(args_, index_, token_, head_);
+  const AngleRows angles_ = AngleRows::of(args_, args_.positions.at(index_), token_, head_);
   const Element* const in_ = stream_.in.template at<Element>(token_, head_);
   Element* const out_ = stream_.out.template at<Element>(token_, head_);
-  CacheElement* const cached_ = cached_head(args_, stream_, slot_of(args_, index_), head_);
+  CacheElement* const cached_ = cached_head(args_, stream_, args_.slots.at(index_), head_);
   const float scale_ = cache_scale(stream_);
   float inverse_ = 1;
 };

@@ -60,10 +60,14 @@ struct Indices {
   u32 limit;
   bool are_wide;
 
+  // An index is two words, of which the second is zero unless they `are_wide`.
+  CAKE_INLINE const u32* words_of(u32 token) const {
+    return static_cast<const u32*>(data) + (u64(token) << are_wide);
+  }
+  CAKE_INLINE u32 checked(u32 low, u32 high) const { return high || low >= limit ? kOutside : low; }
+
   CAKE_INLINE u32 at(u32 token) const {
-    const i64 index =
-        are_wide ? static_cast<const i64*>(data)[token] : static_cast<const int*>(data)[token];
-    return u64(index) < limit ? index : kOutside;
+    return data ? checked(words_of(token)[0], are_wide ? words_of(token)[1] : 0) : kOutside;
   }
 };
 

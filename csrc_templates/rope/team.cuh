@@ -25,7 +25,6 @@ class HeadTeam {
     load(stream_.in, evicts, heads);
     const WeightChunk weight = load_weight();
     const float scale = cache_scale(stream_);
-    const u32 slot = slot_of(args_, index_);
     const Rotation rotation = load_rotation();
     if (!is_copied_) {
 #pragma unroll
@@ -33,7 +32,8 @@ class HeadTeam {
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) store(h, heads[h] = rounded(rotation.apply(heads[h])));
     }
-    CacheElement* const cached = cached_head(args_, stream_, slot, first_head_);
+    CacheElement* const cached =
+        cached_head(args_, stream_, slot_.checked(args_.slots), first_head_);
     const CacheEncoder encoder(scale);
 #pragma unroll
     for (int h = 0; config::caches && h < kHeads; ++h) {
@@ -90,6 +90,18 @@ class HeadTeam {
   using Step = Norm<GpuMath<kDtype>>;
   using WeightChunk = Run<kWeightDtype, kRunCols>;
 
+  // Loaded with no branch and checked later, so that the two indices do not wait for each other.
+  struct Index {
+    u32 low, high;
+
+    CAKE_DEVICE Index(const Indices& indices, u32 token, bool exists) {
+      const u32* const words = indices.words_of(token);
+      low = ptx::load_if<Access::kReadOnly, 4>(exists, words).word[0];
+      high = ptx::load_if<Access::kReadOnly, 4>(exists && indices.are_wide, words + 1).word[0];
+    }
+    CAKE_DEVICE u32 checked(const Indices& indices) const { return indices.checked(low, high); }
+  };
+
   CAKE_DEVICE bool has(int h) const {
     return place_.outer < args_.tokens && col_ < args_.cols && first_head_ + h < stream_.heads;
   }
@@ -106,7 +118,8 @@ class HeadTeam {
   }
 
   CAKE_DEVICE Rotation load_rotation() const {
-    return {AngleRows::of(args_, index_, token_, 0), is_copied_ ? 0 : args_.pairs, col_};
+    return {AngleRows::of(args_, position_.checked(args_.positions), token_, 0),
+            is_copied_ ? 0 : args_.pairs, col_};
   }
 
   CAKE_DEVICE WeightChunk load_weight() const {
@@ -151,6 +164,8 @@ class HeadTeam {
   const bool is_copied_;
   const Token place_;
   const u32 index_ = min(place_.outer, args_.tokens - 1);
+  const Index position_{args_.positions, index_, args_.positions.data != nullptr};
+  const Index slot_{args_.slots, index_, config::caches};
   const Token token_ = args_.token_index.split(index_);
   const u32 first_head_ = place_.inner * kHeads, col_ = threadIdx.x * kRunCols;
   const float per_col_ = 1.0f / float(args_.cols);

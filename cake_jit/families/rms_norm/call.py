@@ -33,11 +33,16 @@ def checked_numbers(
 
 
 def options_of(
-    dtype: torch.dtype, weight: torch.dtype | None, round_before_weight: bool = False
+    dtype: torch.dtype, weight: torch.dtype | None, round_before_weight: bool
 ) -> dict[str, Value]:
     kind = "none" if weight is None else "same" if weight == dtype else "fp32"
     rounds = round_before_weight and dtype != torch.float32
     return {"dtype": FLOATS[dtype], "weight": kind, "round_before_weight": rounds}
+
+
+def layer_options(dtype: torch.dtype, weight: torch.dtype | None, bias: bool) -> dict[str, Value]:
+    options = options_of(dtype, weight, False)
+    return {"dtype": options["dtype"], "weight": options["weight"], "bias": bias}
 
 
 def dtype_of(tensor: Tensor | None) -> torch.dtype | None:

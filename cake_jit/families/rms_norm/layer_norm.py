@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cake_jit.families.rms_norm.call import checked_numbers, dtype_of, options_of, workspace
+from cake_jit.families.rms_norm.call import checked_numbers, dtype_of, layer_options, workspace
 from cake_jit.ops import arguments as check
 from cake_jit.ops.launch import Launch, Output, like
 from cake_jit.ops.op import Op
@@ -72,7 +72,7 @@ def _plan(
     if bias is not None:
         check.expect_like("bias", bias, x if weight is None else weight, x.shape[-1:])
     form = "rms_norm.layer_fwd"
-    options = options_of(x.dtype, dtype_of(weight)) | {"bias": bias is not None}
+    options = layer_options(x.dtype, dtype_of(weight), bias is not None)
     if residual is not None:
         check.expect_like("residual", residual, x, x.shape)
         form = "rms_norm.add_layer_fwd"
@@ -98,7 +98,7 @@ def _plan_backward(
     return Launch(
         "rms_norm.layer_bwd" if sum_grad is None else "rms_norm.add_layer_bwd",
         x.shape[-1],
-        options_of(x.dtype, dtype_of(weight)) | {"bias": has_bias},
+        layer_options(x.dtype, dtype_of(weight), has_bias),
         (float(settings.eps), float(settings.weight_offset)),
         [like("x_grad", x), weight_grad, bias_grad],
         workspace=partial(workspace, x, (weight_grad is not None) + (bias_grad is not None)),
@@ -106,13 +106,13 @@ def _plan_backward(
     )
 
 
-def save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+def _save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
     x, residual, weight, bias, ctx.settings = args
     ctx.adds, ctx.has_bias = residual is not None, bias is not None
     ctx.save_for_backward(results[1] if ctx.adds else x, weight)
 
 
-def backward(ctx: Any, grad: Any, sum_grad: Any) -> dict[str, Tensor | None]:
+def _backward(ctx: Any, grad: Any, sum_grad: Any) -> dict[str, Tensor | None]:
     x_grad, weight_grad, bias_grad = sum_grad, None, None
     if grad is not None:
         x, weight = ctx.saved_tensors
@@ -126,8 +126,8 @@ _STRIDED = dict.fromkeys(("x", "residual", "grad", "sum_grad", "out", "sum"), 2)
 NORM = Op(
     "layer_norm",
     _plan,
-    save=save,
-    backward=backward,
+    save=_save,
+    backward=_backward,
     out=("out", "sum?"),
     in_place={"out": "x", "sum": "residual"},
     strided=_STRIDED,

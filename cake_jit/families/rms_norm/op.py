@@ -194,13 +194,13 @@ def _plan_backward(
     )
 
 
-def save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
+def _save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
     (x, residual, weight, _, ctx.settings), total = args, results[2]
     ctx.adds = residual is not None
     ctx.save_for_backward(total if ctx.adds else x, weight)
 
 
-def backward(ctx: Any, grad: Any, _: None, sum_grad: Any) -> dict[str, Tensor | None]:
+def _backward(ctx: Any, grad: Any, _: None, sum_grad: Any) -> dict[str, Tensor | None]:
     x_grad, weight_grad = sum_grad, None
     if grad is not None:
         x, weight = ctx.saved_tensors
@@ -213,7 +213,7 @@ _STRIDED = {"x": 2, "residual": 2, "grad": 2, "sum": 2}
 _forward = partial(
     Op, plan=_plan, out=("out", "scales?", "sum?"), in_place={"out": "x", "sum": "residual"}
 )
-NORM = _forward("rms_norm", save=save, backward=backward, strided=_STRIDED | {"out": 2})
+NORM = _forward("rms_norm", save=_save, backward=_backward, strided=_STRIDED | {"out": 2})
 _QUANTIZE = _forward("rms_norm_quantize", strided=_STRIDED)
 BACKWARD = Op(
     "rms_norm_backward",

@@ -49,7 +49,7 @@ def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
-    return _workload(form, shape, shape[-1] // 2, device, options)
+    return partly_rotated(form, shape, shape[-1] // 2, device, options)
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
@@ -60,7 +60,7 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
         ((16, 2, 1, 512), 64),
         ((32, 3, 2, 301), 7),
     ]
-    return [_workload(form, shape, pairs, device, options) for shape, pairs in cases]
+    return [partly_rotated(form, shape, pairs, device, options) for shape, pairs in cases]
 
 
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
@@ -75,7 +75,7 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     )
 
 
-def _workload(
+def partly_rotated(
     form: str, shape: Shape, pairs: int, device: torch.device, options: dict[str, Value]
 ) -> Workload:
     tokens, q_heads, k_heads, width = expect_sizes(shape, "tokens x heads x heads x D")

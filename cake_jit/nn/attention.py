@@ -1,0 +1,337 @@
+"""Puts `rope` into attention, or `norm_rope` where the norms of Q and K come just before it."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cake_jit.families.rms_norm.call import dtype_of
+from cake_jit.families.rope import op
+from cake_jit.families.rope.plan import MAX_WIDTH, NormSettings, rotation_options
+from cake_jit.nn import rotating as rotations
+from cake_jit.nn.base import Expected, Plan
+from cake_jit.nn.context import Context
+from cake_jit.nn.norm_patch import Fitted, NormPatch, fit_to_join, patch_of
+from cake_jit.nn.normalizing import beside
+from cake_jit.nn.plain import why_not_plain
+from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
+from cake_jit.nn.refusal import Refusal
+from cake_jit.nn.rewrite import (
+    PATCH,
+    RewrittenPatch,
+    Source,
+    assigned_name,
+    mentions,
+    names_used,
+    owner_of_forward,
+    statements,
+    substitute,
+)
+from cake_jit.nn.rotating import Rotating
+from cake_jit.ops.arguments import any_requires_grad
+from cake_jit.routing.usage import Use
+
+_APART, _OWN = "its norms and its rotation run apart", "its own rotation runs"
+
+
+class Deferred(NamedTuple):
+    """A norm that was taken out of the code before the rotation."""
+
+    name: str
+    is_transposed: bool  # whether its result had dimensions 1 and 2 swapped on the way
+
+    def call(self, attention: nn.Module, x: Tensor) -> Any:
+        norm = getattr(attention, self.name)
+        return norm(x.transpose(1, 2)).transpose(1, 2) if self.is_transposed else norm(x)
+
+
+class Site(NamedTuple):
+    """A call of a function for RoPE."""
+
+    function: Any
+    keywords: dict[str, object]  # its constant arguments
+    tensors: int  # Q and K, or just one of them
+    rotating: Rotating
+    norms: tuple[Deferred, ...]  # one for each tensor, or none
+
+
+class AttentionPatch(RewrittenPatch):
+    found: list[Site] | None
+
+    @staticmethod
+    def edit(source: Source, norms: frozenset[str], functions: object) -> list[Site] | None:
+        sites: list[Site] = []
+        refusals = []
+        for block in source.blocks():
+            for i in range(len(block)):
+                try:
+                    if site := _replace_call(source, block[: i + 1], norms, len(sites)):
+                        sites.append(site)
+                except Refusal as refusal:
+                    refusals.append(refusal)
+        if refusals and not sites:
+            raise refusals[0]
+        return sites or None
+
+    def rotate(self, attention: nn.Module, index: int, function: Any, *args: Any) -> Any:
+        """`function` is what the site's name means now, and `args` are its tensors."""
+        assert self.found is not None
+        site = self.found[index]
+        heads, angles = args[: site.tensors], args[site.tensors :]
+        cos_and_sin = None
+        cause = "its function for RoPE was exchanged" if function is not site.function else None
+        cause = cause or _why_no_rope(heads, angles, site.rotating)
+        if cause is None:
+            cos_and_sin = site.rotating.cos_and_sin(heads[0], angles)
+            if cos_and_sin is None or not _broadcasts(cos_and_sin[0], heads):
+                cause, cos_and_sin = "its angles have an unexpected shape", None
+
+        results = None
+        if cos_and_sin is not None and site.norms:
+            results = self._normalize_and_rotate(attention, site, heads, *cos_and_sin)
+        if results is None and site.norms:
+            heads = tuple([n.call(attention, x) for n, x in zip(site.norms, heads, strict=True)])
+            cause = cause or _why_no_rope(heads, angles, site.rotating)
+        if results is None and cause is None and cos_and_sin is not None:
+            results, cause = _rotate(site.rotating, heads, *cos_and_sin)
+        if results is not None:
+            return results[0] if site.tensors == 1 else tuple(results)
+        if cause is not None and not getattr(heads[0], "is_meta", False):
+            self.fall_back(cause, _OWN)
+        return function(*heads, *angles, **site.keywords)
+
+    def uses(self, attention: nn.Module, plan: Expected) -> list[Use]:
+        """The angles' dtype shows only at a call, so both that the kernel takes are there."""
+        found: list[Use] = []
+        for site in self.found or ():
+            norm = attention._modules.get(site.norms[0].name) if site.norms else None
+            patch = patch_of(norm)
+            fitted = dict(patch.expected(norm, plan)) if norm is not None and patch else {}
+            for dtype in plan.dtypes:
+                joined = fitted.get(dtype)
+                joined = joined if joined and _can_join(joined) else None
+                for angles in dict.fromkeys([dtype, torch.float32]):
+                    found += _uses(site.rotating, dtype, angles, joined, plan.backward)
+        return found
+
+    def _normalize_and_rotate(
+        self, attention: nn.Module, site: Site, heads: Sequence[Tensor], cos: Tensor, sin: Tensor
+    ) -> list[Tensor] | None:
+        """None if the norms have to be called."""
+        x, rotating, fitted = heads[0], site.rotating, []
+        for norm, each in zip(site.norms, heads, strict=True):
+            found = fit_to_join(getattr(attention, norm.name), each, self, _APART)
+            if found is None or not _can_join(found) or (norm.is_transposed and each.dim() < 4):
+                return None
+            fitted.append(found)
+        first, last, by = fitted[0], fitted[-1], fitted[0].normalizing
+        if by != last.normalizing or dtype_of(first.weight) != dtype_of(last.weight):
+            return None
+        if (x.dtype, cos.dtype) in rotating.widened:
+            return None
+        if forbids_compiling():
+            backward = any_requires_grad(*heads, first.weight, last.weight)
+            uses = _uses(rotating, x.dtype, cos.dtype, first, backward)
+            if cause := why_not_prebuilt(x.device, uses):
+                self.fall_back(cause, _APART)
+                return None
+        weights = _pair([beside(x, each.weight) for each in fitted])
+        settings = NormSettings(
+            *rotating.settings, by.eps, by.weight_offset, by.round_before_weight
+        )
+
+        def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+            angles = beside(x, cos), beside(x, sin), None
+            return op.NORM_ROPE(*_pair(heads), *angles, *weights, settings)[: len(heads)]
+
+        return rotating.apply(heads, cos, sin, rotate)
+
+
+def _rotate(
+    rotating: Rotating, heads: Sequence[Tensor], cos: Tensor, sin: Tensor
+) -> tuple[list[Tensor] | None, str | None]:
+    """The results, or why there are none."""
+    if (heads[0].dtype, cos.dtype) in rotating.widened:
+        heads = [each.float() for each in heads]
+    x = heads[0]
+    if forbids_compiling():
+        uses = _uses(rotating, x.dtype, cos.dtype, None, any_requires_grad(*heads))
+        if cause := why_not_prebuilt(x.device, uses):
+            return None, cause
+
+    def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
+        angles = beside(x, cos), beside(x, sin), None
+        return op.ROPE(*_pair(heads), *angles, rotating.settings)[: len(heads)]
+
+    return rotating.apply(heads, cos, sin, rotate), None
+
+
+def _pair(values: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None]:
+    return values[0], values[1] if len(values) == 2 else None
+
+
+def _can_join(norm: Fitted) -> bool:
+    return norm.normalizing.can_join and not norm.normalizing.centers
+
+
+def _uses(
+    rotating: Rotating, dtype: torch.dtype, angles: torch.dtype, norm: Fitted | None, backward: bool
+) -> list[Use]:
+    if (dtype, angles) in rotating.widened:
+        dtype, norm = torch.float32, None
+    options = rotation_options(dtype, angles if dtype.itemsize == 2 else dtype, rotating.settings)
+    if norm is not None:
+        options |= norm.normalizing.uses(dtype, dtype_of(norm.weight), backward=False)[0].options
+    passes = ("fwd", "bwd") if backward else ("fwd",)
+    return [
+        Use(f"rope.{each}" if norm is None else f"rope.norm_{each}", options) for each in passes
+    ]
+
+
+def _why_no_rope(heads: Sequence[Any], angles: Sequence[Any], rotating: Rotating) -> str | None:
+    if not all(isinstance(each, Tensor) for each in (*heads, *angles)):
+        return "its rotation is given something other than tensors"
+    q, k, cos, sin = heads[0], heads[-1], angles[0], angles[-1]
+    if rotating.angles == "complex":
+        if cos.dtype != torch.complex64:
+            return f"its angles are {cos.dtype}"
+        cos = sin = cos.real
+    cause = why_not_plain(q, "query") or why_not_plain(k, "key")
+    cause = cause or why_not_plain(cos, "cos") or why_not_plain(sin, "sin")
+    if cause is not None:
+        return cause
+    if any_requires_grad(cos, sin):
+        return "its angles require grad"
+    if q.dtype != k.dtype or cos.dtype != sin.dtype or cos.shape != sin.shape:
+        return "its query and key, or its cos and sin, are not alike"
+    is_unlike = q.dim() != k.dim() or q.shape[-1:] != k.shape[-1:]
+    if is_unlike or sum([a != b for a, b in zip(q.shape, k.shape, strict=True)]) > 1:
+        return "its query and key differ in more than their heads"
+    return "its heads are too wide" if q.dim() and q.shape[-1] > MAX_WIDTH else None
+
+
+def _broadcasts(cos: Tensor, heads: Sequence[Tensor]) -> bool:
+    pairs = [pair for x in heads for pair in zip(cos.shape[:-1], x.shape, strict=False)]
+    return all(own == 1 or own == size for own, size in pairs)
+
+
+def recognize(module: nn.Module, context: Context) -> Plan | None:
+    """None if its `forward` calls no function that takes `cos` and `sin`, or complex angles."""
+    names = names_used(module)
+    known = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+    functions = [known[name] for name in names if name in known and _parameters(known[name])]
+    if not functions:
+        return None
+    norms = frozenset(context.children_with(module, NormPatch))
+    patch = AttentionPatch(owner_of_forward(module), norms, tuple(map(id, functions)))
+    if patch.found is None:
+        raise Refusal("it does not assign the result of its rotation")
+    hows = (f"norm_{site.rotating}" if site.norms else str(site.rotating) for site in patch.found)
+    return Plan("; ".join(dict.fromkeys(hows)), ((module, patch),))
+
+
+def _parameters(function: Any) -> tuple[inspect.Signature, int, int] | None:
+    """Its signature, how many tensors of heads it starts with, and how many of angles follow."""
+    if isinstance(function, nn.Module):  # as transformers wraps it for the hub's kernels
+        function = function.forward
+    if not inspect.isroutine(function) or inspect.isbuiltin(function):
+        return None
+    signature = inspect.signature(function)
+    names = list(signature.parameters)
+    for tensors in (1, 2):
+        if names[tensors : tensors + 2] == ["cos", "sin"]:
+            return signature, tensors, 2
+        if names[tensors : tensors + 1] in (["freqs_cis"], ["freqs_ci"]):
+            return signature, tensors, 1
+    return None
+
+
+def _replace_call(
+    source: Source, block: list[ast.stmt], norms: frozenset[str], index: int
+) -> Site | None:
+    """If the block's last statement is `... = function(q, k, cos, sin)`."""
+    *before, statement = block
+    match statement:
+        case ast.Assign([target], ast.Call(ast.Name(name), args, keywords)):
+            function = source.function.__globals__.get(name)
+        case _:
+            return None
+    if (found := _parameters(function)) is None:
+        return None
+    signature, tensors, angles = found
+    try:
+        bound = signature.bind(*args, **{str(each.arg): each.value for each in keywords}).arguments
+        given = list(bound.values())[: tensors + angles]
+        constants = {k: ast.literal_eval(bound[k]) for k in list(bound)[tensors + angles :]}
+    except (TypeError, ValueError):
+        raise Refusal(f"it gives {name} more than tensors and constants") from None
+    if len(given) < tensors + angles or any(isinstance(each, ast.Starred) for each in given):
+        raise Refusal(f"it does not give {name} its tensors one by one")
+    rotating = rotations.fit(functools.partial(function, **constants), tensors, angles == 1)
+
+    deferred: tuple[Deferred, ...] = ()
+    if rotating.keeps_columns:
+        deferred = _defer_norms(source, before, target, given[:tensors], given[tensors:], norms)
+    call: Any = statements(f"{PATCH}.rotate({source.parameters[0]}, {index}, {name})", statement)[0]
+    call.value.args += given
+    statement.value = call.value
+    return Site(function, constants, tensors, rotating, deferred)
+
+
+def _defer_norms(
+    source: Source,
+    before: list[ast.stmt],
+    target: ast.expr,
+    heads: list[ast.expr],
+    angles: list[ast.expr],
+    norms: frozenset[str],
+) -> tuple[Deferred, ...]:
+    """Takes out the norms whose results reach only the rotation, if all the heads have one."""
+    names = [each.id for each in heads if isinstance(each, ast.Name)]
+    results = [getattr(each, "id", None) for each in getattr(target, "elts", [target])]
+    if len(set(names)) < len(heads) or names != results:
+        return ()
+    if any(mentions(each, name) for each in angles for name in names):
+        return ()
+    found = [each for name in names if (each := _last_norm(source, before, name, norms))]
+    if len(found) < len(names):
+        return ()
+    for _, statement, call in found:
+        substitute(statement, call, call.args[0])
+    return tuple(norm for norm, _, _ in found)
+
+
+def _last_norm(
+    source: Source, before: list[ast.stmt], name: str, norms: frozenset[str]
+) -> tuple[Deferred, ast.stmt, ast.Call] | None:
+    """Goes back from the rotation, through `.transpose(1, 2)` and statements about other things."""
+    is_transposed = False
+    for statement in reversed(before):
+        if not isinstance(statement, ast.Assign) or _may_change_a_tensor(statement):
+            return None
+        if not mentions(statement, name):
+            continue
+        value = statement.value
+        while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
+            if not ast.unparse(value).endswith(".transpose(1, 2)"):
+                break
+            value, is_transposed = value.func.value, not is_transposed
+        if assigned_name(statement) != name:
+            return None
+        if isinstance(value, ast.Call) and (norm := source.child_called(value)) in norms:
+            return Deferred(str(norm), is_transposed), statement, value
+        if not (isinstance(value, ast.Name) and value.id == name):
+            return None
+    return None
+
+
+def _may_change_a_tensor(statement: ast.Assign) -> bool:
+    targets = (node for each in statement.targets for node in ast.walk(each))
+    methods = (node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+    return any(isinstance(n, ast.Subscript) for n in targets) or any(
+        m.endswith("_") for m in methods
+    )

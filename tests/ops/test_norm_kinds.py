@@ -1,0 +1,92 @@
+"""LayerNorm, and RMSNorm with a gate or groups."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from seeded import seeded_programs
+from support import SHIPPED, assert_same_values, relative_error
+
+from cake_jit import add_layer_norm, layer_norm, reference, rms_norm
+from cake_jit.families.rms_norm.workloads import workload
+from cake_jit.tuning.race import Judge
+
+FORMS = [
+    form for form, its in SHIPPED.family_of("rms_norm.fwd").forms.items() if its["kind"] != "rms"
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_seeded_programs_give_the_references_results(form, device):
+    pick = random.Random(form).choice
+    for program in seeded_programs(form, device, 6 if device.type == "cuda" else 2):
+        for width in (7, 24, 128, 250, 264, 1040, 8208, 40001, 70000):
+            rows = pick(
+                [2, 3, 70 if device.type == "cuda" else 4] if width > 9000 else [1, 6, 131, 700]
+            )
+            case = workload(form, (rows, width), device, **program.options)
+            assert Judge(case, case.reference()).accepts(program, device), (program, rows, width)
+
+
+@pytest.mark.parametrize("width", [40, 431, 4096, 32768])
+def test_a_row_near_1000_with_a_spread_of_1(width, device):
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 9, width, device=device)
+    leaves = [each.requires_grad_() for each in (x + 1000, *torch.randn(2, width, device=device))]
+    exact = [each.detach().double().requires_grad_() for each in leaves]
+    found, expected = layer_norm(*leaves), F.layer_norm(exact[0], [width], *exact[1:])
+    found = found, *torch.autograd.grad(found, leaves, grad)
+    expected = expected, *torch.autograd.grad(expected, exact, grad.double())
+    assert max(map(relative_error, found, expected)) < 1e-6
+
+
+@pytest.mark.parametrize("trained", ["weight", "bias"])
+def test_a_frozen_vector_leaves_the_others_gradient(trained, device):
+    x, vectors = (
+        torch.randn(5, 32, device=device),
+        {n: torch.randn(32, device=device) for n in ("weight", "bias")},
+    )
+    leaf = vectors[trained].requires_grad_()
+    found, expected = (
+        torch.autograd.grad(y.square().sum(), leaf)
+        for y in (layer_norm(x, **vectors), F.layer_norm(x, [32], **vectors))
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_in_place_leaves_the_result_and_the_sum(device):
+    x, residual = torch.randn(2, 5, 264, device=device).bfloat16()
+    weight, bias = torch.randn(2, 264, device=device)
+    expected = reference.add_layer_norm(x, residual, weight, bias, weight_offset=1)
+    add_layer_norm(x, residual, weight, bias, weight_offset=1, inplace=True)
+    assert_same_values(x, expected[0])
+    assert_same_values(residual, expected[1])
+
+
+@pytest.mark.parametrize("gate_first", [False, True])
+@pytest.mark.parametrize("group_size", [None, 1, 16, 48])
+def test_gates_and_groups_are_the_formula(gate_first, group_size, device):
+    torch.manual_seed(0)
+    x, gate = torch.randn(3, 7, 2, 96, device=device).unbind(2)
+    weight = torch.randn(96, device=device)
+    before, after = (F.silu(gate.double()), 1) if gate_first else (1, F.silu(gate.double()))
+    groups = (x.double() * before).unflatten(-1, (-1, group_size or 96))
+    exact = F.rms_norm(groups, groups.shape[-1:], eps=1e-6).flatten(-2) * weight * after
+    found = rms_norm(x, weight, gate=gate, gate_first=gate_first, group_size=group_size)
+    assert relative_error(found, exact) < 1e-6
+
+
+def test_bad_settings_are_named():
+    x, weight = torch.ones(2, 12), torch.ones(12)
+    for keywords, error, message in [
+        ({"group_size": 5}, ValueError, "group_size must divide the width, 12, got 5"),
+        ({"group_size": 0}, ValueError, "group_size must divide"),
+        ({"group_size": 4.0}, TypeError, "group_size must be an integer"),
+        ({"gate_first": True}, ValueError, "gate_first needs a gate"),
+        ({"gate": x[:1]}, ValueError, r"gate must have shape \[2, 12\]"),
+    ]:
+        with pytest.raises(error, match=message):
+            rms_norm(x, weight, **keywords)
+    with pytest.raises(TypeError, match="bias must have dtype float32"):
+        layer_norm(x.bfloat16(), weight, weight.bfloat16())
