@@ -1,10 +1,8 @@
-"""Times a Llama's training and decode steps, patched and not, and compares FP8's loss."""
+"""Times a Llama's training step under each of `patch`'s settings, and compares FP8's loss."""
 
 import argparse
-import inspect
 import sysconfig
 import time
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +12,7 @@ import cake_jit
 from cake_jit.tuning import bench, ledger, timer
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--part", action="append", choices=["training", "decode", "loss"])
+parser.add_argument("--part", action="append", choices=["training", "loss"])
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--tiny", action="store_true", help="a trial of the script, on the CPU")
 parser.add_argument("--ledger", type=Path, help="merge the times into this file")
@@ -46,27 +44,25 @@ def repatch(model, options):
     cake_jit.unpatch(model)
     if options is not None:
         report = cake_jit.patch(model, **options)
-        # Each layer's MLP and two norms, the last norm, and the loss.
-        expected = 3 * model.config.num_hidden_layers + 1 + options.get("loss", False)
+        # Each layer, its attention, MLP and two norms; the body and its last norm; and the loss.
+        expected = 5 * model.config.num_hidden_layers + 2 + options.get("loss", False)
         assert len(report.patched) == expected, report
 
 
-def compare(model, name, shape, patches, prepare, repeats=1):
-    """Times the call that `prepare` gives, unpatched and under each patch, in turns."""
+def compare(model, name, shape, patches, call):
+    """Times the call unpatched and under each patch, in turns."""
     synchronize, variants = torch.get_device_module(device).synchronize, [None, *patches]
     samples, peaks = [[] for _ in variants], [None] * len(variants)
     for _ in range(1 + args.rounds):  # the first warms up
         for index, options in enumerate(variants):
             repatch(model, options)
-            call = prepare()
             if not args.tiny:
                 torch.cuda.reset_peak_memory_stats()
             synchronize()
             start = time.perf_counter()
-            for _ in range(repeats):
-                call()
+            call()
             synchronize()
-            samples[index].append((time.perf_counter() - start) / repeats * 1e6)
+            samples[index].append((time.perf_counter() - start) * 1e6)
             peaks[index] = None if args.tiny else torch.cuda.max_memory_allocated()
 
     def line(index, options, **fields):
@@ -94,59 +90,7 @@ def training():
         optimizer.zero_grad()
 
     patches = [{}, {"loss": True}, {"recompute": True}, {"precision": "fp8"}]
-    compare(model, "training", f"{BATCH}x{LENGTH}", patches, lambda: step)
-
-
-class FixedCache:
-    """A context whose last place each step overwrites, so that every step is the same work."""
-
-    def __init__(self, config):
-        shape = (
-            config.num_hidden_layers,
-            2,
-            1,
-            config.num_key_value_heads,
-            LENGTH,
-            config.head_dim,
-        )
-        self.layers, self.is_used = torch.randn(shape, dtype=torch.bfloat16, device=device), False
-
-    def update(self, key, value, layer, *_, **__):
-        keys, values = self.layers[layer]
-        keys[:, :, -1:], values[:, :, -1:] = key, value
-        self.is_used = True
-        return keys, values
-
-
-@torch.no_grad()
-def decode():
-    model = llama().eval()
-    body, cache = model.model, FixedCache(model.config)
-    token = torch.zeros(1, 1, dtype=torch.int64, device=device)
-    rotation = body.rotary_emb(body.embed_tokens(token), token + LENGTH - 1)
-    is_renamed = "cache" in inspect.signature(body.layers[0].forward).parameters
-    keyword = "cache" if is_renamed else "past_key_values"
-
-    def step():
-        """The model's forward, less the mask, which one token does not need."""
-        x = body.embed_tokens(token)
-        for layer in body.layers:
-            x = layer(x, position_embeddings=rotation, **{keyword: cache})
-        return model.lm_head(body.norm(x)).argmax(-1)
-
-    def prepare(as_graph):
-        step()
-        assert cache.is_used
-        if args.tiny or not as_graph:
-            return step
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            step()
-        graph.replay()
-        return graph.replay
-
-    for name, as_graph in ("decode, CUDA graph", True), ("decode", False):
-        compare(model, name, f"1x{LENGTH}", [{}], partial(prepare, as_graph), repeats=20)
+    compare(model, "training", f"{BATCH}x{LENGTH}", patches, step)
 
 
 def loss():
@@ -172,6 +116,6 @@ def loss():
         print(f"mean loss by tenths, {name}:", *(f"{each:.4f}" for each in means))
 
 
-for part in (training, decode, loss):
+for part in (training, loss):
     if not args.part or part.__name__ in args.part:
         part()

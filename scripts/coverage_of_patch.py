@@ -34,11 +34,13 @@ SMALL = {
     "n_routed_experts": 8,
     "n_group": 1,
     "topk_group": 1,
+    "chunk_size": 8,
+    "mamba_chunk_size": 8,
 }
 KINDS = {
     "RoPE": lambda module: re.search(r"rotary_(pos_)?emb|_rope\b", " ".join(names_in(module))),
     "gated norm": lambda module: re.search("Norm.*Gated|Gated.*Norm", type(module).__name__),
-    "LayerNorm": lambda module: "LayerNorm" in type(module).__name__,
+    "LayerNorm": lambda module: type(module).__name__.endswith(("LayerNorm", "LayerNorm1P")),
     "RMSNorm": lambda module: "RMSNorm" in type(module).__name__,
     "MLP": lambda module: re.search("(MLP|Mlp|FeedForward|FFN)$", type(module).__name__),
     "experts": lambda module: type(module).__name__.endswith("Experts"),
@@ -112,6 +114,7 @@ def main():
     parser.add_argument("models", nargs="*", default=["*"], metavar="GLOB", help="of model types")
     parser.add_argument("--run", action="store_true")
     args = parser.parse_args()
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     counts, wrong = collections.Counter(), []

@@ -123,7 +123,7 @@ def _refuse_other_experts(module: nn.Module, context: Context) -> None:
     if stacks == ["up_proj", "down_proj"]:
         if context.children_with(module, TensorPatch):
             return
-        raise Refusal("its experts have no gate, and no activation that act computes")
+        raise Refusal("its experts have no gate, and their activation is left to PyTorch")
     if stacks:
         raise Refusal(f"its experts are stacked as {', '.join(stacks)}, not as gate_up_proj")
 

@@ -100,7 +100,7 @@ def _refuse_by_names(module: nn.Module, layers: dict[str, Any], context: Context
     if "down_proj" in names and names & {"gate_proj", "gate_up_proj"}:
         raise Refusal("its layers' in_features and out_features are not a gated MLP's")
     if layers.keys() == {"up_proj", "down_proj"} and not context.children_with(module, TensorPatch):
-        raise Refusal("it has no gate, and no activation that act computes")
+        raise Refusal("it has no gate, and its activation is left to PyTorch")
 
 
 def _layers_of(module: nn.Module) -> dict[str, Any]:

@@ -82,6 +82,7 @@ def _has_the_shape(module: nn.Module, shapes: dict[str, torch.Size], context: Co
     if type(module).forward is nn.Module.forward:
         return False
     has_eps = any("eps" in name.replace("steps", "") for name in vars(module))
+    has_eps = has_eps or "normalized_shape" in vars(module)
     if not has_eps and {name: len(shape) for name, shape in shapes.items()} != {"weight": 1}:
         return False
     return not any(context.shapes.of(each) for each in module.modules() if each is not module)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cake_jit.families.rms_norm.call import dtype_of
 from cake_jit.nn import handover, install, sharding
 from cake_jit.nn.base import Expected, Patch, TensorPatch
-from cake_jit.nn.normalizing import Normalizing, why_no_norm
+from cake_jit.nn.normalizing import Normalizing, beside, why_no_norm
 from cake_jit.nn.plain import has_hooks, why_not_plain, why_watched
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.recomputation import as_in_forward
@@ -88,7 +88,9 @@ class _Norm(Patch):
         weight, bias = self._vectors(module)
         weight_dtype, found = None if weight is None else weight.dtype, []
         for dtype in plan.dtypes:
-            fits = self.anatomy.fits(plan.device.type, dtype, plan.autocast)
+            fits = self.anatomy.fits(
+                "cpu" if plan.device.type == "cpu" else "cuda", dtype, plan.autocast
+            )
             if normalizing := fits.get((dtype, weight_dtype)):
                 found.append((dtype, Fitted(normalizing, weight, bias)))
         return found
@@ -146,21 +148,22 @@ class GatedNormPatch(_Norm):
         ):
             fitted = self._fit_with_gate(module, x, gate)
             if not isinstance(fitted, str):
-                return fitted.normalizing(x, fitted.weight, None, gate)
+                return fitted.normalizing(x, fitted.weight, None, beside(x, gate))
             if not x.is_meta:
                 self.fall_back(fitted)
         return self.original(module, *args, **kwargs)
 
     def uses(self, module: nn.Module, plan: Expected, **kind: bool) -> list[Use]:
         ungated = super().uses(module, plan) if self.gate_is_optional else []
-        return super().uses(module, plan, gate=True) + ungated
+        wide = plan._replace(dtypes=(*plan.dtypes, torch.float32))  # as PyTorch's scans return it
+        return super().uses(module, wide, gate=True) + ungated
 
     def _fit_with_gate(self, module: nn.Module, x: Tensor, gate: Tensor | None) -> Fitted | str:
         fitted = self.fit(module, x)
         if isinstance(fitted, str):
             return fitted
         if gate is not None:
-            if gate.shape != x.shape or gate.dtype != x.dtype:
+            if gate.shape != x.shape or x.dtype not in (gate.dtype, torch.float32):
                 return "its gate and its input differ in dtype or shape"
             if cause := why_not_plain(gate, "gate"):
                 return cause

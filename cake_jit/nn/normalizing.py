@@ -163,7 +163,7 @@ class Normalizing:
 
 
 def beside(x: Tensor, vector: Tensor | None) -> Tensor | None:
-    """A weight or a bias in a dtype that the kernels take with `x`."""
+    """A weight, or another companion of `x`, in a dtype that the kernels take."""
     return vector if vector is None or vector.dtype == x.dtype else vector.float()
 
 

@@ -80,14 +80,13 @@ class _Probe:
         self._module, self._vectors, self._width, self._gates = module, vectors, width, gates
 
     def dissect(self) -> Anatomy:
-        cases = [
-            self._with_gradients(is_gated, rank, training)
-            for is_gated in self._gates
-            for rank, training in ((2, True), (3, False))
-        ]
-        found = next((each for each in self._candidates() if _explains(each, cases)), None)
-        if found is None:
-            raise Refusal("its values are not those of a norm that the kernels compute")
+        candidates = list(self._candidates())
+        for is_gated, (rank, training) in itertools.product(self._gates, [(2, True), (3, False)]):
+            case = self._with_gradients(is_gated, rank, training)
+            candidates = [each for each in candidates if _explains(each, *case)]
+            if not candidates:
+                raise Refusal("its values are not those of a norm that the kernels compute")
+        found = candidates[0]
         weight, bias = (name if name in self._vectors else None for name in ("weight", "bias"))
         by_autocast = {kind: self._fits(found, kind) for kind in ("cpu", "cuda")}
         return Anatomy(weight, self._width, self._fits(found, None), False, None, bias, by_autocast)
@@ -132,7 +131,9 @@ class _Probe:
             raise Refusal("it changes its input")
         return result
 
-    def _with_gradients(self, is_gated: bool, rank: int, training: bool) -> "_Case":
+    def _with_gradients(
+        self, is_gated: bool, rank: int, training: bool
+    ) -> tuple[dict[str, Any], list[Tensor]]:
         inputs = self._samples(torch.float32, torch.float32, is_gated)
         for name, each in inputs.items():
             if each is not None:
@@ -155,9 +156,6 @@ class _Probe:
         return fits
 
 
-_Case = tuple[dict[str, Any], list[Tensor]]
-
-
 def _and_gradients(result: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
     if not result.requires_grad:
         return [result]
@@ -166,13 +164,14 @@ def _and_gradients(result: Tensor, inputs: dict[str, Any]) -> list[Tensor]:
     return [result, *torch.autograd.grad(result, leaves, upstream, materialize_grads=True)]
 
 
-def _explains(candidate: Normalizing, cases: list[_Case]) -> bool:
-    for inputs, found in cases:
-        with torch.enable_grad():
-            expected = _and_gradients(candidate.in_pytorch(**inputs), inputs)
-        if len(found) != len(expected) or max(map(_error, found, expected)) > 1e-4:
-            return False
-    return True
+def _explains(candidate: Normalizing, inputs: dict[str, Any], found: list[Tensor]) -> bool:
+    """`found` is the module's result, and then its gradients."""
+    with torch.enable_grad():
+        expected = _and_gradients(candidate.in_pytorch(**inputs), inputs)
+    if len(found) != len(expected):
+        return False
+    of_values, *of_gradients = map(_error, found, expected)
+    return of_values <= 1e-5 and max(of_gradients) <= 1e-4
 
 
 def _closest(found: Normalizing, inputs: dict[str, Any], result: Tensor) -> Normalizing | None:

@@ -202,7 +202,7 @@ def _join(source: Source, block: list[ast.stmt], norms: frozenset[str]) -> list[
         if before is not None and assigned_name(before) == x and (terms := _terms(before)):
             text = f"{_NORMED}, {x} = {PATCH}.add_and_norm(NORM, A, B)"
             block[start - 1] = statements(text, before, NORM=call.func, A=terms[0], B=terms[1])[0]
-        elif _is_added(source.tree, aliases, from_line=statement.lineno):
+        elif _is_added(aliases, block[block.index(statement) :]):
             text = f"{_NORMED}, {x} = {PATCH}.fork(NORM, {x})"
             block[start:start], end = statements(text, statement, NORM=call.func), end + 1
         else:
@@ -236,7 +236,7 @@ def _first_norm(source: Source, norms: frozenset[str]) -> str | None:
         for name, call in children:
             if name in norms and any(mentions(call, each) for each in source.parameters[1:2]):
                 return name
-        if any(assigned_name(statement) == each for each in source.parameters[1:2]):
+        if _stored(statement).intersection(source.parameters[1:2]):
             break
     return None
 
@@ -275,7 +275,18 @@ def _terms(statement: ast.stmt) -> tuple[ast.expr, ast.expr] | None:
     return None
 
 
-def _is_added(tree: ast.AST, names: set[str], from_line: int) -> bool:
-    sums = (n for n in ast.walk(tree) if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Add))
-    terms = (term for each in sums if each.lineno >= from_line for term in (each.left, each.right))
-    return any(isinstance(term, ast.Name) and term.id in names for term in terms)
+def _is_added(names: set[str], rest: list[ast.stmt]) -> bool:
+    """Whether one of these variables is a term of a sum, before it gets another value."""
+    for statement in rest:
+        for node in ast.walk(statement):
+            match node:
+                case ast.BinOp(a, ast.Add(), b) if {ast.unparse(a), ast.unparse(b)} & names:
+                    return True
+        if isinstance(statement, ast.Assign):
+            names = names - _stored(statement)
+    return False
+
+
+def _stored(statement: ast.stmt) -> set[str]:
+    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
+    return {each.id for each in names if isinstance(each.ctx, ast.Store)}

@@ -51,8 +51,8 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
         gating = _fit(module, context)
     except Refusal:
         return None
-    if gating.activation.kind == "relu":
-        raise Refusal("PyTorch's ReLU is one kernel too, and keeps less for backward")
+    if gating.activation.kind == "relu":  # PyTorch's is one kernel too, and keeps less for backward
+        return None
     # Only a sigmoid with a factor has steps to round between.
     match_eager = context.options.match_eager and gating.activation.alpha != 1
     patch = ActivationPatch(module, replace(gating, match_eager=match_eager))

@@ -4,7 +4,8 @@ from functools import partial
 import pytest
 import torch
 
-from cake_jit.nn import gating, layers, linear, loss, normalizing
+from cake_jit.nn import gating, layers, linear, loss
+from cake_jit.ops import eager
 
 
 @pytest.fixture(autouse=True)
@@ -35,14 +36,40 @@ def count_calls(monkeypatch, **users):
     return counts
 
 
+def count_launches(monkeypatch, counted_as):
+    counts, load = collections.Counter(), eager.load
+
+    def load_and_count(form, *args, **keywords):
+        binding = load(form, *args, **keywords)
+        return lambda *given: (counts.update(counted_as(form)), binding(*given))
+
+    monkeypatch.setattr(eager, "load", load_and_count)
+    monkeypatch.setattr(eager, "_plans", {})
+    return counts
+
+
 @pytest.fixture
 def ops(monkeypatch):
     return count_calls(monkeypatch, gated_mlp=layers, gated_act=gating)
 
 
 @pytest.fixture
+def launches(monkeypatch):
+    """By form, of the ops of one launch."""
+    return count_launches(monkeypatch, lambda form: {form: 1})
+
+
+@pytest.fixture
 def norms(monkeypatch):
-    return count_calls(monkeypatch, rms_norm=normalizing)
+    """Forward passes of a norm, whatever they are joined to."""
+
+    def norms_in(form):
+        if form == "rope.norm_fwd":
+            return {"rms_norm": 2}
+        is_norm = form.startswith("rms_norm.") and form.endswith("fwd")
+        return {"layer_norm" if "layer" in form else "rms_norm": 1} if is_norm else {}
+
+    return count_launches(monkeypatch, norms_in)
 
 
 @pytest.fixture

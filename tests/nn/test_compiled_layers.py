@@ -39,9 +39,9 @@ def test_28_layers_share_one_graph(checkpointing, device):
     with torch.autograd.profiler.profile() as profile:
         loss_of(patched, batches(device)[0])
     names = [event.name for event in profile.function_events]
-    assert (names.count("cake_jit::gated_mlp"), names.count("cake_jit::rms_norm")) == (28, 113)
-    (code,) = graphs
-    assert (code.count("cake_jit.gated_mlp"), code.count("cake_jit.rms_norm")) == (1, 4)
+    ops, (code,) = ("gated_mlp", "rms_norm", "norm_rope"), graphs
+    assert [names.count(f"cake_jit::{op}") for op in ops] == [28, 57, 28]
+    assert [code.count(f"ops.cake_jit.{op}.") for op in ops] == [1, 2, 1]
     assert not report.fallbacks
 
 
@@ -50,7 +50,7 @@ def test_layers_that_fall_back_share_a_graph_and_say_so(caplog):
     report = cake_jit.patch(patched)
     graphs = compile_each_layer(patched.double())
     assert_same_step(patched, eager)
-    assert ["cake_jit" in code for code in graphs] == [False]
+    assert ["ops.cake_jit" in code for code in graphs] == [False]
     assert "float64" in report.fallbacks["model.layers.0.mlp"]
     assert "shares its compiled graph" in report.fallbacks["model.layers.0.mlp"]
     assert [record.name for record in caplog.records].count("cake_jit") == 1
@@ -58,7 +58,7 @@ def test_layers_that_fall_back_share_a_graph_and_say_so(caplog):
 
 def test_strict_holds_in_compiled_code():
     model = layered(1)
-    cake_jit.patch(model, norm=False, strict=True)
+    cake_jit.patch(model, norm=False, rope=False, strict=True)
     model.double().model.layers[0].compile(backend="eager")
     with pytest.raises(cake_jit.CakeJitError, match=r"layers\.0\.mlp would fall back.*float64"):
         loss_of(model, batches("cpu")[0])

@@ -10,26 +10,27 @@ from support import needs
 import cake_jit
 
 # One family for each way through the kernels. The others repeat these.
-DISTINCT = ("llama", "gemma2", "phi3", "falcon_h1", "mixtral", "gpt_oss")
+DISTINCT = ("llama", "gemma2", "phi3", "falcon_h1", "mixtral", "gpt_oss", "qwen3", "qwen2_vl")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_fp32_losses_agree(family, device, ops, norms):
+def test_fp32_losses_agree(family, device, ops, norms, launches):
     eager = build(family, device)
     patched = copy.deepcopy(eager)
     report = cake_jit.patch(patched)
-    mlps = [how for how in report.patched.values() if not how.startswith("rms_norm")]
+    mlps = [how for how in report.patched.values() if how.startswith("gated_")]
     assert mlps == [FAMILIES[family].how] * (2 if family == "qwen2_5_vl" else 1)
     kinds = {name: type(each).__name__ for name, each in patched.named_modules()}
-    rms_norms = {name for name, kind in kinds.items() if kind.endswith(("RMSNorm", "L2Norm"))}
+    rms_norms = {name for name, kind in kinds.items() if kind.endswith("Norm")}
     assert rms_norms <= report.patched.keys()
-    skipped = [kinds[name] for name in report.skipped if kinds[name] != "LayerNorm"]
+    skipped = [kinds[name] for name in report.skipped]
     assert skipped == ["Llama4TextExperts"] * (family == "llama4_text")
 
     torch.testing.assert_close(train(patched), train(eager), rtol=0, atol=1e-5)
     assert [FAMILIES[family].how.startswith(op) for op in ops] == [True]
     assert ops.total() >= 32 * len(mlps)
     assert norms.total() >= 32 * len(rms_norms) > 0
+    assert launches["rope.bwd"] + launches["rope.norm_bwd"] == 32 * (1 + family.endswith("_vl"))
 
 
 @pytest.mark.parametrize("family", DISTINCT)
@@ -64,6 +65,6 @@ def test_a_real_model_generates_the_same_tokens(device, ops):
     prompt = tokenizer("The best way to bake a cake is", return_tensors="pt").to(device)
     settings = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
     expected = model.to(device).generate(**prompt, **settings)
-    assert len(cake_jit.patch(model).patched) == 30 + 61
+    assert len(cake_jit.patch(model).patched) == 5 * 30 + 2
     assert model.generate(**prompt, **settings).equal(expected)
     assert ops == {"gated_mlp": 30 * 16}

@@ -93,7 +93,7 @@ def test_a_language_model_that_is_never_given_labels_is_not_reported_as_fused():
     config = transformers.Llama4Config(vision_config=vision, text_config=text)
     with torch.device("meta"):
         model = transformers.Llama4ForConditionalGeneration(config)
-    report = cake_jit.patch(model, mlp=False, norm=False, loss=True)
+    report = cake_jit.patch(model, mlp=False, norm=False, rope=False, loss=True)
     assert not report.patched
     assert "the model around it keeps the labels" in report.skipped["language_model"]
     assert "without loss=True" in report.fallbacks[""]
@@ -248,7 +248,10 @@ LOOK_ALIKES = {
 def test_a_look_alike_is_left_alone(name):
     make, why = LOOK_ALIKES[name]
     model = make()
-    before, report = dict(vars(model)), cake_jit.patch(model, mlp=False, norm=False, loss=True)
+    before, report = (
+        dict(vars(model)),
+        cake_jit.patch(model, mlp=False, norm=False, rope=False, loss=True),
+    )
     assert not report.patched
     assert re.search(why, report.skipped[""])
     assert vars(model) == before

@@ -49,7 +49,7 @@ def test_it_prints_its_settings():
     [
         ({"hidden_size": 8.0}, TypeError, "hidden_size must be an integer, got float"),
         ({"intermediate_size": 0}, ValueError, "intermediate_size must be positive, got 0"),
-        ({"activation": "relu"}, ValueError, "activation.*relu"),
+        ({"activation": "mish"}, ValueError, "activation.*mish"),
         ({"merged": "no"}, TypeError, "merged must be True or False"),
         ({"precision": "int8"}, ValueError, "precision.*int8"),
     ],

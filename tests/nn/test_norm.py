@@ -114,13 +114,13 @@ def test_every_norm_runs_under_autocast(weights, device, norms):
     report = cake_jit.patch(patched, mlp=False, strict=True)
     with torch.autocast(device.type, BF16):
         found, expected = outcome(patched, tokens), outcome(eager, tokens)
-    assert norms.total() == len(report.patched) == 9
+    assert norms.total() == sum(name.endswith("norm") for name in report.patched) == 9
     assert_near(found, expected, 4 * 2**-8)
 
 
 def test_a_norm_that_autocast_widens(monkeypatch, norms):
     """Some versions of torch do so on some devices."""
-    monkeypatch.setattr("cake_jit.nn.norm._AUTOCAST_ON", ("cpu",))
+    monkeypatch.setattr("cake_jit.nn.norm_patch._WIDENS_RMS_NORM", ("cpu",))
     module, x = randomized(nn.RMSNorm(32, 1e-3), dtype=BF16), small_rows(dtype=BF16)
     assert cake_jit.patch(module).patched
     with torch.autocast("cpu", BF16):
@@ -153,10 +153,11 @@ def eps_outside(m, x):
 
 NO_FIT = "not an RMSNorm's"
 LOOK_ALIKES = {
-    "LayerNorm": (nn.LayerNorm(32), "has bias"),
-    "LayerNorm with no bias": (nn.LayerNorm(32, bias=False), "uses layer_norm"),
-    "a centered input": (norm(lambda m, x: usual(m, x - x.mean(-1, keepdim=True))), "uses sub"),
-    "a gate": (norm(lambda m, x, gate=None: usual(m, x)), r"takes \(x, gate\)"),
+    "a median": (norm(lambda m, x: usual(m, x - x.median(-1, keepdim=True)[0])), "uses median"),
+    "a stopped mean": (norm(lambda m, x: usual(m, x - x.mean(-1, True).detach())), "uses detach"),
+    "an unused gate": (norm(lambda m, x, gate=None: usual(m, x)), "not those of a norm"),
+    "a sigmoid gate": (norm(lambda m, x, z: usual(m, x) * z.sigmoid()), "not those of a norm"),
+    "our LayerNorm": (cake_jit.nn.LayerNorm(32), "its own settings"),
     "its own gate": (norm(lambda m, x: usual(m, x) * F.silu(x)), "uses silu"),
     "groups": (norm(lambda m, x: unit(m, x.unflatten(-1, (2, -1))).flatten(-2)), "uses unflatten"),
     "two dimensions": (nn.RMSNorm((4, 8)), r"over \[4, 8\]"),

@@ -110,10 +110,10 @@ def test_gemma_3ns_mlp_is_patched_unless_it_is_sparse(sparsity, ops):
     assert (list(report.skipped), ops) == (([""], {}) if sparsity else ([], {"gated_mlp": 1}))
 
 
-def test_experts_with_no_gate_are_listed():
+def test_experts_with_no_gate_get_their_activation():
     config = transformers.NemotronHConfig(hidden_size=32, moe_intermediate_size=16)
     module = transformers.models.nemotron_h.modeling_nemotron_h.NemotronHExperts(config)
-    assert cake_jit.patch(module).skipped == {"": "its experts have no gate"}
+    assert cake_jit.patch(module).patched == {"act_fn": "act, relu2"}
 
 
 def test_it_saves_as_an_ordinary_checkpoint(tmp_path):
@@ -232,7 +232,7 @@ def test_lora(family, patch_first, device, ops):
         cake_jit.patch(model)
     model = adapted(model)
     if not patch_first:
-        (how,) = cake_jit.patch(model, norm=False, recompute=True).patched.values()
+        (how,) = cake_jit.patch(model, norm=False, rope=False, recompute=True).patched.values()
         assert how.endswith("its layers are still called, so without recompute")
     assert_same_step(model, eager)
     assert ops == {"gated_act": 1}
@@ -303,7 +303,7 @@ def test_quantized_weights(ops):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_an_activation_that_changes_later_is_called(family, change, ops):
     eager, patched = build(family), build(family)
-    assert cake_jit.patch(patched, norm=False).patched
+    assert cake_jit.patch(patched, norm=False, rope=False).patched
     for model in (eager, patched):
         change(getattr(mlp_of(model), "experts", mlp_of(model)))
     assert_same_step(patched, eager, rtol=0, atol=0)
@@ -373,4 +373,10 @@ def test_the_benchmark(tmp_path):
     script = [sys.executable, ROOT / "scripts/bench_model.py", "--tiny", "--rounds=1"]
     output = run(*script, "--ledger", tmp_path / "l.jsonl", env={"OMP_NUM_THREADS": 1}).stdout
     assert output.count("mean loss") == 3
-    assert (tmp_path / "l.jsonl").read_text().count('"speedup"') == 4 + 2
+    assert (tmp_path / "l.jsonl").read_text().count('"speedup"') == 4
+
+
+def test_the_benchmark_of_whole_models(tmp_path):
+    script = [sys.executable, ROOT / "scripts/bench_qwen3.py", "--tiny", "--rounds=1"]
+    run(*script, "--model=Qwen3-0.6B", "--ledger", tmp_path / "l.jsonl", env={"OMP_NUM_THREADS": 1})
+    assert (tmp_path / "l.jsonl").read_text().count('"speedup"') == 1 + 3

@@ -102,7 +102,7 @@ LOOK_ALIKES = {
     "a clamp of just the gate": (halves(lambda g, u: F.silu(g.clamp(max=1e4)) * u), NO_FIT),
     "a clamp after silu": (halves(lambda g, u: F.silu(g).clamp(max=7) * u.clamp(-7, 7)), NO_FIT),
     "nearly silu": (halves(lambda g, u: F.silu(g) * u * 1.000001), NO_FIT),
-    "relu": (mlp(swiglu, act=nn.ReLU()), "uses relu"),
+    "mish": (mlp(swiglu, act=nn.Mish()), "uses mish"),
     "swapped halves": (halves(lambda u, g: F.silu(g) * u), "up half comes before"),
     "halves of another dimension": (halves(lambda g, u: F.silu(g) * u, dim=1), "probed|" + NO_FIT),
     "a residual": (mlp(lambda m, x: x + swiglu(m, x)), "input does not go just to"),
@@ -224,14 +224,14 @@ def test_a_model_is_patched_before_it_has_weights(ops):
 
 
 def test_the_report_has_a_line_for_like_layers():
-    blocks = nn.ModuleList([mlp(swiglu), mlp(swiglu), mlp(swiglu, act=nn.ReLU())])
+    blocks = nn.ModuleList([mlp(swiglu), mlp(swiglu), mlp(swiglu, act=nn.Mish())])
     other = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
     model = nn.ModuleDict({"blocks": blocks, "other": other})
     assert str(cake_jit.patch(model, precision="fp8", recompute=True)).splitlines() == [
         "Patched 2 modules",
         "  blocks.* (2): gated_mlp, silu, fp8, recompute",
         "Skipped 1 module",
-        "  blocks.2: it uses relu, which the kernels do not",
+        "  blocks.2: it uses mish, which the kernels do not",
     ]
     assert str(cake_jit.patch(model, mlp=False)) == "Patched 0 modules"
 
