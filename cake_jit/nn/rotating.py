@@ -20,7 +20,7 @@ Rotate = Callable[[Sequence[Tensor], Tensor, Tensor], Sequence[Tensor]]
 
 _SIZES, _WIDTH, _PART = (2, 3, 5), 16, 8  # of the samples, and the columns of a partial rotation
 # The ranks of the heads and of the angles, and where the angles may lack the heads' dimension.
-_LAYOUTS = {(4, 3): (1, 2), (3, 2): (1, 0), (4, 4): (None,)}
+_LAYOUTS = {(4, 3): (1, 2), (3, 2): (1, 0), (4, 4): (None,), (4, 2): (None,)}
 _DTYPES = list(itertools.product(FLOATS, FLOATS))
 
 
@@ -33,6 +33,7 @@ class Rotating:
         angles: "per column", "per pair", "first half" of a value for each column, or "complex".
         part: Which columns it rotates if it has fewer angles: "leading", "trailing" or None.
         layouts: By the ranks of the heads and the angles, the dimension that the angles lack.
+            With None they broadcast as they are.
         widened: The dtypes of heads and angles for which a 16-bit input gives an FP32 result.
     """
 
@@ -61,7 +62,9 @@ class Rotating:
             return None
         for ranks, dim in self.layouts:
             if ranks == (x.dim(), cos.dim()):
-                return (cos, sin) if dim is None else (cos.unsqueeze(dim), sin.unsqueeze(dim))
+                while cos.dim() < x.dim():
+                    cos, sin = cos.unsqueeze(dim or 0), sin.unsqueeze(dim or 0)
+                return cos, sin
         return None
 
     def apply(
@@ -135,7 +138,7 @@ class _Probe:
 
     def _samples(self, rotating: Rotating, rotated: int) -> tuple[list[Tensor], list[Tensor]]:
         """Heads from tiny to huge, and angles of which no two are alike."""
-        ((rank, _), dim), generator = rotating.layouts[0], torch.Generator().manual_seed(0)
+        ((rank, angle_rank), dim), generator = rotating.layouts[0], torch.Generator().manual_seed(0)
         leading, heads_at = _SIZES[4 - rank :], 1 if dim is None else dim
         sizes = torch.logspace(-6, 9, math.prod(leading), dtype=torch.float32).view(*leading, 1)
 
@@ -145,7 +148,7 @@ class _Probe:
         heads = [normal(*leading, _WIDTH) * sizes for _ in range(self.tensors)]
         columns = rotated if rotating.angles in ("per column", "first half") else rotated // 2
         shape = [*leading[:heads_at], *([1] if dim is None else []), *leading[heads_at + 1 :]]
-        cos, sin = normal(*shape, columns), normal(*shape, columns)
+        cos, sin = (normal(*shape[1 - angle_rank :], columns) for _ in range(2))
         return heads, [torch.complex(cos, sin)] if rotating.angles == "complex" else [cos, sin]
 
     def _call(self, heads: list[Tensor], angles: list[Tensor]) -> list[Tensor] | None:
