@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from cake_jit.families.rms_norm.call import dtype_of
 from cake_jit.families.rope import op
-from cake_jit.families.rope.plan import MAX_WIDTH, NormSettings, rotation_options
+from cake_jit.families.rope.plan import MAX_WIDTH, NormSettings, Settings, rotation_options
 from cake_jit.nn import rotating as rotations
 from cake_jit.nn.base import Expected, Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.norm_patch import Fitted, NormPatch, fit_to_join, patch_of
 from cake_jit.nn.normalizing import beside
-from cake_jit.nn.plain import why_not_plain
+from cake_jit.nn.plain import why_not_beside, why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.rewrite import (
@@ -141,7 +141,7 @@ class AttentionPatch(RewrittenPatch):
                 return None
         weights = _pair([beside(x, each.weight) for each in fitted])
         settings = NormSettings(
-            *rotating.settings, by.eps, by.weight_offset, by.round_before_weight
+            *_settings(rotating, x), by.eps, by.weight_offset, by.round_before_weight
         )
 
         def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
@@ -165,9 +165,15 @@ def _rotate(
 
     def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         angles = beside(x, cos), beside(x, sin), None
-        return op.ROPE(*_pair(heads), *angles, rotating.settings)[: len(heads)]
+        return op.ROPE(*_pair(heads), *angles, _settings(rotating, x))[: len(heads)]
 
     return rotating.apply(heads, cos, sin, rotate), None
+
+
+def _settings(rotating: Rotating, x: Tensor) -> Settings:
+    """Results lie as the projections' did. Otherwise attention's own result would need a copy."""
+    interleaved, per_column, _ = rotating.settings
+    return Settings(interleaved, per_column, x.dim() == 4 and x.stride(1) < x.stride(2))
 
 
 def _pair(values: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None]:
@@ -200,18 +206,18 @@ def _why_no_rope(heads: Sequence[Any], angles: Sequence[Any], rotating: Rotating
         if cos.dtype != torch.complex64:
             return f"its angles are {cos.dtype}"
         cos = sin = cos.real
-    cause = why_not_plain(q, "query") or why_not_plain(k, "key")
-    cause = cause or why_not_plain(cos, "cos") or why_not_plain(sin, "sin")
+    cause = why_not_plain(q, "query") or why_not_beside(k, "key")
+    cause = cause or why_not_beside(cos, "cos") or why_not_beside(sin, "sin")
     if cause is not None:
         return cause
     if any_requires_grad(cos, sin):
         return "its angles require grad"
     if q.dtype != k.dtype or cos.dtype != sin.dtype or cos.shape != sin.shape:
         return "its query and key, or its cos and sin, are not alike"
-    is_unlike = q.dim() != k.dim() or q.shape[-1:] != k.shape[-1:]
-    if is_unlike or sum([a != b for a, b in zip(q.shape, k.shape, strict=True)]) > 1:
+    differs = [a != b for a, b in zip(q.shape, k.shape, strict=False)]
+    if q.dim() != k.dim() or not differs or differs[-1] or sum(differs) > 1:
         return "its query and key differ in more than their heads"
-    return "its heads are too wide" if q.dim() and q.shape[-1] > MAX_WIDTH else None
+    return "its heads are too wide" if q.shape[-1] > MAX_WIDTH else None
 
 
 def _broadcasts(cos: Tensor, heads: Sequence[Tensor]) -> bool:

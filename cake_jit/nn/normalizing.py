@@ -13,7 +13,7 @@ from cake_jit.families.rms_norm.call import layer_options, options_of
 from cake_jit.families.rms_norm.fork import Fork
 from cake_jit.families.rms_norm.layer_norm import add_layer_norm, layer_norm
 from cake_jit.families.rms_norm.op import add_rms_norm, rms_norm
-from cake_jit.nn.plain import why_not_plain
+from cake_jit.nn.plain import why_not_beside, why_not_plain
 from cake_jit.routing.usage import Use
 
 
@@ -170,5 +170,5 @@ def beside(x: Tensor, vector: Tensor | None) -> Tensor | None:
 def why_no_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> str | None:
     if x.dim() == 0:
         return "its input is a scalar"
-    cause = why_not_plain(x) or (None if weight is None else why_not_plain(weight, "weight"))
-    return cause or (None if bias is None else why_not_plain(bias, "bias"))
+    cause = why_not_plain(x) or (None if weight is None else why_not_beside(weight, "weight"))
+    return cause or (None if bias is None else why_not_beside(bias, "bias"))

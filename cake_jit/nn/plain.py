@@ -39,6 +39,13 @@ def why_not_plain(x: Tensor, name: str = "input") -> str | None:
     return why_no_kernels(x) if type(x) in _PLAIN else f"its {name} is a {type(x).__name__}"
 
 
+def why_not_beside(x: Tensor, name: str) -> str | None:
+    """For a tensor that goes with one that has passed `why_not_plain`."""
+    if type(x) not in _PLAIN:
+        return f"its {name} is a {type(x).__name__}"
+    return None if x.dtype in FLOATS else f"there are no kernels for {x.dtype}"
+
+
 def why_unsupported(device: torch.device) -> str | None:
     if device in _supported:
         return None

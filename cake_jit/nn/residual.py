@@ -14,7 +14,7 @@ from cake_jit.nn.context import Context
 from cake_jit.nn.handover import StackPatch
 from cake_jit.nn.install import patches_of
 from cake_jit.nn.norm_patch import Fitted, NormPatch, fit_to_join, patch_of, runs_only_our_forward
-from cake_jit.nn.plain import why_not_plain, why_watched
+from cake_jit.nn.plain import why_watched
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.rewrite import (
     PATCH,
@@ -84,7 +84,7 @@ class ResidualPatch(RewrittenPatch):
         fitted = patch.fit(norm, a)
         if isinstance(fitted, str) or not fitted.normalizing.can_join:
             return a + b
-        if any(each is not None and each.device != a.device for each in fitted[1:]):
+        if fitted.weight is not None and fitted.weight.device != a.device:
             return a + b
         if not self._is_built(fitted, a, b):
             return a + b
@@ -123,13 +123,10 @@ def _joined_uses(parent: nn.Module, name: str | None, plan: Expected) -> list[Us
 
 
 def _are_alike(a: Any, b: Any) -> bool:
-    if (
-        not (isinstance(a, Tensor) and isinstance(b, Tensor))
-        or why_not_plain(a)
-        or why_not_plain(b)
-    ):
+    """Fitting the norm to one then fits it to both."""
+    if type(a) is not type(b) or not isinstance(a, Tensor) or a.is_nested or b.is_nested:
         return False
-    return a.shape == b.shape and a.dtype == b.dtype and a.device == b.device
+    return bool(a.shape == b.shape and a.dtype == b.dtype and a.device == b.device)
 
 
 def _next_norm(layer: nn.Module) -> nn.Module | None:

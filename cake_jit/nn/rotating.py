@@ -76,11 +76,6 @@ class Rotating:
             return [torch.cat([x[..., :kept], y], -1) for x, y in zip(heads, turned, strict=True)]
         if self.pairing == "split":
             heads = [x.unflatten(-1, (-1, 2)).mT.flatten(-2) for x in heads]
-        # Results are contiguous. Attention's must lie token by token as the projections' did, or
-        # its own result would need a copy.
-        if cos.dim() == 4 and heads[0].stride(1) < heads[0].stride(2):
-            swapped = [each.transpose(1, 2) for each in (*heads, cos, sin)]
-            return [each.transpose(1, 2) for each in rotate(swapped[:-2], *swapped[-2:])]
         return list(rotate(heads, cos, sin))
 
     def _rotated(self, cos: Tensor) -> int:
@@ -166,7 +161,7 @@ class _Probe:
         """In values and in gradients, with its inputs left as they were."""
 
         def formula(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
-            interleaved, per_column = rotating.settings
+            interleaved, per_column, _ = rotating.settings
             if not per_column:
                 cos, sin = (reference.per_column(each, interleaved) for each in (cos, sin))
             parts = [x.tensor_split([rotated], -1) for x in heads]

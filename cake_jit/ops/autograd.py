@@ -49,7 +49,8 @@ class Gradient:
         function: Any = type(
             self._name.title().replace("_", ""), (torch.autograd.Function,), methods
         )
-        apply: Callable[..., Sequence[Any]] = function.apply
+        # `Function.apply` only adds what functorch needs, which a direct call is never under.
+        apply: Callable[..., Sequence[Any]] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         return apply
 
 

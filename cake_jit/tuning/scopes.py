@@ -1,6 +1,5 @@
 """Which GPU model and which rows the records of a tuning run are for."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 
 from cake_jit.ops.shapes import DECODE_ROWS
@@ -30,16 +29,22 @@ def split(shapes: Shapes, draft: Draft, device: str | None) -> dict[Scope, Shape
     for subject in shapes:
         layers = draft.table.layers(subject.form, target.arch)
         multiples = {record.scope.rows_multiple for layer in layers for record in layer}
+        by_multiples = any(r.scope.rows_multiple > 1 for r in draft.table.records(subject.form))
         for shape in shapes[subject]:
-            scope = _scope_of(subject, shape, multiples)._replace(device=device)
+            scope = _scope_of(subject, shape, multiples, by_multiples)._replace(device=device)
             parts.setdefault(scope, {}).setdefault(subject, []).append(shape)
     if not parts[general] and decode in parts and decode not in present:
         return {general: shapes}
     return {scope: part for scope, part in parts.items() if part}
 
 
-def _scope_of(subject: Subject, shape: Shape, multiples: Collection[int]) -> Scope:
-    """`multiples` are those of the rows that the form's records tell apart."""
+def _scope_of(
+    subject: Subject, shape: Shape, multiples: Collection[int], by_multiples: bool
+) -> Scope:
+    """`multiples` are those of the rows that the form's records tell apart on this architecture.
+
+    `by_multiples` says that its rows are for that on some, and so not for telling decode apart.
+    """
     try:
         workload = subject.workload(shape)
     except RuntimeError as error:
@@ -48,7 +53,6 @@ def _scope_of(subject: Subject, shape: Shape, multiples: Collection[int]) -> Sco
         return Scope()  # the tuner reports it
     if (rows := workload.rows) is None:
         return Scope()
-    # A size that counts the rows already tells decode from prefill.
-    if rows <= DECODE_ROWS and (rows == 1 or workload.size != math.prod(shape)):
+    if rows <= DECODE_ROWS and not by_multiples:
         return Scope(max_rows=DECODE_ROWS)
     return Scope(rows_multiple=max((each for each in multiples if rows % each == 0), default=1))

@@ -65,7 +65,7 @@ def test_table():
         (["--form", "mxfp8_fwd_rwo"], 1, "did you mean"),
         (["--op", "rms_nrom"], 1, "did you mean 'rms_norm'"),
         (["--family", "rms_nrom"], 1, "did you mean 'rms_norm'"),
-        (["--op", "rms_norm", "--shape", "4"], 1, "shape must be like 4096x4096"),
+        (["--op", "rms_norm", "--shape", "4"], 1, "shape must be like 262144x128"),
         (["--op", "rms_norm", "--option", "dtype=fp16"], 1, "--option is for forms"),
         (["--device", "tpu"], 1, "device must be"),
         (

@@ -83,7 +83,7 @@ def test_list():
 def test_explain_takes_a_shape_as_bench_does(family):
     form = SHIPPED.matching(f"{family}.*")[0]
     subject = Subject(SHIPPED.family_of(form), form, torch.device("cpu"))
-    shape = (3, 64, 128)[: len(subject.shapes()[0])]
+    shape = (3, 64, 128, 32)[: len(subject.shapes()[0])]
     given = [f"--form={form}", "--arch=9.0", f"--shape={spell_shape(shape)}", "--json"]
     explained = json.loads(cli("routes", "explain", *given).stdout)
     assert explained["size"] == subject.workload(shape).size

@@ -58,13 +58,16 @@ def test_ours_run_beside_the_hubs_others(patch_first):
     model = build()
     if not patch_first:
         model.use_kernels = True
-    report = cake_jit.patch(model, strict=True)
+    report = cake_jit.patch(model, rope=False, strict=True)
     if patch_first:
         model.use_kernels = True
     for switch in (model.train, model.eval, model.train):
         assert ran(switch()) == {"gated_mlp": 1, "rms_norm": 3, "rope": 1}
     assert_same_step(model, build())
-    assert (len(report.patched), report.fallbacks) == (4, {})
+    assert (len(report.patched), report.fallbacks) == (6, {})
+
+    cake_jit.patch(model, strict=True)
+    assert ran(model.eval()) == {"gated_mlp": 1, "rms_norm": 3}
 
     cake_jit.unpatch(model)
     assert ran(model) == {"norm": 3, "rope": 1}

@@ -21,7 +21,7 @@ def backward(x=X, **keywords):
 
 
 VALUE_ERRORS = [
-    (lambda: Activation("relu"), "unknown activation 'relu'.*silu.*gelu_tanh"),
+    (lambda: Activation("mish"), "unknown activation 'mish'.*silu.*gelu_tanh"),
     (lambda: Activation("gelu", alpha=2), "alpha is offered with 'silu' only"),
     (lambda: Activation(limit=0), "limit must be positive"),
     (lambda: Activation(gate_scale=float("nan")), "gate_scale must be finite"),

@@ -14,9 +14,9 @@ from cake_jit.routing.devices import target_of
 from cake_jit.routing.usage import Use, read_uses
 
 HEADER = "# cake_jit usage record, version 1\n"
-FLAGS = ["adjusted", "interleaved", "match_eager", "weighted", "skip_padding"]
-DEFAULTS = {"dtype": "bf16", "activation": "silu"} | dict.fromkeys(FLAGS, False)
-LINE = f"{FWD_ROW.name} dtype=bf16 activation=silu {'=false '.join(FLAGS)}=false\n"
+FLAGS = ["adjusted", "gated", "interleaved", "match_eager", "weighted", "skip_padding"]
+DEFAULTS = {"dtype": "bf16", "activation": "silu"} | {flag: flag == "gated" for flag in FLAGS}
+LINE = f"{FWD_ROW.name} {' '.join(f'{k}={v}'.lower() for k, v in DEFAULTS.items())}\n"
 
 
 def test_prewarm_builds_every_size_route_of_the_default_options():
@@ -26,7 +26,8 @@ def test_prewarm_builds_every_size_route_of_the_default_options():
         for arch in ("sm_90a", "cpu")
         for form in FORMS
         for gpu in ("", "NVIDIA H200")
-        for program in SHIPPED.spans(form.name, arch, {}, gpu).programs
+        for rows in (31, 32)
+        for program in SHIPPED.spans(form.name, arch, {}, gpu, rows).programs
     }
     (binding,) = {*result.built, *result.cached} - expected
     assert binding.startswith("host/")

@@ -48,7 +48,7 @@ def test_a_benchmark_runs(case, device, monkeypatch):
         assert (ours.peak_bytes is None) == (device.type == "cpu")
     if eager := case.peers.get("eager"):
         inputs = case.inputs(normals(device, torch.bfloat16), *small(case))
-        ours, theirs = case.op(**inputs).float(), eager(*inputs.values()).float()
+        ours, theirs = case.op(**inputs, **case.options).float(), eager(*inputs.values()).float()
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 

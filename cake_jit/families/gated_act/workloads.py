@@ -215,6 +215,10 @@ def _plain(normal: Function, m: int, k: int) -> dict[str, Tensor]:
     return {"x": normal(m, k)}
 
 
+def _plain_with_grad(normal: Function, m: int, k: int) -> dict[str, Tensor]:
+    return {"x": normal(m, k), "grad_output": normal(m, k)}
+
+
 def _with_grad(normal: Function, m: int, k: int, name: str = "x") -> dict[str, Tensor]:
     return {name: normal(m, 2 * k), "grad_output": normal(m, k)}
 
@@ -256,3 +260,8 @@ for _kind in "relu2", "gelu_tanh", "gelu", "silu":
             peers.ungated(_kind),
         )
     )
+for _op, _given in (
+    (ungated.act_quantize, _plain),
+    (ungated.act_quantize_backward, _plain_with_grad),
+):
+    BENCHMARKS.append(Benchmark(_op, _given, _ONE, options={"activation": "relu2"}))

@@ -222,6 +222,7 @@ BENCHMARKS = [
     Benchmark(op.rms_norm, _with_gate, [(8192, 4096)], [FORWARD, BACKWARD], {"group_size": 128}),
     Benchmark(op.rms_norm, _with_gate, [(8192, 4096)], [FORWARD, BACKWARD], {"gate_first": True}),
     Benchmark(op.add_rms_norm, _with_residual, _SHAPES, [FORWARD, BACKWARD]),
+    Benchmark(layer_norm.add_layer_norm, _with_residual, _SHAPES, [FORWARD, BACKWARD]),
     Benchmark(op.rms_norm_quantize, _inputs, _SHAPES),
     Benchmark(op.add_rms_norm_quantize, _with_residual, _SHAPES),
 ]

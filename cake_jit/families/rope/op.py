@@ -80,7 +80,7 @@ def norm_rope(
     """
     out = _checked_buffers(q, k, cos, sin, inplace)
     inputs = (q, k, cos, sin, positions, q_weight, k_weight)
-    settings = NormSettings(interleaved, False, eps, weight_offset, round_before_weight)
+    settings = NormSettings(interleaved, False, False, eps, weight_offset, round_before_weight)
     caching = (v, slots, k_scale, v_scale)
     if k_cache is None and v_cache is None and all(each is None for each in caching):
         q, k = NORM_ROPE(*inputs, settings, out=out, option="inplace=True")

@@ -19,13 +19,17 @@ _CPU_PARTS, _MAX_CTAS_PER_SM = 64, 4
 
 
 class Settings(NamedTuple):
+    """With `by_token`, results of `[batch, heads, tokens, D]` lie in memory token by token."""
+
     interleaved: bool = False
     per_column: bool = False
+    by_token: bool = False
 
 
 class NormSettings(NamedTuple):
     interleaved: bool = False
     per_column: bool = False
+    by_token: bool = False
     eps: float = 1e-6
     weight_offset: float = 0.0
     round_before_weight: bool = False
@@ -59,7 +63,7 @@ def rope(
         if cos.dim() != 2:
             raise check.refuse_shape("cos", cos, "shape [length, R / 2] with positions")
     options = rotation_options(q.dtype, cos.dtype, settings)
-    outputs = [like("q_out", q), like("k_out", k)]
+    outputs = [_result("q_out", q, settings.by_token), _result("k_out", k, settings.by_token)]
     return Launch("rope.fwd", q.shape[-1], options, (), outputs, rows=tokens)
 
 
@@ -85,7 +89,7 @@ def norm_rope(
     k_weight: Tensor | None,
     settings: NormSettings,
 ) -> Launch:
-    launch = rope(q, k, cos, sin, positions, Settings(*settings[:2]))
+    launch = rope(q, k, cos, sin, positions, Settings(*settings[:3]))
     if q_weight is not None:
         check.expect_like("q_weight", q_weight, q, q.shape[-1:], torch.float32)
         if k is not None:
@@ -160,6 +164,13 @@ def norm_rope_cache(
         outputs=[*launch.outputs, Output("k_cache", shape, dtype), Output("v_cache", shape, dtype)],
         rows=tokens,
     )
+
+
+def _result(name: str, x: Tensor | None, by_token: bool) -> Output | None:
+    if x is None or not by_token:
+        return like(name, x)
+    _, heads, tokens, width = x.shape
+    return Output(name, x.shape, x.dtype, (tokens * heads * width, width, heads * width, 1))
 
 
 def _check_heads(q: Tensor, k: Tensor | None) -> None:

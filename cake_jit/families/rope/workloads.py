@@ -90,7 +90,7 @@ def partly_rotated(
     has_weights = given["norms"] and given["weight"] != "none"
     weights = [normal(width, dtype=dtypes[given["weight"]]) if has_weights else None for _ in heads]
     rounds = given["round_before_weight"] and not given["backward"]
-    settings = NormSettings(interleaved, given["per_column"], _EPS, 0.0, rounds)
+    settings = NormSettings(interleaved, given["per_column"], False, _EPS, 0.0, rounds)
     call = _Call(heads, angles, weights, settings, given["norms"])
 
     if given["caches"]:
