@@ -260,8 +260,8 @@ for _kind in "relu2", "gelu_tanh", "gelu", "silu":
             peers.ungated(_kind),
         )
     )
-for _op, _given in (
-    (ungated.act_quantize, _plain),
-    (ungated.act_quantize_backward, _plain_with_grad),
-):
-    BENCHMARKS.append(Benchmark(_op, _given, _ONE, options={"activation": "relu2"}))
+_RELU2 = {"activation": "relu2"}
+BENCHMARKS += [
+    Benchmark(ungated.act_quantize, _plain, _ONE, options=_RELU2),
+    Benchmark(ungated.act_quantize_backward, _plain_with_grad, _ONE, options=_RELU2),
+]
