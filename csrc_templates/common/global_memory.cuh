@@ -49,8 +49,9 @@ struct GlobalMemory {
   template <int N>
   static CAKE_DEVICE void store(u8* to, Words<N> v, int room) {
     if constexpr (N > 4) {
-      store(to, Words<4>{v.word[0], v.word[1], v.word[2], v.word[3]}, room);
-      store(to + 16, Words<4>{v.word[4], v.word[5], v.word[6], v.word[7]}, room);
+#pragma unroll
+      for (int i = 0; i < N; i += 4)
+        store(to + 4 * i, Words<4>{v.word[i], v.word[i + 1], v.word[i + 2], v.word[i + 3]}, room);
     } else {
       ptx::store_if(room > 0, to, v);
     }
