@@ -30,7 +30,7 @@ def _eager_with_norm(
 def _liger(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> list[Tensor]:
     """It works in place on `[batch, heads, tokens, D]`, and reads the first half of the angles."""
     rotated = _liger_rope(q[None].transpose(1, 2), k[None].transpose(1, 2), *_doubled(cos, sin))
-    return [each.transpose(1, 2)[0] for each in rotated]
+    return [each.transpose(1, 2).squeeze(0) for each in rotated]
 
 
 @functools.lru_cache(4)
