@@ -19,6 +19,7 @@ from torch import nn
 
 from cake_jit.nn.base import Patch
 from cake_jit.nn.install import PATCHES, has_hub_kernel
+from cake_jit.nn.isolation import in_own_thread
 from cake_jit.nn.probe import expect_own
 from cake_jit.nn.refusal import Refusal
 
@@ -170,7 +171,7 @@ class RewrittenPatch(Patch):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         with contextlib.suppress(Refusal):  # it is loaded beside another release of the class
-            self._rewrite()
+            in_own_thread(self._rewrite)
 
     def _rewrite(self) -> None:
         self.replaced = self.cls.forward

@@ -15,14 +15,14 @@ class Backward {
 
   CAKE_DEVICE void run() {
     if constexpr (kClustered) Exchange::open();
-    for (u32 step = kHeld; partials_ && own_.has(step); ++step) store_parts(step, {});
+    for (u32 step = kHeld; has_parts_ && own_.has(step); ++step) store_parts(step, {});
     if (config::row_ahead) load({args_, team_}, next_);
     if constexpr (kClustered) Exchange::wait_until_open();
 #pragma unroll 1
     for (u32 first = place_.index * blockDim.y; first < args_.rows; first += teams_) {
       run_row({args_, first + threadIdx.y});
     }
-    if (!partials_) return;
+    if (!has_parts_) return;
     if (blockDim.y > 1) return add_teams();
 #pragma unroll
     for (int step = 0; step < kHeld; ++step) store_parts(step, parts_[step]);
@@ -61,9 +61,9 @@ class Backward {
     for (int step = 0; step < kHeld; ++step) finish(row, step, held[step], terms, parts_[step]);
 #pragma unroll 1
     for (u32 step = kHeld; row.has(step); ++step) {
-      Parts parts = partials_ ? load_parts(step) : Parts{};
+      Parts parts = has_parts_ ? load_parts(step) : Parts{};
       finish(row, step, load(row, step), terms, parts);
-      if (partials_) store_parts(step, parts);
+      if (has_parts_) store_parts(step, parts);
     }
   }
 
@@ -218,15 +218,15 @@ class Backward {
     }
   }
 
-  CAKE_DEVICE float* partials(int vector) const { return partials_ + vector * args_.width(); }
+  CAKE_DEVICE float* partials(int vector) const {
+    return args_.workspace + (u64(place_.index) * kVectors + vector) * args_.width();
+  }
 
   const Args& args_;
   const Place place_;
   const u32 team_ = place_.index * blockDim.y + threadIdx.y, teams_ = place_.count * blockDim.y;
   const Row own_{args_, 0};  // for the columns of its parts
-  float* const partials_ = kVectors > 0 && args_.workspace
-                               ? args_.workspace + u64(place_.index) * (kVectors * args_.width())
-                               : nullptr;
+  const bool has_parts_ = kVectors > 0 && args_.workspace;
   u32 round_ = 0;
   Parts parts_[kHeld]{};
   Inputs next_[kHeld];
