@@ -1,10 +1,8 @@
 """Puts `rope` into attention, or `norm_rope` where the norms of Q and K come just before it."""
 
-import ast
-import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +10,6 @@ from torch import Tensor, nn
 from cake_jit.families.rms_norm.call import dtype_of
 from cake_jit.families.rope import op
 from cake_jit.families.rope.plan import MAX_WIDTH, NormSettings, Settings, rotation_options
-from cake_jit.nn import rotating as rotations
 from cake_jit.nn.base import Expected, Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.norm_patch import Fitted, NormPatch, fit_to_join, patch_of
@@ -21,16 +18,12 @@ from cake_jit.nn.plain import why_not_beside, why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.rewrite import (
-    PATCH,
     RewrittenPatch,
     Source,
-    assigned_name,
-    mentions,
     names_used,
     owner_of_forward,
-    statements,
-    substitute,
 )
+from cake_jit.nn.rope_sites import Site, replace_calls, rope_parameters
 from cake_jit.nn.rotating import Rotating
 from cake_jit.ops.arguments import any_requires_grad
 from cake_jit.routing.usage import Use
@@ -38,70 +31,32 @@ from cake_jit.routing.usage import Use
 _APART, _OWN = "its norms and its rotation run apart", "its own rotation runs"
 
 
-class Deferred(NamedTuple):
-    """A norm that was taken out of the code before the rotation."""
-
-    name: str
-    is_transposed: bool  # whether its result had dimensions 1 and 2 swapped on the way
-
-    def call(self, attention: nn.Module, x: Tensor) -> Any:
-        norm = getattr(attention, self.name)
-        return norm(x.transpose(1, 2)).transpose(1, 2) if self.is_transposed else norm(x)
-
-
-class Site(NamedTuple):
-    """A call of a function for RoPE."""
-
-    function: Any
-    keywords: dict[str, object]  # its constant arguments
-    tensors: int  # Q and K, or just one of them
-    rotating: Rotating
-    norms: tuple[Deferred, ...]  # one for each tensor, or none
-
-
 class AttentionPatch(RewrittenPatch):
     found: list[Site] | None
 
     @staticmethod
     def edit(source: Source, norms: frozenset[str], functions: object) -> list[Site] | None:
-        sites: list[Site] = []
-        refusals = []
-        for block in source.blocks():
-            for i in range(len(block)):
-                try:
-                    if site := _replace_call(source, block[: i + 1], norms, len(sites)):
-                        sites.append(site)
-                except Refusal as refusal:
-                    refusals.append(refusal)
-        if refusals and not sites:
-            raise refusals[0]
-        return sites or None
+        return replace_calls(source, norms) or None
 
     def rotate(self, attention: nn.Module, index: int, function: Any, *args: Any) -> Any:
         """`function` is what the site's name means now, and `args` are its tensors."""
         assert self.found is not None
         site = self.found[index]
         heads, angles = args[: site.tensors], args[site.tensors :]
-        cos_and_sin = None
         cause = "its function for RoPE was exchanged" if function is not site.function else None
-        cause = cause or _why_no_rope(heads, angles, site.rotating)
-        if cause is None:
-            cos_and_sin = site.rotating.cos_and_sin(heads[0], angles)
-            if cos_and_sin is None or not _broadcasts(cos_and_sin[0], heads):
-                cause, cos_and_sin = "its angles have an unexpected shape", None
-
-        results = None
-        if cos_and_sin is not None and site.norms:
-            results = self._normalize_and_rotate(attention, site, heads, *cos_and_sin)
-        if results is None and site.norms:
+        found = cause or _cos_and_sin(heads, angles, site.rotating)
+        if site.norms:
+            if not isinstance(found, str):
+                results = self._normalize_and_rotate(attention, site, heads, *found)
+                if results is not None:
+                    return site.returned(results)
             heads = tuple([n.call(attention, x) for n, x in zip(site.norms, heads, strict=True)])
-            cause = cause or _why_no_rope(heads, angles, site.rotating)
-        if results is None and cause is None and cos_and_sin is not None:
-            results, cause = _rotate(site.rotating, heads, *cos_and_sin)
-        if results is not None:
-            return results[0] if site.tensors == 1 else tuple(results)
-        if cause is not None and not getattr(heads[0], "is_meta", False):
-            self.fall_back(cause, _OWN)
+            found = cause or _cos_and_sin(heads, angles, site.rotating)
+        rotated = found if isinstance(found, str) else _rotate(site.rotating, heads, *found)
+        if not isinstance(rotated, str):
+            return site.returned(rotated)
+        if not getattr(heads[0], "is_meta", False):
+            self.fall_back(rotated, _OWN)
         return function(*heads, *angles, **site.keywords)
 
     def uses(self, attention: nn.Module, plan: Expected) -> list[Use]:
@@ -113,7 +68,8 @@ class AttentionPatch(RewrittenPatch):
             fitted = dict(patch.expected(norm, plan)) if norm is not None and patch else {}
             for dtype in plan.dtypes:
                 joined = fitted.get(dtype)
-                joined = joined if joined and _can_join(joined) else None
+                if joined is not None and not _can_join(joined):
+                    dtype, joined = torch.float32 if joined.normalizing.widens else dtype, None
                 for angles in dict.fromkeys([dtype, torch.float32]):
                     found += _uses(site.rotating, dtype, angles, joined, plan.backward)
         return found
@@ -153,7 +109,7 @@ class AttentionPatch(RewrittenPatch):
 
 def _rotate(
     rotating: Rotating, heads: Sequence[Tensor], cos: Tensor, sin: Tensor
-) -> tuple[list[Tensor] | None, str | None]:
+) -> list[Tensor] | str:
     """The results, or why there are none."""
     if (heads[0].dtype, cos.dtype) in rotating.widened:
         heads = [each.float() for each in heads]
@@ -161,13 +117,13 @@ def _rotate(
     if forbids_compiling():
         uses = _uses(rotating, x.dtype, cos.dtype, None, any_requires_grad(*heads))
         if cause := why_not_prebuilt(x.device, uses):
-            return None, cause
+            return cause
 
     def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         angles = beside(x, cos), beside(x, sin), None
         return op.ROPE(*_pair(heads), *angles, _settings(rotating, x))[: len(heads)]
 
-    return rotating.apply(heads, cos, sin, rotate), None
+    return rotating.apply(heads, cos, sin, rotate)
 
 
 def _settings(rotating: Rotating, x: Tensor) -> Settings:
@@ -196,6 +152,18 @@ def _uses(
     return [
         Use(f"rope.{each}" if norm is None else f"rope.norm_{each}", options) for each in passes
     ]
+
+
+def _cos_and_sin(
+    heads: Sequence[Any], angles: Sequence[Any], rotating: Rotating
+) -> tuple[Tensor, Tensor] | str:
+    """As the kernel takes them, or why it cannot run."""
+    if cause := _why_no_rope(heads, angles, rotating):
+        return cause
+    found = rotating.cos_and_sin(heads[0], angles)
+    if found is None or not _broadcasts(found[0], heads):
+        return "its angles have an unexpected shape"
+    return found
 
 
 def _why_no_rope(heads: Sequence[Any], angles: Sequence[Any], rotating: Rotating) -> str | None:
@@ -229,7 +197,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     """None if its `forward` calls no function that takes `cos` and `sin`, or complex angles."""
     names = names_used(module)
     known = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
-    functions = [known[name] for name in names if name in known and _parameters(known[name])]
+    functions = [known[name] for name in names if name in known and rope_parameters(known[name])]
     if not functions:
         return None
     norms = frozenset(context.children_with(module, NormPatch))
@@ -238,106 +206,3 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
         raise Refusal("it does not assign the result of its rotation")
     hows = (f"norm_{site.rotating}" if site.norms else str(site.rotating) for site in patch.found)
     return Plan("; ".join(dict.fromkeys(hows)), ((module, patch),))
-
-
-def _parameters(function: Any) -> tuple[inspect.Signature, int, int] | None:
-    """Its signature, how many tensors of heads it starts with, and how many of angles follow."""
-    if isinstance(function, nn.Module):  # as transformers wraps it for the hub's kernels
-        function = function.forward
-    if not inspect.isroutine(function) or inspect.isbuiltin(function):
-        return None
-    signature = inspect.signature(function)
-    names = list(signature.parameters)
-    for tensors in (1, 2):
-        if names[tensors : tensors + 2] == ["cos", "sin"]:
-            return signature, tensors, 2
-        if names[tensors : tensors + 1] in (["freqs_cis"], ["freqs_ci"]):
-            return signature, tensors, 1
-    return None
-
-
-def _replace_call(
-    source: Source, block: list[ast.stmt], norms: frozenset[str], index: int
-) -> Site | None:
-    """If the block's last statement is `... = function(q, k, cos, sin)`."""
-    *before, statement = block
-    match statement:
-        case ast.Assign([target], ast.Call(ast.Name(name), args, keywords)):
-            function = source.function.__globals__.get(name)
-        case _:
-            return None
-    if (found := _parameters(function)) is None:
-        return None
-    signature, tensors, angles = found
-    try:
-        bound = signature.bind(*args, **{str(each.arg): each.value for each in keywords}).arguments
-        given = list(bound.values())[: tensors + angles]
-        constants = {k: ast.literal_eval(bound[k]) for k in list(bound)[tensors + angles :]}
-    except (TypeError, ValueError):
-        raise Refusal(f"it gives {name} more than tensors and constants") from None
-    if len(given) < tensors + angles or any(isinstance(each, ast.Starred) for each in given):
-        raise Refusal(f"it does not give {name} its tensors one by one")
-    rotating = rotations.fit(functools.partial(function, **constants), tensors, angles == 1)
-
-    deferred: tuple[Deferred, ...] = ()
-    if rotating.keeps_columns:
-        deferred = _defer_norms(source, before, target, given[:tensors], given[tensors:], norms)
-    call: Any = statements(f"{PATCH}.rotate({source.parameters[0]}, {index}, {name})", statement)[0]
-    call.value.args += given
-    statement.value = call.value
-    return Site(function, constants, tensors, rotating, deferred)
-
-
-def _defer_norms(
-    source: Source,
-    before: list[ast.stmt],
-    target: ast.expr,
-    heads: list[ast.expr],
-    angles: list[ast.expr],
-    norms: frozenset[str],
-) -> tuple[Deferred, ...]:
-    """Takes out the norms whose results reach only the rotation, if all the heads have one."""
-    names = [each.id for each in heads if isinstance(each, ast.Name)]
-    results = [getattr(each, "id", None) for each in getattr(target, "elts", [target])]
-    if len(set(names)) < len(heads) or names != results:
-        return ()
-    if any(mentions(each, name) for each in angles for name in names):
-        return ()
-    found = [each for name in names if (each := _last_norm(source, before, name, norms))]
-    if len(found) < len(names):
-        return ()
-    for _, statement, call in found:
-        substitute(statement, call, call.args[0])
-    return tuple(norm for norm, _, _ in found)
-
-
-def _last_norm(
-    source: Source, before: list[ast.stmt], name: str, norms: frozenset[str]
-) -> tuple[Deferred, ast.stmt, ast.Call] | None:
-    """Goes back from the rotation, through `.transpose(1, 2)` and statements about other things."""
-    is_transposed = False
-    for statement in reversed(before):
-        if not isinstance(statement, ast.Assign) or _may_change_a_tensor(statement):
-            return None
-        if not mentions(statement, name):
-            continue
-        value = statement.value
-        while isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute):
-            if not ast.unparse(value).endswith(".transpose(1, 2)"):
-                break
-            value, is_transposed = value.func.value, not is_transposed
-        if assigned_name(statement) != name:
-            return None
-        if isinstance(value, ast.Call) and (norm := source.child_called(value)) in norms:
-            return Deferred(str(norm), is_transposed), statement, value
-        if not (isinstance(value, ast.Name) and value.id == name):
-            return None
-    return None
-
-
-def _may_change_a_tensor(statement: ast.Assign) -> bool:
-    targets = (node for each in statement.targets for node in ast.walk(each))
-    methods = (node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
-    return any(isinstance(n, ast.Subscript) for n in targets) or any(
-        m.endswith("_") for m in methods
-    )

@@ -32,7 +32,8 @@ class Backward {
   static constexpr bool kClustered = Owner::kCtas > 1;
   static constexpr int kVectors = kForm.vectors();
   // The sum's gradient is loaded with the rest, where there are registers for it.
-  static constexpr bool kHoldsOther = kGated || (config::adds && kHeld <= 2);
+  static constexpr bool kHoldsOther =
+      kGated || (config::adds && kHeld <= 2 && !(kNested && kVectors > 1));
 
   using Exchange = ClusterExchange<2>;
   using Part = Run<Dtype::kFp32, kChunkCols>;
