@@ -94,8 +94,13 @@ def step(model):
     return logits.detach(), torch.cat(grads)
 
 
-def compare(name):
-    """The larger relative error, of logits and of gradients. None if it cannot be run small."""
+def error(found, expected):
+    """The larger of the logits' and the gradients'."""
+    return max(float((a - b).norm() / b.norm()) for a, b in zip(found, expected, strict=True))
+
+
+def agrees(name):
+    """None if it cannot be run small."""
     try:
         if build(name, SMALL, "meta").num_parameters() > MOST_WEIGHTS:
             return None
@@ -105,8 +110,12 @@ def compare(name):
     except Exception:  # not every configuration can be shrunk this way
         return None
     cake_jit.patch(patched)
-    pairs = zip(step(patched), expected, strict=True)
-    return max(float((found - exact).norm() / exact.norm()) for found, exact in pairs)
+    found = step(patched)
+    if error(found, expected) <= 1e-4:
+        return True
+    eager.zero_grad()
+    exact = step(eager.double())  # the unpatched model may be that sensitive to rounding too
+    return error(found, exact) <= 2 * error(expected, exact)
 
 
 def main():
@@ -132,10 +141,10 @@ def main():
         counts["get nothing"] += not report.patched
         for kind, reason in left.items():
             print(f"{name}: {kind}, {reason}")
-        if args.run and (error := compare(name)) is not None:
+        if args.run and (is_right := agrees(name)) is not None:
             counts["were run"] += 1
-            if error > 1e-4:
-                wrong.append(f"{name} ({error:.1e})")
+            if not is_right:
+                wrong.append(name)
     print(
         ", ".join(
             f"{count} {what}" for what, count in sorted(counts.items(), key=lambda each: -each[1])
