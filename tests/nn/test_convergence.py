@@ -33,6 +33,7 @@ def test_fp32_losses_agree(family, device, ops, norms, launches):
     assert launches["rope.bwd"] + launches["rope.norm_bwd"] == 32 * (1 + family.endswith("_vl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", DISTINCT)
 def test_bf16_is_as_close_to_fp32_as_eager_is(family, device):
     distances = []

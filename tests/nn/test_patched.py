@@ -358,6 +358,7 @@ def test_beside_ligers_rope(monkeypatch, ops):
     assert ops == {"gated_mlp": 1}
 
 
+@pytest.mark.slow
 def test_ddp_fsdp2_and_tensor_parallelism():
     assert on_two_ranks(ROOT / "tests/nn/in_parallel.py").stdout.splitlines() == [
         "ddp: gated_mlp rms_norm",
@@ -369,6 +370,7 @@ def test_ddp_fsdp2_and_tensor_parallelism():
     ]
 
 
+@pytest.mark.slow
 def test_the_benchmark(tmp_path):
     script = [sys.executable, ROOT / "scripts/bench_model.py", "--tiny", "--rounds=1"]
     output = run(*script, "--ledger", tmp_path / "l.jsonl", env={"OMP_NUM_THREADS": 1}).stdout
@@ -376,6 +378,7 @@ def test_the_benchmark(tmp_path):
     assert (tmp_path / "l.jsonl").read_text().count('"speedup"') == 4
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_whole_models(tmp_path):
     script = [sys.executable, ROOT / "scripts/bench_qwen3.py", "--tiny", "--rounds=1"]
     run(*script, "--model=Qwen3-0.6B", "--ledger", tmp_path / "l.jsonl", env={"OMP_NUM_THREADS": 1})

@@ -274,6 +274,7 @@ def test_our_layer_norm_stands_in_for_pytorchs(device, launches):
     assert launches == {"rms_norm.layer_fwd": 1}
 
 
+@pytest.mark.slow
 def test_the_script_says_what_is_left():
     script = [sys.executable, ROOT / "scripts/coverage_of_patch.py", "--run", "qwen3", "nanochat"]
     assert run(*script).stdout.splitlines() == [

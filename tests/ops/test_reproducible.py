@@ -215,6 +215,7 @@ FLOATING = re.compile(r"U?[FHD](?!LO|EPBAR|ENCE)\w|I2F|MUFU|\w*MMA|ATOM|RED")
 CONSTANT = re.compile(r"HFMA2\S* R\d+, -RZ, RZ, ")  # is how ptxas sometimes writes a move
 
 
+@pytest.mark.compilers
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120a"])
 def test_only_the_contracts_instructions_are_compiled(arch):
     nvdisasm = runpy.run_path(str(ROOT / "scripts/count_instructions.py"))["find_nvdisasm"]()

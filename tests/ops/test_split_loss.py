@@ -50,6 +50,7 @@ def test_smoothing_of_shards_far_from_zero(device):
     torch.testing.assert_close(loss, exact.float(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.slow
 def test_two_and_four_ranks_on_the_cpu():
     cross_entropy(*problem("cpu", (2, 2)))  # the ranks need not wait for the binding
     launch = (

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import sys
 
+import pytest
 import sandbox
 import torch
 from processes import cli, finish, run, start
@@ -52,6 +53,7 @@ def check_batches(port, device):
     assert post(port, b"half a row")[0] == 400
 
 
+@pytest.mark.slow
 def test_the_server_serves_any_batch_size_without_compiling(device, quick_cache):
     command = [sys.executable, EXAMPLES / "server.py", f"--device={device.type}"]
     env = {"CAKE_JIT_NO_COMPILE": 1}
@@ -125,6 +127,7 @@ class Docker:
         self.command = [*self.prefix, *json.loads(rest)]
 
 
+@pytest.mark.slow
 def test_the_dockerfiles_stages(tmp_path):
     sandbox.command()  # skips at once if it must
     docker = Docker(tmp_path, ARCH="9.0 cpu")
@@ -142,6 +145,7 @@ def test_the_dockerfiles_stages(tmp_path):
         check_batches(port, device)
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     output = run(sys.executable, ROOT / "scripts/soak.py", "--processes=4", "--kills=8").stdout
     assert re.fullmatch(r"8 killed, \d+ finished, 0 failed, 0 hung, 0 corrupt\n", output)

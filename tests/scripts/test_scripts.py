@@ -18,11 +18,13 @@ from cake_jit.tuning import ledger, timer
 SCRIPTS = ROOT / "scripts"
 
 
+@pytest.mark.slow
 def test_demo(device):
     output = run(sys.executable, SCRIPTS / "demo.py", "--device", device).stdout
     assert len(re.findall(r"mxfp8_\w+ +[0-9a-f]{20} .* equal .*%", output)) == 6
 
 
+@pytest.mark.slow
 def test_a_real_models_tensors(device):
     """With no network, name a file made by the example's --save in TEST_MLP_TENSORS."""
     saved = os.environ.get("TEST_MLP_TENSORS")
