@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 
 from cake_jit.nn.base import Patch
@@ -160,6 +161,8 @@ class RewrittenPatch(Patch):
         raise NotImplementedError
 
     def call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if type(module).forward is not self.replaced and not torch.compiler.is_compiling():
+            self._follow(type(module))
         if self.forward is None or type(module).forward is not self.replaced:
             self.fall_back("its class has another forward than the one that was patched")
             return self.original(module, *args, **kwargs)
@@ -172,6 +175,13 @@ class RewrittenPatch(Patch):
         vars(self).update(state)
         with contextlib.suppress(Refusal):  # it is loaded beside another release of the class
             in_own_thread(self._rewrite)
+
+    def _follow(self, cls: type[nn.Module]) -> None:
+        """FSDP2 gives a layer a subclass, in which transformers decorates `forward` once more."""
+        if self.forward and inspect.unwrap(cls.forward) is inspect.unwrap(self.replaced):
+            self.cls, self.forward = cls, None
+            with contextlib.suppress(Refusal):
+                in_own_thread(self._rewrite)
 
     def _rewrite(self) -> None:
         self.replaced = self.cls.forward

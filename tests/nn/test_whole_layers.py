@@ -178,6 +178,15 @@ def test_hidden_states_are_the_layers_results():
     )
 
 
+def test_a_layer_may_be_given_a_subclass_as_by_fsdp2(launches):
+    eager, patched, report = two_layers()
+    patched.gradient_checkpointing_enable()
+    for layer in patched.model.layers:
+        layer.__class__ = type("Sharded", (type(layer),), {})
+    assert_same_step(patched, eager)
+    assert (report.fallbacks, launches["rms_norm.add_fwd"]) == ({}, 4)  # each is recomputed
+
+
 def test_what_is_exchanged_in_the_modeling_file_later_runs(monkeypatch):
     eager, patched, report = two_layers()
     modeling = transformers.models.qwen3.modeling_qwen3
