@@ -149,6 +149,8 @@ def _with_code(function: Any, code: CodeType) -> FunctionType:
 class RewrittenPatch(Patch):
     """Runs `rewrite(cls, *settings)`, which is the same for all the layers of a model."""
 
+    forward: Callable[..., Any] | None
+
     def __init__(self, cls: type[nn.Module], *settings: Any) -> None:
         super().__init__()
         self.cls: Any = cls

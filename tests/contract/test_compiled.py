@@ -88,6 +88,8 @@ def compile_for_hopper(request, shared_cache, monkeypatch):
     need_compiler("sm_90a")
 
     def compile_all(programs):
+        if name == "nvcc":  # is slow, and has the default NVRTC's code generator
+            programs = {each.form: each for each in programs}.values()
         units = [program.units("sm_90a")[1] for program in programs]
         build(units)
         entries = [cache.look_up(unit).entry for unit in units]
