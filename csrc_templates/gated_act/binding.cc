@@ -40,12 +40,13 @@ class CudaLauncher {
     if (form.sums_rows()) sum_rows_.emplace(program, "gated_act_sum_rows", warp_a_row);
   }
 
-  void launch(const Args& args) const {
+  void launch(Args args) const {
     const u64 rows = u64(args.matrices(form_)) * args.rows;
     if (form_.format.scope == Scope::kRow) {
       const Fit fit = is_aligned(form_, args) ? Fit::kAligned : Fit::kAny;
       by_fit_[int(fit)].launch({rows}, walk_.block(form_, args.cols), args);
     } else if (args.cols > 0) {
+      args.band = tile_.even_band(form_, args), args.per_band = FastDivisor::of(args.band);
       by_fit_[int(tile_.fit(form_, args))].launch(tile_.grid(form_, args), args);
     }
     if (args.row_weights_grad) sum_rows_->launch({ceil_div(rows, kRowsPerSumCta)}, args);

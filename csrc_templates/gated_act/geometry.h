@@ -44,9 +44,18 @@ struct Tile {
     return {threads_across() * threads_down(), is_staged(form) ? staged_bytes : 0};
   }
 
+  CAKE_INLINE u64 tiles_down(Form form, const Args& args) const {
+    return u64(args.matrices(form)) * ceil_div(args.height(form), rows);
+  }
+
+  // Bands of about `band` tiles, all alike: a short last one would write a sliver of each column.
+  CAKE_INLINE u32 even_band(Form form, const Args& args) const {
+    const u64 down = tiles_down(form, args);
+    return band == 1 ? 1 : ceil_div(down, max<u64>((down + band / 2) / band, 1));
+  }
+
   CAKE_INLINE Grid grid(Form form, const Args& args) const {
-    const u64 down = u64(args.matrices(form)) * ceil_div(args.height(form), rows);
-    return Grid::of_tiles(down, ceil_div(args.cols, cols), band);
+    return Grid::of_tiles(tiles_down(form, args), ceil_div(args.cols, cols), args.band);
   }
 
   CAKE_INLINE Fit fit(Form form, const Args& args) const {

@@ -4,6 +4,7 @@
 #include "common/adjustments.h"
 #include "common/formats/scale_layouts.h"
 #include "common/formats/scales.h"
+#include "common/rows/strided.h"
 
 namespace cake::gated_act {
 
@@ -88,6 +89,8 @@ struct Args {
   const float* row_weights;
   float *row_weights_grad, *workspace;  // both null if that gradient is not wanted
   Experts experts;
+  u32 band;  // see Tile::even_band
+  FastDivisor per_band;
 
   CAKE_INLINE u32 width(Form form) const { return form.parts() * cols; }
   CAKE_INLINE u32 height(Form form) const { return form.colwise ? padded_rows : rows; }

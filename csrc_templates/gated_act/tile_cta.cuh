@@ -46,6 +46,7 @@ class TileCta {
   static constexpr int kPasses = kTile.rows_per_thread, kThreads = kBlockShape.threads;
   static constexpr int kThreadsAcross = kTile.threads_across(), kThreadsDown = kTile.threads_down();
   static constexpr bool kEdges = kFit != Fit::kWhole, kStaged = Tile::is_staged(kForm);
+  static constexpr bool kEvensBands = kEdges && config::band_tiles > 1;
   static constexpr bool kMayRealign = config::colwise && kFit == Fit::kAligned && !kFormat.is_fp4();
   static constexpr bool kLineBlocks = kFormat.scope == Scope::kBlock;
   static constexpr bool kGathers = config::gather_scales && kLineBlocks;
@@ -281,7 +282,7 @@ class TileCta {
   // The CTAs of a matrix share the padding of its scales.
   CAKE_DEVICE void zero_padding() const {
     if (rows_left_ <= 0) return;
-    const u32 across = gridDim.x / config::band_tiles;
+    const u32 across = in_bands(gridDim.x);
     const u64 worker = (u64(top_ / kRows) * across + left_ / kCols) * kThreads + threadIdx.x;
     const u64 workers = u64(ceil_div(args_.rows, kRows)) * across * kThreads;
     const auto zero = [&](const Scales& scales) {
@@ -331,6 +332,10 @@ class TileCta {
             top_,  cols_left_, padded_rows_left_, gathered[part]};
   }
 
+  CAKE_DEVICE u32 in_bands(u32 tiles) const {
+    return kEvensBands ? args_.per_band.divide(tiles) : tiles / config::band_tiles;
+  }
+
   CAKE_DEVICE u32 left_of(u32 part) const { return part * args_.cols + left_; }
 
   // Says what it can at compile time: see has_simple_scales.
@@ -342,13 +347,15 @@ class TileCta {
 
   const Args& args_;
   const u32 width_ = args_.width(kForm);
-  const u32 tile_row_ = Grid::tile_row(kFit, config::band_tiles);
+  const u32 band_ = kEvensBands ? args_.band : config::band_tiles;
+  const u32 tile_col_ = in_bands(blockIdx.x);
+  const u32 tile_row_ = Grid::band_index(kFit) * band_ + (blockIdx.x - tile_col_ * band_);
   const u32 tiles_down_ = ceil_div(args_.height(kForm), kRows);  // of one matrix
   const u32 matrix_ =
       config::skip_padding ? min(tile_row_ / tiles_down_, args_.matrices(kForm) - 1) : 0;
   const u32 first_row_ = matrix_ * args_.rows;
   const u32 top_ = (tile_row_ - matrix_ * tiles_down_) * kRows;
-  const u32 left_ = Grid::tile_col(config::band_tiles) * kCols;
+  const u32 left_ = tile_col_ * kCols;
   const u32 col_ = threadIdx.x % kThreadsAcross * (kSpread ? 1 : kChunkCols);
   const int rows_left_ = kEdges ? args_.rows - top_ : kFar;
   const int padded_rows_left_ = kEdges ? args_.height(kForm) - top_ : kFar;

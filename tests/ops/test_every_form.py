@@ -6,6 +6,9 @@ import random
 import pytest
 import torch
 from calls import FAMILY, Case, random_case, seeded_programs
+from support import bind_all
+
+from cake_jit.jit.program import Program
 
 
 @pytest.mark.parametrize("form", FAMILY.forms)
@@ -33,6 +36,22 @@ def test_columns_that_start_at_every_alignment(format, padded):
             x, grad = x[0], grad[0]
         Case("gated_act_quantize", x, keywords).check()
         Case("gated_act_quantize_backward", x, keywords | {"grad_output": grad}).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_block", "fp8_block_2d"])
+@pytest.mark.parametrize("band_tiles", [2, 8])
+def test_bands_of_every_height(format, band_tiles):
+    """The heights end in every kind of last tile, in bands that are whole and that are short."""
+    device, k = torch.device("cuda", 0), 160 if format == "mxfp8" else 256
+    params = {"tile_rows": 128, "batches": 2, "band_tiles": band_tiles}
+    forms = [f"gated_act.{format}_{stage}_both" for stage in ("fwd", "bwd")]
+    forward, backward = bind_all([Program(FAMILY, f, "cuda", {}, params) for f in forms], device)
+    for rows, pad_to in itertools.product([255, 257, 272, 383, 515, 1168, 1420, 2689], [1, 16]):
+        x, grad = (torch.randn(rows, n, device=device).bfloat16() for n in (2 * k, k))
+        keywords = {"format": format, "colwise": True, "pad_to": pad_to}
+        Case("gated_act_quantize", x, keywords).check(forward)
+        Case("gated_act_quantize_backward", x, keywords | {"grad_output": grad}).check(backward)
 
 
 @pytest.mark.parametrize("k", [14336, 24584, 70001])
