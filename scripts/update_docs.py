@@ -45,7 +45,8 @@ def select(lines, globs):
 
 def label(field, text):
     if field == "operation":
-        return f"`{text.rpartition('.')[2]}`"
+        is_model = text[0].isupper()
+        return text if is_model else f"`{text.rpartition('.')[2]}`"
     if field == "workload":
         return re.sub(r"(?<=\d)x(?=\d)", " x ", text)
     return f"`{text}`" if field == "options" and text else text
@@ -76,7 +77,7 @@ def table(lines, declaration):
 def generated():
     """Each file, and its text as it should be."""
     ledgers = [*ROOT.glob("routes/*.jsonl"), *ROOT.glob("docs/*.jsonl")]
-    standings = ledger.standings(ledger.read_existing(ledgers))
+    standings = ledger.standings(ledger.read_existing(ledgers), current_table().defaults())
     lines = [
         describe(each)
         for standing in standings

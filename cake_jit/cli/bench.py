@@ -63,8 +63,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    earlier = ledger.standings(ledger.read(args.against)) if args.against else []
-    baseline = {each.record.contest: each for each in earlier}
+    earlier = ledger.read(args.against) if args.against else []
+    standings = ledger.standings(earlier, current_table().defaults())
+    baseline = {each.record.contest: each for each in standings}
     shapes = _held_out(args) if args.held_out else measuring.shapes(args, _subjects(args))
     subjects = list(shapes)
 

@@ -34,10 +34,11 @@ def run(args: argparse.Namespace) -> int:
         measurements = [each for path in args.ledgers for each in ledger.read(path)]
     else:
         measurements = ledger.read_existing(evidence.ledgers_of(current_table()))
-    standings = ledger.standings(measurements)
+    defaults = _defaults()
+    standings = ledger.standings(measurements, defaults)
     if not standings:
         raise ValueError("there is no measurement to report; run `cake-jit bench` first")
-    textfile.replace_text(args.output, report.page(standings, _defaults()))
+    textfile.replace_text(args.output, report.page(standings, defaults))
     if args.json:
         records = [
             {
@@ -56,8 +57,7 @@ def run(args: argparse.Namespace) -> int:
 def _defaults() -> report.Defaults:
     """Ledgers that are named need no route file, so a bad one only makes the labels longer."""
     try:
-        table = current_table()
-        return {form: table.family_of(form).options.defaults for form in table.forms()}
+        return current_table().defaults()
     except RouteError as error:
         log.warning("showing every option, since the defaults are unknown: %s", error)
         return {}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cake_jit import settings
 from cake_jit.errors import located, unknown
-from cake_jit.jit.choices import Choices
+from cake_jit.jit.choices import Choices, Value
 from cake_jit.jit.family import Family, is_glob, matches
 from cake_jit.jit.family_file import read_family
 
@@ -73,6 +73,10 @@ class Catalog:
 
     def options_of(self, form: str) -> Choices:
         return self.family_of(form).options_of(form)
+
+    def defaults(self) -> dict[str, dict[str, Value]]:
+        """Of each form's options."""
+        return {form: self.options_of(form).defaults for form in self.forms()}
 
     def needs(self, family: Family) -> list[str]:
         """The forms that a family's op calls, and those that their ops call in turn."""

@@ -138,10 +138,14 @@ class Standing:
         return max(routable, key=lambda each: each.instant, default=None)
 
 
-def standings(measurements: Iterable[Measurement]) -> list[Standing]:
-    """Replays the measurements in order of date."""
+def standings(
+    measurements: Iterable[Measurement], defaults: Mapping[str, Mapping[str, Value]] = {}
+) -> list[Standing]:
+    """Replays the measurements in order of date. One from before an option has its default."""
     contests: dict[tuple[str, ...], Standing] = {}
     for new in sorted(measurements, key=lambda each: each.instant):
+        options = {**defaults.get(new.operation, {}), **new.options}
+        new = dataclasses.replace(new, options=options)
         old = contests.get(new.contest, Standing([], None))
         others = [each for each in old.entrants if each.implementation != new.implementation]
         entrants = sorted([*others, new], key=lambda each: each.microseconds)

@@ -5,7 +5,7 @@ from processes import CLI, SIX_FORMS, cli, run
 from support import BWD_ROW, FWD_ROW
 
 import cake_jit
-from cake_jit.routing.devices import target_of
+from cake_jit.routing.devices import gpu_name, target_of
 from cake_jit.tuning import ledger
 
 
@@ -13,7 +13,9 @@ def test_json(device):
     arguments = ["--form", FWD_ROW.name, "--shape", "256x512", "--rounds", 3, "--device", device]
     (result,) = json.loads(run(*CLI, "bench", *arguments, "--json").stdout)["results"]
     assert (result["operation"], result["workload"]) == (FWD_ROW.name, "256x512")
-    route = cake_jit.route(FWD_ROW.name, target_of(device).arch, 256 * 512)
+    target = target_of(device)
+    model = gpu_name(target) or None
+    route = cake_jit.route(FWD_ROW.name, target.arch, 256 * 512, device=model, rows=256)
     assert result["hash"] == route.program.hash
     assert result["bytes"] == 256 * 512 * (4 + 1 + 1 / 32)
     assert ledger.read(ledger.default_path())[-1].to_json() == result
@@ -27,6 +29,8 @@ def test_against_an_earlier_ledger(tmp_path):
     for changes, status, words in [
         ({"microseconds": 1e9}, 0, "earlier.jsonl: 0"),
         ({"microseconds": 1e-3}, 1, "REGRESSION"),
+        ({"microseconds": 1e-3, "options": {"dtype": "bf16"}}, 1, "REGRESSION"),  # had fewer
+        ({"options": {"dtype": "bf16", "gated": False}}, 1, "has no measurement"),
         ({"hardware": "another"}, 1, "has no measurement of these workloads"),
     ]:
         file.write_text(json.dumps(real.to_json() | changes))
