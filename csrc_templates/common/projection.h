@@ -14,6 +14,18 @@ struct Rows {
   CAKE_INLINE u16* at(u32 row, u32 col = 0) const { return data + (row * stride + col); }
 };
 
+// It may be null. The offset stays apart: CUDA 13.0's ptxas has miscompiled the test of a pointer
+// that was chosen between null and a sum.
+struct Bias {
+  const u16* data;
+  u32 offset;
+
+  CAKE_INLINE const u16* at(u32 col) const { return data + (offset + col); }
+};
+
+// How a weight's rows hold gate and up. With no gate, there is only what is activated.
+enum class Gates { kHalves, kInterleaved, kNone };
+
 // Where there are two of a thing, they are gate's and up's. A plain GEMM has only the first.
 struct Projection {
   u32 tokens, features, depth;

@@ -266,6 +266,10 @@ CAKE_DEVICE void store_if(bool live, void* address, u8 byte) {
   CAKE_STORE(".b8", "%2", "r"(+byte));
 }
 
+CAKE_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 CAKE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -292,6 +296,12 @@ CAKE_DEVICE Words<4> ldmatrix_x4_trans(const void* row) {
                : "r"(u32(__cvta_generic_to_shared(row)))
                : "memory");
   return v;
+}
+
+// Transposes an 8 x 8 matrix of 16-bit values. Lane 4r + q holds columns 2q and 2q + 1 of row r.
+CAKE_DEVICE u32 movmatrix_trans(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // sum += a * b, of 16 x 16 by 16 x 8. Lane 4g + q holds rows g and g + 8 of a and of the sum, and

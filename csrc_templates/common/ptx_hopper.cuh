@@ -60,6 +60,12 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Once this thread's `cp_async` copies so far have landed.
+  CAKE_DEVICE void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   // At the same barrier in a CTA of the cluster.
   CAKE_DEVICE void arrive_in(u32 cta) {
     asm volatile(
@@ -85,36 +91,58 @@ class Mbarrier {
 };
 
 // Stores to the same place in a CTA of the cluster. The bytes count towards that CTA's barrier.
-CAKE_DEVICE void st_async(u32 cta, float* to, float value, const Mbarrier& barrier) {
-  asm volatile(
-      "{ .reg .b32 to, remote; mapa.shared::cluster.u32 to, %0, %3;\n"
-      "mapa.shared::cluster.u32 remote, %2, %3;\n"
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [remote]; }" ::"r"(
-          shared_address(to)),
-      "r"(bits_of(value)), "r"(barrier.address()), "r"(cta)
-      : "memory");
+template <int N>
+CAKE_DEVICE void st_async(u32 cta, void* to, Words<N> v, const Mbarrier& barrier) {
+#define CAKE_ST_ASYNC(type, words, ...)                                            \
+  asm volatile(                                                                    \
+      "{ .reg .b32 to, remote; mapa.shared::cluster.u32 to, %0, %2;\n"             \
+      "mapa.shared::cluster.u32 remote, %1, %2;\n"                                 \
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes" type " [to], " words \
+      ", [remote]; }" ::"r"(shared_address(to)),                                   \
+      "r"(barrier.address()), "r"(cta), __VA_ARGS__                                \
+      : "memory")
+  const u32* const w = v.word;
+  static_assert(N == 1 || N == 2 || N == 4);
+  if constexpr (N == 1) CAKE_ST_ASYNC(".b32", "%3", "r"(w[0]));
+  if constexpr (N == 2) CAKE_ST_ASYNC(".v2.b32", "{%3, %4}", "r"(w[0]), "r"(w[1]));
+  if constexpr (N == 4)
+    CAKE_ST_ASYNC(".v4.b32", "{%3, %4, %5, %6}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 }
 
-// TMA
+// TMA and cp.async
 
-// Copies the box at (row, col) to the same place in each of the first kCtas CTAs of the cluster, or
-// to this CTA alone. Its bytes count towards each one's barrier.
+// Where a box starts in a stack of matrices.
+struct Corner {
+  u32 layer, row, col;
+};
+
+// Copies a box to the same place in each of the first kCtas CTAs of the cluster, or to this CTA
+// alone. Its bytes count towards each one's barrier.
 template <int kCtas>
-CAKE_DEVICE void tma_load(void* to, const TensorMap& map, u32 row, u32 col,
-                          const Mbarrier& barrier) {
+CAKE_DEVICE void tma_load(void* to, const TensorMap& map, Corner at, const Mbarrier& barrier) {
   if constexpr (kCtas == 1) {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
-        "{%2, %3}], [%4];" ::"r"(shared_address(to)),
-        "l"(&map), "r"(col), "r"(row), "r"(barrier.address())
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
+        "{%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.layer), "r"(barrier.address())
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
-        "cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(to)),
-        "l"(&map), "r"(col), "r"(row), "r"(barrier.address()), "h"(u16((1 << kCtas) - 1))
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+        "cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.layer), "r"(barrier.address()),
+        "h"(u16((1 << kCtas) - 1))
         : "memory");
   }
+}
+
+// Starts to copy 16 bytes. Unless `live`, it reads nothing and writes zeros.
+CAKE_DEVICE void cp_async(u32 shared_address, const void* from, bool live) {
+  asm volatile(
+      "{ .reg .pred ignore; setp.eq.b32 ignore, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, ignore; }" ::"r"(shared_address),
+      "l"(from), "r"(+live)
+      : "memory");
 }
 
 // wgmma
@@ -155,21 +183,22 @@ CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memor
 #define CAKE_OPERANDS_128 CAKE_SIXTEEN(0), CAKE_SIXTEEN(16), CAKE_SIXTEEN(32), CAKE_SIXTEEN(48)
 #define CAKE_OPERANDS_192 CAKE_OPERANDS_128, CAKE_SIXTEEN(64), CAKE_SIXTEEN(80)
 #define CAKE_OPERANDS_256 CAKE_OPERANDS_192, CAKE_SIXTEEN(96), CAKE_SIXTEEN(112)
-#define CAKE_WGMMA(n, type, transposed_operand)                                        \
+#define CAKE_WGMMA(n, type, transposed_operands)                                       \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"                           \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type         \
-               " {" CAKE_REGS_##n "}, %0, %1, add, 1, 1, 0, " transposed_operand "; }" \
-               : "+l"(a), "+l"(b), "+r"(add), CAKE_OPERANDS_##n : "n"(+kTransposed))
-#define CAKE_WGMMA_OF(type)                               \
-  if constexpr (N == 64) CAKE_WGMMA(128, type, "%67");    \
-  if constexpr (N == 96) CAKE_WGMMA(192, type, "%99");    \
-  if constexpr (N == 128) CAKE_WGMMA(256, type, "%131");
+               " {" CAKE_REGS_##n "}, %0, %1, add, 1, 1, " transposed_operands "; }"   \
+               : "+l"(a), "+l"(b), "+r"(add), CAKE_OPERANDS_##n                        \
+               : "n"(+kTransposedA), "n"(+kTransposedB))
+#define CAKE_WGMMA_OF(type)                                    \
+  if constexpr (N == 64) CAKE_WGMMA(128, type, "%67, %68");    \
+  if constexpr (N == 96) CAKE_WGMMA(192, type, "%99, %100");   \
+  if constexpr (N == 128) CAKE_WGMMA(256, type, "%131, %132");
 // clang-format on
 
 // Starts sums = a * b, or with `add` sums += a * b, of 64 x 16 by 16 x 2N. Warp w has rows from 16w
 // on. Its lane 4g + q has, in each four sums, columns 2q and 2q + 1 of eight, of rows g and g + 8.
-template <Dtype kDtype, bool kTransposed, int N>
-CAKE_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, u32 add) {
+template <Dtype kDtype, bool kTransposedA, bool kTransposedB, int N>
+CAKE_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, u32 add = true) {
   if constexpr (kDtype == Dtype::kBf16) {
     CAKE_WGMMA_OF("bf16")
   } else {

@@ -1,13 +1,13 @@
 // The binding of the decode kernel. common/binding/projection.h lists its arguments.
 #include "common/binding/binding.h"
 #include "common/binding/projection.h"
-#include "gated_mlp/problem.h"
+#include "common/gemm/streaming.h"
 
 namespace cake::gated_mlp {
 
 struct Form {
   Dtype dtype;
-  Share share;
+  gemm::Share share;
 };
 
 Form form_of(const Program& program) {
@@ -16,19 +16,19 @@ Form form_of(const Program& program) {
            program.number("slices"), program.number("warps")}};
 }
 
-std::optional<Args> read(const Form& form, Call& call) {
+std::optional<Projection> read(const Form& form, Call& call) {
   ProjectionReader reader(call, form.dtype);
   return form.share.gated ? reader.gated() : reader.plain();
 }
 
 struct CudaLauncher {
-  Share share;
-  PdlKernel<Args> kernel;
+  gemm::Share share;
+  PdlKernel<Projection> kernel;
 
   CudaLauncher(const Program& program, const Form& form)
       : share(form.share), kernel(program, "gated_mlp_decode", share.block()) {}
 
-  void launch(const Args& args) const { kernel.launch(share.grid(args), args); }
+  void launch(const Projection& args) const { kernel.launch(share.grid(args), args); }
 };
 
 CAKE_EXPORT_BINDING(Binding<form_of, read, CudaLauncher>)

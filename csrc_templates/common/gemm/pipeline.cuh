@@ -6,15 +6,29 @@
 
 namespace cake::gemm {
 
+// One step of kBoxCols along the sum, in swizzled boxes. A transposed operand's boxes are square.
+template <const Tiling& kTiling>
+struct Stage {
+  static constexpr int kBoxRows = kTiling.b_box_rows(), kBoxes = kTiling.cols / kBoxRows;
+
+  u16 a[kTiling.tile_m()][kBoxCols];
+  u16 b[kBoxes][kBoxRows][kBoxCols];
+};
+
 // One role's place in the pipeline.
-template <class Stage, int kStages, int kCluster>
+template <const Tiling& kTiling>
 class Pipeline {
+  using Stage = gemm::Stage<kTiling>;
+  static constexpr int kStages = kTiling.stages, kCluster = kTiling.cluster;
+
  public:
-  // A stage is empty once the warps that read it have left it, in every CTA of the cluster.
-  static CAKE_DEVICE void init(int reading_warps) {
+  // A stage is empty once the warps that read it have left it, in every CTA of the cluster. It is
+  // full once TMA's bytes are in, and the copies of any threads that fill it by `cp_async`.
+  static CAKE_DEVICE void init(int copying_threads) {
+    constexpr int kReadingWarps = (kTiling.ping_pong ? 1 : kConsumers) * kWarpgroup / kWarpSize;
 #pragma unroll
     for (int i = 0; i < kStages; ++i)
-      barriers(i).full.init(1), barriers(i).empty.init(reading_warps * kCluster);
+      barriers(i).full.init(1 + copying_threads), barriers(i).empty.init(kReadingWarps * kCluster);
   }
 
   CAKE_DEVICE void advance(u32 steps = 1) {
@@ -29,12 +43,9 @@ class Pipeline {
                                     -ptx::shared_address(memory) % kStageAlignment)[index_];
   }
 
-  // For the producer. Its loads then count towards the barrier that this returns.
-  CAKE_DEVICE const ptx::Mbarrier& acquire() const {
-    barriers(index_).empty.wait(parity_ ^ 1);
-    barriers(index_).full.arrive_expect_tx(sizeof(Stage));
-    return barriers(index_).full;
-  }
+  // For the producer.
+  CAKE_DEVICE void acquire() const { barriers(index_).empty.wait(parity_ ^ 1); }
+  CAKE_DEVICE ptx::Mbarrier& full() const { return barriers(index_).full; }
 
   // For each warp of a consumer.
   CAKE_DEVICE void wait() const { barriers(index_).full.wait(parity_); }

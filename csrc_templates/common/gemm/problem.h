@@ -7,7 +7,8 @@ namespace cake::gemm {
 
 constexpr int kWarpgroup = 4 * kWarpSize, kConsumers = 2;
 constexpr int kBoxBytes = 128, kBoxCols = kBoxBytes / sizeof(u16);  // TMA's boxes and their swizzle
-constexpr int kStageAlignment = 1024;                               // of the swizzle
+constexpr int kMmaRows = 64;
+constexpr int kStageAlignment = 1024;  // of the swizzle
 
 struct Operands {
   TensorMap a, b[2];
@@ -17,10 +18,15 @@ struct Shape {
   u32 m, n, k;
 };
 
+struct Tile {
+  u32 m, n;  // its first row and column
+};
+
 enum class BLayout {
   kNK,      // a linear layer's weight
   kKN,      // the same in backward
   kPairNK,  // two weights: a tile holds the same rows of each, as its two halves
+  kPairKN,
 };
 
 struct Tiling {
@@ -30,18 +36,22 @@ struct Tiling {
   bool ping_pong;
   int consumer_rows, cols;  // of a consumer's accumulators
   int stages, cluster, band;
+  bool transposed_a = false;  // whether A is [k, m] in memory
+
+  CAKE_INLINE constexpr bool has_pair() const {
+    return b_layout == BLayout::kPairNK || b_layout == BLayout::kPairKN;
+  }
+  CAKE_INLINE constexpr bool transposed_b() const {
+    return b_layout == BLayout::kKN || b_layout == BLayout::kPairKN;
+  }
 
   CAKE_INLINE constexpr int tile_m() const {
     return ping_pong ? consumer_rows : kConsumers * consumer_rows;
   }
-  CAKE_INLINE constexpr int tile_n() const {
-    return b_layout == BLayout::kPairNK ? cols / 2 : cols;
-  }
+  CAKE_INLINE constexpr int tile_n() const { return has_pair() ? cols / 2 : cols; }
 
   // B comes in two boxes or more, for the CTAs of a cluster to share out.
-  CAKE_INLINE constexpr int b_box_rows() const {
-    return b_layout == BLayout::kKN ? kBoxCols : cols / 2;
-  }
+  CAKE_INLINE constexpr int b_box_rows() const { return transposed_b() ? kBoxCols : cols / 2; }
 
   CAKE_INLINE constexpr BlockShape block() const {
     return {(1 + kConsumers) * kWarpgroup,

@@ -5,37 +5,51 @@
 
 namespace cake::gemm {
 
-struct Tile {
-  u32 m, n;  // its first row and column
-};
+// Clusters take tiles in turn. This is the one of a CTA's turn.
+template <const Tiling& kTiling>
+CAKE_DEVICE u32 index_of(u32 turn) {
+  return (turn * gridDim.x + blockIdx.x) / kTiling.cluster;
+}
 
-// Clusters take tiles in turn, down a band of rows and then across, so that those at work together
-// share their operands in the L2. The CTAs of a cluster have neighbouring rows.
+// Tiles go down a band of rows and then across, so that those at work together share their operands
+// in the L2. The CTAs of a cluster have neighbouring rows, and count as one in `down`.
+template <const Tiling& kTiling>
+CAKE_DEVICE Tile tile_in_bands(u32 index, u32 down, u32 across) {
+  constexpr u32 kCluster = kTiling.cluster, kBand = kTiling.band;
+  constexpr u32 kTileM = kTiling.tile_m(), kTileN = kTiling.tile_n();
+  const u32 top = index / (kBand * across) * kBand;
+  const u32 within = index - top * across, height = min(kBand, down - top);
+  const u32 rank = blockIdx.x % kCluster;
+  return {((top + within % height) * kCluster + rank) * kTileM, within / height * kTileN};
+}
+
 template <const Tiling& kTiling>
 class TileScheduler {
  public:
-  CAKE_DEVICE explicit TileScheduler(Shape shape)
-      : down_(ceil_div(shape.m, kCluster * kTileM)),
-        across_(ceil_div(shape.n, kTileN)),
-        k_(shape.k) {}
+  // Whether `live_rows(tile)` says how many of a tile's rows are worth multiplying.
+  static constexpr bool kHasShortTiles = false;
 
-  CAKE_DEVICE u32 k() const { return k_; }
-  CAKE_DEVICE bool has(u32 turn) const { return index(turn) < down_ * across_; }
+  // By one thread before the cluster syncs, and by all once they may read global memory.
+  static CAKE_DEVICE void init() {}
+  template <class Args>
+  static CAKE_DEVICE void prepare(const Args&) {}
 
+  template <class Args>
+  CAKE_DEVICE explicit TileScheduler(const Args& args)
+      : down_(ceil_div(args.shape().m, kClusterRows)),
+        across_(ceil_div(args.shape().n, kTileN)),
+        steps_(ceil_div(args.shape().k, kBoxCols)) {}
+
+  CAKE_DEVICE bool has(u32 turn) const { return index_of<kTiling>(turn) < down_ * across_; }
+  CAKE_DEVICE u32 steps(u32) const { return steps_; }
   CAKE_DEVICE Tile tile(u32 turn) const {
-    const u32 top = index(turn) / (kBand * across_) * kBand;
-    const u32 within = index(turn) - top * across_, height = min<u32>(kBand, down_ - top);
-    const u32 rank = blockIdx.x % kCluster;
-    return {((top + within % height) * kCluster + rank) * kTileM, within / height * kTileN};
+    return tile_in_bands<kTiling>(index_of<kTiling>(turn), down_, across_);
   }
 
  private:
-  static constexpr int kTileM = kTiling.tile_m(), kTileN = kTiling.tile_n();
-  static constexpr int kCluster = kTiling.cluster, kBand = kTiling.band;
+  static constexpr int kClusterRows = kTiling.cluster * kTiling.tile_m(), kTileN = kTiling.tile_n();
 
-  static CAKE_DEVICE u32 index(u32 turn) { return (turn * gridDim.x + blockIdx.x) / kCluster; }
-
-  const u32 down_, across_, k_;
+  const u32 down_, across_, steps_;
 };
 
 }  // namespace cake::gemm

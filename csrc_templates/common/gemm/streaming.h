@@ -1,11 +1,9 @@
-// What the decode kernel and the binding agree on.
+// What `StreamingGemm` and its bindings agree on.
 #pragma once
 
 #include "common/projection.h"
 
-namespace cake::gated_mlp {
-
-using Args = Projection;
+namespace cake::gemm {
 
 // A CTA's share. The tensor core's tile has two halves of 8 rows, and 8 columns. Where it is gated,
 // the halves are the same rows of the gate's weight and of up's.
@@ -22,9 +20,9 @@ struct Share {
   CAKE_INLINE constexpr int features() const { return row_tiles * side() * (gated ? 1 : 2); }
   CAKE_INLINE constexpr int tokens() const { return token_tiles * side(); }
   CAKE_INLINE constexpr BlockShape block() const { return {warps * kWarpSize, 0}; }
-  CAKE_INLINE constexpr Grid grid(const Args& args) const {
+  CAKE_INLINE constexpr Grid grid(const Projection& args) const {
     return {ceil_div(args.features, features()), ceil_div(args.tokens, tokens())};
   }
 };
 
-}  // namespace cake::gated_mlp
+}  // namespace cake::gemm
