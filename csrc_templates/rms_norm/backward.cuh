@@ -33,7 +33,7 @@ class Backward {
   static constexpr int kVectors = kForm.vectors();
   // The sum's gradient is loaded with the rest, where there are registers for it.
   static constexpr bool kHoldsOther =
-      kGated || (config::adds && kHeld <= 2 && !(kNested && kVectors > 1));
+      kGated || (config::adds && kHeld <= 2 && !((kNested || kClustered) && kVectors > 1));
 
   using Exchange = ClusterExchange<2>;
   using Part = Run<Dtype::kFp32, kChunkCols>;
@@ -43,23 +43,26 @@ class Backward {
   struct Parts {
     Part of[max(kVectors, 1)];
   };
-  struct alignas(8) Sums {
-    float first, second;
+  struct Held {
+    Inputs chunks[kHeld];
+    Run<kDtype, 4> first;  // of the row; see `sum_terms`
   };
-  struct Terms {
-    FloatPair first, second;
+  // Of a row's deviations from some center, and of the gradient behind the weight.
+  enum Sum { kSquares, kProducts, kDeviations, kGrads };
+  static constexpr int kSums = kForm.centers() ? 4 : 2;
+  struct alignas(4 * kSums) Sums {
+    float of[kSums];
   };
 
   CAKE_DEVICE void run_row(const Row row) {
-    Inputs held[kHeld];
-#pragma unroll
-    for (int step = 0; config::row_ahead && step < kHeld; ++step) held[step] = next_[step];
+    Held held = next_;
     config::row_ahead ? load({args_, row.index() + teams_}, next_) : load(row, held);
 
     const Step::RowTerms terms = sum_terms(row, held);
     if (row.index() >= args_.rows) return;
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) finish(row, step, held[step], terms, parts_[step]);
+    for (int step = 0; step < kHeld; ++step)
+      finish(row, step, held.chunks[step], terms, parts_[step]);
 #pragma unroll 1
     for (u32 step = kHeld; row.has(step); ++step) {
       Parts parts = has_parts_ ? load_parts(step) : Parts{};
@@ -73,54 +76,68 @@ class Backward {
             kHoldsOther ? row.load(args_.other, step) : Chunk{}};
   }
 
-  CAKE_DEVICE void load(const Row& row, Inputs (&into)[kHeld]) const {
+  CAKE_DEVICE void load(const Row& row, Held& into) const {
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) into[step] = load(row, step);
+    for (int step = 0; step < kHeld; ++step) into.chunks[step] = load(row, step);
+    if constexpr (kForm.centers()) into.first = row.template load_start<4>(args_.x);
   }
 
-  CAKE_DEVICE Step::RowTerms sum_terms(const Row& row, Inputs (&held)[kHeld]) {
+  // LayerNorm sums about the mean of the row's first values, and then moves the sums to its true
+  // mean. Outliers there cost the variance up to log2(cols) - 2 bits, which BF16 does not show up
+  // to 2^16 columns. Any other row is summed again, about the mean that was found.
+  CAKE_DEVICE Step::RowTerms sum_terms(const Row& row, Held& held) {
     const float cols = args_.cols;
-    float mean_grad = 0;
-    const Center center = Center::of(args_, [&](Center so_far, int) {
-      const Sums sums = sum_row(row, held, so_far, [](FloatPair x, FloatPair grad, Terms to) {
-        return Terms{Step::plus(x, to.first), Step::plus(grad, to.second)};
-      });
-      mean_grad = sums.second / cols;
-      return sums.first;
-    });
-    const auto [squares, products] =
-        sum_row(row, held, center, [](FloatPair x, FloatPair grad, Terms to) {
-          return Terms{fused_multiply_add(x, x, to.first), fused_multiply_add(x, grad, to.second)};
-        });
-    const float inverse = Step::inverse_rms(args_, squares);
-    return {center, inverse, mean_grad, products * inverse * inverse / cols};
+    if constexpr (!kForm.centers()) {
+      const Sums sums = sum_row(row, held, {});
+      const float inverse = Step::inverse_rms(args_, sums.of[kSquares]);
+      return {{}, inverse, 0, sums.of[kProducts] * inverse * inverse / cols};
+    } else {
+      const FloatPair first = Step::plus(held.first.pair(0), held.first.pair(1));
+      const float per_col = 1.0f / cols;
+      float guess = (first.low + first.high) * (1.0f / min(args_.cols, 4u));
+      Sums sums{};
+#pragma unroll 1
+      for (int left = kDtype == Dtype::kBf16 && args_.cols <= 1 << 16 ? 1 : 2; left > 0; --left) {
+        guess += sums.of[kDeviations] * per_col;
+        sums = sum_row(row, held, {guess});
+      }
+      const float shift = sums.of[kDeviations] * per_col;
+      const float squares = sums.of[kSquares] - shift * sums.of[kDeviations];
+      const float products = sums.of[kProducts] - shift * sums.of[kGrads];
+      const float inverse = Step::inverse_rms(args_, squares < 0 ? 0 : squares);
+      const Center center = kForm.corrects_mean() ? Center{guess, shift} : Center{guess + shift};
+      return {center, inverse, sums.of[kGrads] * per_col, products * inverse * inverse * per_col};
+    }
   }
 
-  // `add(x, grad, terms)` is given the centered input, and the gradient behind the weight.
-  template <class Add>
-  CAKE_DEVICE Sums sum_row(const Row& row, Inputs (&held)[kHeld], Center center, Add add) {
+  CAKE_DEVICE Sums sum_row(const Row& row, Held& held, Center center) {
     Sums sums{};
     const auto add_chunk = [&](u32 step, const Inputs& in) {
       const auto weight = load_vector<kHasWeight>(args_.weight, row, step);
-      Terms terms;
+      FloatPair terms[4];
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
-        const FloatPair other = in.other.pair(i), grad = Step::before_gate(in.grad.pair(i), other);
-        terms = add(deviation<kFit>(Step::input(in.x.pair(i), other), center, row.room(step), i),
-                    Step::weighted(args_, grad, weight.pair(i)), terms);
+        const FloatPair other = in.other.pair(i), input = Step::input(in.x.pair(i), other);
+        const FloatPair x = deviation<kFit>(input, center, row.room(step), i);
+        const FloatPair grad =
+            Step::weighted(args_, Step::before_gate(in.grad.pair(i), other), weight.pair(i));
+        terms[kSquares] = fused_multiply_add(x, x, terms[kSquares]);
+        terms[kProducts] = fused_multiply_add(x, grad, terms[kProducts]);
+        terms[kDeviations] = Step::plus(x, terms[kDeviations]);
+        terms[kGrads] = Step::plus(grad, terms[kGrads]);
       }
-      sums.first += terms.first.low + terms.first.high;
-      sums.second += terms.second.low + terms.second.high;
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums.of[i] += terms[i].low + terms[i].high;
     };
 #pragma unroll
-    for (int step = 0; step < kHeld; ++step) add_chunk(step, held[step]);
+    for (int step = 0; step < kHeld; ++step) add_chunk(step, held.chunks[step]);
 #pragma unroll 1
     for (u32 step = kHeld; row.has(step); ++step) add_chunk(step, load(row, step));
     sums = reduce(sums, round_++);
 #pragma unroll
     for (int step = 0; (kNested || kForm.kind != Kind::kRms) && step < kHeld; ++step) {
-      forget(held[step].x);
-      forget(held[step].grad);
+      forget(held.chunks[step].x);
+      forget(held.chunks[step].grad);
     }
     return sums;
   }
@@ -130,25 +147,25 @@ class Backward {
     __shared__ Sums per_warp[2][Owner::kCtas * kWarpSize];
     Sums* const slots = per_warp[round % 2];
     const auto across = [](auto lanes, Sums own) {
-      return Sums{lanes.sum(own.first), lanes.sum(own.second)};
+#pragma unroll
+      for (float& sum : own.of) sum = lanes.sum(sum);
+      return own;
     };
     if constexpr (!kClustered) {
       return row_reduce<Team>(sums, {}, slots, across);
     } else {
       const u32 lane = threadIdx.x % kWarpSize, warps = Owner::kCtas * blockDim.x / kWarpSize;
-      Sums& slot = slots[Owner::thread() / kWarpSize];
       sums = across(Lanes<>(), sums);
-      if (lane < 2 * Owner::kCtas) {
-        const bool second = lane % 2;
-        Exchange::post(round, lane / 2, &slot.first + second, second ? sums.second : sums.first);
-      }
-      Exchange::collect(round, 2 * warps);
+      if (lane < Owner::kCtas)
+        Exchange::post(round, lane, slots[Owner::thread() / kWarpSize].of, sums.of);
+      Exchange::collect(round, kSums * warps);
       sums = {};
 #pragma unroll
       for (u32 first = 0; first < Owner::kCtas * config::row_threads / kWarpSize;
            first += kWarpSize) {
         const Sums each = first + lane < warps ? slots[first + lane] : Sums{};
-        sums.first += each.first, sums.second += each.second;
+#pragma unroll
+        for (int i = 0; i < kSums; ++i) sums.of[i] += each.of[i];
       }
       return across(Lanes<>(), sums);
     }
@@ -230,7 +247,7 @@ class Backward {
   const bool has_parts_ = kVectors > 0 && args_.workspace;
   u32 round_ = 0;
   Parts parts_[kHeld]{};
-  Inputs next_[kHeld];
+  Held next_{};
 };
 
 }  // namespace cake::rms_norm

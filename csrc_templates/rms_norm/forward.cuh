@@ -46,6 +46,9 @@ class Forward {
 
  private:
   static constexpr bool kClustered = Owner::kCtas > 1;
+  // LayerNorm waits for its bias there anyway, and needs the registers.
+  static constexpr bool kLoadsWeightLate = kHasBias;
+  static constexpr int kGroupLanes = kSumGroupCols / kChunkCols;
   using Exchange = ClusterExchange<kForm.reductions()>;
   using Encoder = EncoderOf<kFormat, kDtype, __CUDA_ARCH__>;
   struct Inputs {
@@ -57,7 +60,7 @@ class Forward {
 
   CAKE_DEVICE Inputs load(u32 step) const {
     return {row_.load(args_.x, step), kHasOther ? row_.load(args_.other, step) : Chunk{},
-            load_vector<kHasWeight>(args_.weight, row_, step)};
+            kLoadsWeightLate ? WeightChunk{} : load_vector<kHasWeight>(args_.weight, row_, step)};
   }
 
   // Beside a residual, whole rows at once are up to 6% slower than a request for each line.
@@ -75,23 +78,38 @@ class Forward {
     for (u32 step = kHeld; row_.has(step); ++step) body(step, load(step));
   }
 
-  // Of `term(pair)` over the centered row. Each round has its own shared memory.
+  // Of `term(pair)` over the centered row.
   template <class Term>
   CAKE_DEVICE float sum_row(int round, Center center, Term term) {
-    extern __shared__ float all_group_sums[];
-    constexpr int kGroupLanes = kSumGroupCols / kChunkCols;
-    const u32 groups = ceil_div(args_.cols, kSumGroupCols), lane = threadIdx.x % kWarpSize;
-    float* const group_sums = all_group_sums + (round * blockDim.y + threadIdx.y) * groups;
-    for_each_chunk([&](u32 step, const Inputs& in) {
+    const auto sum_group = [&](u32 step, const Inputs& in) {
       float terms[kPairs];
 #pragma unroll
       for (int i = 0; i < kPairs; ++i)
         terms[i] = term(deviation<kFit>(in.pair(i), center, row_.room(step), i));
-      const float sum = Lanes<kGroupLanes, !kClustered>::sum(sum_pairwise(terms));
+      return Lanes<kGroupLanes, !kClustered>::sum(sum_pairwise(terms));
+    };
+    const bool is_one_group = kHeld == 1 && !kClustered && args_.cols <= kSumGroupCols;
+    const float sum = is_one_group ? 0.0f + sum_group(0, held_[0]) : add_groups(round, sum_group);
+#pragma unroll
+    for (Inputs& in : held_) {
+      forget(in.x);
+      if (kHasOther && (kNested || kForm.kind != Kind::kRms)) forget(in.other);
+    }
+    return sum;
+  }
+
+  // Each round has its own shared memory.
+  template <class SumGroup>
+  CAKE_DEVICE float add_groups(int round, SumGroup sum_group) const {
+    extern __shared__ float all_group_sums[];
+    const u32 groups = ceil_div(args_.cols, kSumGroupCols), lane = threadIdx.x % kWarpSize;
+    float* const group_sums = all_group_sums + (round * blockDim.y + threadIdx.y) * groups;
+    for_each_chunk([&](u32 step, const Inputs& in) {
+      const float sum = sum_group(step, in);
       const u32 col = row_.col(step), group = col / kSumGroupCols;
       if constexpr (kClustered) {
         if (lane < Owner::kCtas && group < groups)
-          Exchange::post(round, lane, group_sums + group, sum);
+          Exchange::post(round, lane, group_sums + group, {sum});
       } else {
         if (lane % kGroupLanes == 0 && col < args_.cols) group_sums[group] = sum;
       }
@@ -104,22 +122,18 @@ class Forward {
     float sum = 0;
 #pragma unroll(kClustered ? 4 : 1)
     for (u32 group = lane; group < groups; group += kWarpSize) sum += group_sums[group];
-    sum = Owner::Warp::sum(sum);
-#pragma unroll
-    for (Inputs& in : held_) {
-      forget(in.x);
-      if (kHasOther && (kNested || kForm.kind != Kind::kRms)) forget(in.other);
-    }
-    return sum;
+    return Owner::Warp::sum(sum);
   }
 
   CAKE_DEVICE Chunk normalize(u32 step, const Inputs& in) const {
     const WeightChunk bias = load_vector<kHasBias>(args_.bias, row_, step);
+    const WeightChunk weight =
+        kLoadsWeightLate ? load_vector<kHasWeight>(args_.weight, row_, step) : in.weight;
     Chunk y;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       y.set_pair(i, Step::output(args_, Step::centered(in.pair(i), center_), inverse_,
-                                 in.weight.pair(i), bias.pair(i), in.other.pair(i)));
+                                 weight.pair(i), bias.pair(i), in.other.pair(i)));
     }
     return y;
   }

@@ -35,7 +35,7 @@ class Head {
     const auto behind = [&](int col) { return Step::weighted(args_, grad(col), weight(col)); };
     const float products =
         Workers::sum_products(args_.cols, [&](int col) { return x(col); }, behind);
-    const float share = products * inverse_ * inverse_ / float(args_.cols);
+    const float share = products * inverse_ * inverse_ * (1.0f / float(args_.cols));
     Workers::for_each(0, args_.cols, [&](int col) {
       write(col, fused_multiply_add(x(col), -share, behind(col)) * inverse_);
       if (kHasWeight && part) part[col] += grad(col) * Step::normalized(x(col), inverse_);

@@ -61,13 +61,8 @@ class HeadTeam {
       const auto behind = [&](int i) {
         return Step::weighted(args_, grad.pair(i), weight.pair(i));
       };
-      FloatPair products;
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i)
-        products = fused_multiply_add(heads[h].pair(i), behind(i), products);
-      const float inverse = inverse_rms(heads[h]),
-                  sum = Team::Warp::sum(products.low + products.high);
-      const float share = sum * inverse * inverse * per_col_;
+      const float inverse = inverse_rms(heads[h]);
+      const float share = sum_products(heads[h], behind) * inverse * inverse * per_col_;
       Chunk result;
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) {
@@ -133,14 +128,19 @@ class HeadTeam {
   }
 
   // A head is at most two of normalize.h's groups, so its order is pairwise throughout.
-  CAKE_DEVICE float inverse_rms(const Chunk& head) const {
+  template <class Factor>
+  static CAKE_DEVICE float sum_products(const Chunk& head, Factor factor) {
     float terms[kPairs];
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const FloatPair x = head.pair(i);
-      terms[i] = fused_multiply_add(x.high, x.high, x.low * x.low);
+      const FloatPair x = head.pair(i), y = factor(i);
+      terms[i] = fused_multiply_add(x.high, y.high, x.low * y.low);
     }
-    return Step::inverse_rms(args_, Team::Warp::sum(sum_pairwise(terms)));
+    return Team::Warp::sum(sum_pairwise(terms));
+  }
+
+  CAKE_DEVICE float inverse_rms(const Chunk& head) const {
+    return Step::inverse_rms(args_, sum_products(head, [&](int i) { return head.pair(i); }));
   }
 
   CAKE_DEVICE Chunk normalized(Chunk head, const WeightChunk& weight) const {

@@ -41,6 +41,21 @@ def test_a_row_near_1000_with_a_spread_of_1(width, device):
     assert max(map(relative_error, found, expected)) < 1e-6
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("width", [3, 4096, 65536, 2**20])
+def test_gradients_of_rows_that_are_far_from_zero_or_from_their_first_values(width, dtype, device):
+    """The GPU's backward starts from the mean of a row's first values."""
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 4, width, device=device)
+    x[0] = x[0] * 8 + 1000
+    x[1, 0], x[2, :4], x[3] = 3000, 3000, 1000
+    leaf = x.to(dtype).requires_grad_()
+    exact, grad = leaf.detach().double().requires_grad_(), grad.to(dtype)
+    (found,) = torch.autograd.grad(layer_norm(leaf, None), leaf, grad)
+    (expected,) = torch.autograd.grad(F.layer_norm(exact, [width]), exact, grad.double())
+    assert max(map(relative_error, found, expected)) < max(torch.finfo(dtype).eps, 1e-5)
+
+
 @pytest.mark.parametrize("trained", ["weight", "bias"])
 def test_a_frozen_vector_leaves_the_others_gradient(trained, device):
     x, vectors = (

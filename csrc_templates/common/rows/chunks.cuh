@@ -31,6 +31,13 @@ class RowChunks {
                                                              policy<(kEvictedCols > 0)>());
   }
 
+  // The row's first N values, for every thread.
+  template <int N>
+  CAKE_DEVICE Run<kDtype, N> load_start(StridedRows rows) const {
+    const int room = index_ < args_.rows ? args_.cols : 0;
+    return Memory::template load_or_zero<kDtype, N>(rows.at<Element, kNested>(index_, 0), room);
+  }
+
   // From a vector that all rows share, such as a weight.
   template <Dtype kType>
   CAKE_DEVICE Run<kType, kChunkCols> load_vector(const void* vector, u32 step) const {

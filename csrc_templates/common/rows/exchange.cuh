@@ -1,5 +1,5 @@
-// How the CTAs of a cluster hand each other a row's partial sums. Unlike `cluster_sync`, it does
-// not wait for the loads and stores of global memory that are in flight.
+// How the CTAs of a cluster hand each other values, such as a row's partial sums. Unlike
+// `cluster_sync`, it does not wait for the loads and stores of global memory that are in flight.
 #pragma once
 
 #include "common/ptx_hopper.cuh"
@@ -19,11 +19,15 @@ class ClusterExchange {
   }
   static CAKE_DEVICE void wait_until_open() { ptx::cluster_wait(); }
 
-  static CAKE_DEVICE void post(u32 round, u32 cta, float* slot, float value) {
-    ptx::st_async(cta, slot, value, barrier(round));
+  template <int N>
+  static CAKE_DEVICE void post(u32 round, u32 cta, float* slot, const float (&values)[N]) {
+    ptx::Words<N> words;
+#pragma unroll
+    for (int i = 0; i < N; ++i) words.word[i] = bits_of(values[i]);
+    ptx::st_async(cta, slot, words, barrier(round));
   }
 
-  // `count` is how many values the whole cluster posts to each CTA.
+  // `count` is how many values the whole cluster posts to this CTA.
   static CAKE_DEVICE void collect(u32 round, u32 count) {
     if (threadIdx.x == 0) barrier(round).arrive_expect_tx(count * sizeof(float));
     barrier(round).wait(round / kBarriers % 2);

@@ -38,6 +38,16 @@ struct Lanes {
   }
 };
 
+// The sum over this lane of a warp and those before it.
+CAKE_DEVICE u32 inclusive_sum(u32 value) {
+#pragma unroll
+  for (u32 distance = 1; distance < kWarpSize; distance *= 2) {
+    const u32 earlier = __shfl_up_sync(~0u, value, distance);
+    if (threadIdx.x % kWarpSize >= distance) value += earlier;
+  }
+  return value;
+}
+
 // The threads of one threadIdx.y: a power of two of a warp's lanes, or whole warps.
 struct Team {
   static constexpr int kCtas = 1;
