@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from cake_jit.nn.base import Patch
+from cake_jit.nn.plain import device_type
 
 
 class _Waiting(NamedTuple):
@@ -75,7 +76,7 @@ def take(norm: nn.Module, x: Tensor) -> Tensor | None:
 
 
 def _state(total: Tensor) -> tuple[object, ...]:
-    return total._version, torch.is_grad_enabled(), torch.is_autocast_enabled(total.device.type)
+    return total._version, torch.is_grad_enabled(), torch.is_autocast_enabled(device_type(total))
 
 
 def _is_in_checkpoint() -> bool:

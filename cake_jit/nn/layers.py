@@ -12,7 +12,7 @@ from cake_jit.nn.base import Expected
 from cake_jit.nn.fallbacks import Reporter
 from cake_jit.nn.gating import Gating, why_no_gated_act
 from cake_jit.nn.options import Options
-from cake_jit.nn.plain import why_called, why_not_plain, why_watched
+from cake_jit.nn.plain import parameter, why_called, why_not_plain, why_watched
 from cake_jit.routing.usage import Use
 
 
@@ -82,12 +82,12 @@ def run_fused(module: nn.Module, anatomy: Anatomy, options: Options, x: Tensor) 
     gate, up, down = anatomy.layers(module)
     return gated_mlp(
         x,
-        gate.weight,
-        None if up is None else up.weight,
-        down.weight,
-        gate_bias=gate.bias,
-        up_bias=None if up is None else up.bias,
-        down_bias=down.bias,
+        parameter(gate, "weight"),
+        None if up is None else parameter(up, "weight"),
+        parameter(down, "weight"),
+        gate_bias=parameter(gate, "bias"),
+        up_bias=None if up is None else parameter(up, "bias"),
+        down_bias=parameter(down, "bias"),
         activation=anatomy.gating.activation,
         match_eager=anatomy.gating.match_eager,
         precision=options.precision,

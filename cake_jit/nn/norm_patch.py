@@ -11,7 +11,7 @@ from cake_jit.families.rms_norm.call import dtype_of
 from cake_jit.nn import handover, install, sharding
 from cake_jit.nn.base import Expected, Patch, TensorPatch
 from cake_jit.nn.normalizing import Normalizing, beside, why_no_norm
-from cake_jit.nn.plain import has_hooks, why_not_plain, why_watched
+from cake_jit.nn.plain import device_type, has_hooks, parameter, why_not_plain, why_watched
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.routing.usage import Use
@@ -74,7 +74,7 @@ class _Norm(Patch):
             return cause
         if anatomy.width not in (None, x.shape[-1]):
             return "its input is not as wide as its weight"
-        kind, weight_dtype = x.device.type, None if weight is None else weight.dtype
+        kind, weight_dtype = device_type(x), None if weight is None else weight.dtype
         fits = anatomy.fits(kind, x.dtype, torch.is_autocast_enabled(kind))
         normalizing = fits.get((x.dtype, weight_dtype))
         if normalizing is None:
@@ -108,8 +108,8 @@ class _Norm(Patch):
     def _vectors(self, module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
         weight, bias = self.anatomy.weight, self.anatomy.bias
         return (
-            None if weight is None else getattr(module, weight),
-            None if bias is None else getattr(module, bias),
+            None if weight is None else parameter(module, weight),
+            None if bias is None else parameter(module, bias),
         )
 
 

@@ -5,6 +5,7 @@ Hooks, adapters and shards come and go after patching, so these are asked at eve
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from cake_jit.nn.install import has_hub_kernel
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing import devices
 
-_PLAIN = (Tensor, nn.Parameter, FakeTensor)
+_PLAIN = (Tensor, nn.Parameter, nn.Buffer, FakeTensor)
 _supported: set[torch.device] = set()
 
 
@@ -116,8 +117,19 @@ def why_called(layer: nn.Module, name: str, ahead: bool = False) -> str | None:
 
 
 def has_plain_weights(layer: nn.Linear) -> bool:
-    bias = layer.bias
-    return type(layer.weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
+    weight, bias = parameter(layer, "weight"), parameter(layer, "bias")
+    return type(weight) in _PLAIN and (bias is None or type(bias) in _PLAIN)
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """As `getattr`, which looks among the parameters only after a slow failure elsewhere."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
+
+
+def device_type(x: Tensor) -> str:
+    """For a tensor that has passed `why_no_kernels`. `x.device.type` is far slower."""
+    return "cuda" if x.is_cuda else "cpu"
 
 
 class Bypassed:

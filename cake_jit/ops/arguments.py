@@ -38,7 +38,7 @@ def expect_rows(
 ) -> None:
     """For an op's first tensor, which decides its device."""
     tensor = expect_tensor(name, value, *dtypes)
-    if tensor.device.type not in ("cpu", "cuda", "meta"):
+    if not (tensor.is_cuda or tensor.is_cpu or tensor.is_meta):
         raise ValueError(f"{name} must be on the CPU or an NVIDIA GPU, got {tensor.device}")
     if tensor.dim() < min_rank:
         dimensions = "1 dimension" if min_rank == 1 else f"{min_rank} dimensions"

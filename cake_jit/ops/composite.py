@@ -37,7 +37,7 @@ class CompositeOp:
         self._apply = None if gradient is None else gradient.eager(run, self._signature.names)
         self._op = library.define(
             f"{name}({arguments}) -> {self._returns}",
-            lambda *arguments: self._returned(run(*self._args_of(arguments)), is_real=True),
+            self._kernel,
             lambda *arguments: self._returned(fake(*self._args_of(arguments)), is_real=False),
             gradient is not None,
         )
@@ -56,6 +56,9 @@ class CompositeOp:
         named = self._signature.by_name(args)
         return self._op(*[named[name] for name in self._names])
 
+    def _kernel(self, *arguments: Any) -> Any:
+        return self._returned(self.run(*self._args_of(arguments)), is_real=True)
+
     def _set_gradient(self, gradient: Gradient) -> None:
         def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
             gradient.save(ctx, self._args_of(inputs), output)
@@ -64,7 +67,7 @@ class CompositeOp:
             each = grads[0] if self._returns == "Tensor[]" else grads
             return gradient.backward(ctx, each, self._names)
 
-        library.set_gradient(self._op, save, backward)
+        library.set_gradient(self._op, self._kernel, save, backward)
 
     def _args_of(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
         return self._signature.from_names(dict(zip(self._names, arguments, strict=True)))

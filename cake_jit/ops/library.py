@@ -6,16 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import (
+    DispatchKey,
+    _after_autograd_keyset,
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
+from torch._library.autograd import Info, make_autograd_impl
 from torch.compiler import is_dynamo_compiling
 
 _LIBRARY = torch.library.Library("cake_jit", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_BACKENDS = (DispatchKey.CUDA, DispatchKey.CPU)
 
 
 def define(
@@ -33,8 +37,22 @@ def define(
     return getattr(torch.ops.cake_jit, name).default
 
 
-def set_gradient(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    torch.library.register_autograd(op, backward, setup_context=save, lib=_LIBRARY)
+def set_gradient(
+    op: Any, kernel: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
+) -> None:
+    """As `register_autograd`, but a compiled graph's calls are dispatched only once."""
+    recorded = make_autograd_impl(op, Info(backward, save))
+
+    def dispatch(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        if torch.is_grad_enabled() or not _leads_to_kernel(keys):
+            return recorded(keys, *arguments, **keywords)
+        return kernel(*arguments, **keywords)
+
+    _LIBRARY.impl(op, dispatch, "Autograd", with_keyset=True)
+
+
+def _leads_to_kernel(keys: Any) -> bool:
+    return (keys & _after_autograd_keyset).highestPriorityTypeId() in _BACKENDS
 
 
 def is_direct(tensors: tuple[Any, ...], hide_from_profiler: bool = False) -> bool:

@@ -73,7 +73,7 @@ class Functional:
             padded = self._padded(ctx.outputs, grads if len(grads) > 1 else grads[0])
             return gradient.backward(ctx, padded, self._names)
 
-        library.set_gradient(self._op, save, backward)
+        library.set_gradient(self._op, self._kernel, save, backward)
 
     def _args_of(self, arguments: Sequence[Any], **keywords: int) -> tuple[Any, ...]:
         named = dict(zip(self._names, arguments, strict=True)) | self._keywords | keywords

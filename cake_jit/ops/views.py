@@ -47,7 +47,7 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """With its leading dimensions flattened: a view, if its rows are evenly spaced."""
-    return tensor.reshape(rows_of(tensor), tensor.shape[-1])
+    return tensor if tensor.dim() == 2 else tensor.reshape(rows_of(tensor), tensor.shape[-1])
 
 
 def rows_of(tensor: Tensor) -> int:

@@ -16,7 +16,7 @@ def gate_up(
     x: Tensor, weights: Weights, settings: Settings, projected: Tensor | None
 ) -> Tensor | None:
     """The activation, or None if the general implementation must make it. Fills `projected` too."""
-    found = _find("gated_mlp.gate_up", x.device, len(x), x.dtype, settings)
+    found = _find("gated_mlp.gate_up", x.device, x.shape[0], x.dtype, settings)
     gate_weight, up_weight, down_weight, *biases, _ = weights
     # That kernel needs the results' rows aligned too.
     if found is None or (found[0] == "gated_gemm.fwd" and down_weight.shape[1] % 8):
@@ -26,7 +26,7 @@ def gate_up(
         biases = biases if biases[0] is None else list(biases[0].tensor_split(2))
     if not _can_address([x, gate_weight, up_weight], biases):
         return None
-    out = x.new_empty(len(x), down_weight.shape[1])
+    out = x.new_empty(x.shape[0], down_weight.shape[1])
     kept = (None, None) if projected is None else halves(projected)
     found[1](x, gate_weight, up_weight, *biases, *adjustments(settings.activation), *kept, out)
     return out
@@ -34,7 +34,7 @@ def gate_up(
 
 def down(hidden: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> bool:
     """Whether it made the GEMM."""
-    found = _find("gated_mlp.down", hidden.device, len(hidden), hidden.dtype, None)
+    found = _find("gated_mlp.down", hidden.device, hidden.shape[0], hidden.dtype, None)
     if found is None or not _can_address([hidden, weight], [bias]):
         return False
     found[1](hidden, weight, bias, out)
@@ -45,11 +45,11 @@ def gates_grad(
     grad: Tensor, down_weight: Tensor, settings: Settings, projected: Tensor, recompute: bool
 ) -> tuple[Tensor, Tensor | None] | None:
     """The gradient of `projected`, and the activation if asked for; or None, as in `gate_up`."""
-    found = _find("gated_gemm.bwd", grad.device, len(grad), grad.dtype, settings)
+    found = _find("gated_gemm.bwd", grad.device, grad.shape[0], grad.dtype, settings)
     if found is None or not _can_address([grad, down_weight, *halves(projected)], []):
         return None
     gradient = projected.new_empty(projected.shape)
-    hidden = grad.new_empty(len(grad), down_weight.shape[1]) if recompute else None
+    hidden = grad.new_empty(grad.shape[0], down_weight.shape[1]) if recompute else None
     found[1](
         grad,
         down_weight,

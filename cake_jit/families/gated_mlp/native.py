@@ -15,7 +15,7 @@ _WORTH_PADDING = 2**23
 
 def new_projected(x: Tensor, weights: Weights, tokens: int) -> Tensor:
     """A buffer for gate and up, in which each weight's projection is contiguous."""
-    rows = len(weights.gate_weight)
+    rows = weights.gate_weight.shape[0]
     return x.new_empty((tokens, rows) if weights.up_weight is None else (2, tokens, rows))
 
 
@@ -70,7 +70,7 @@ def backward(
 
 def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
     # cuBLAS takes twice as long over one token as over two, which repays padding a large weight's.
-    if len(x) == 1 and x.is_cuda and grad.numel() * x.numel() >= _WORTH_PADDING:
+    if x.shape[0] == 1 and x.is_cuda and grad.numel() * x.numel() >= _WORTH_PADDING:
         grad, x = (torch.cat([each, torch.zeros_like(each)]) for each in (grad, x))
     return grad.t() @ x
 
@@ -89,7 +89,7 @@ def _gates_grad(
 
 
 def _project(x: Tensor, weights: Weights, projected: Tensor | None) -> Tensor:
-    projected = new_projected(x, weights, len(x)) if projected is None else projected
+    projected = new_projected(x, weights, x.shape[0]) if projected is None else projected
     if weights.up_weight is None:
         linear_into(projected, x, weights.gate_weight, weights.gate_bias)
     else:

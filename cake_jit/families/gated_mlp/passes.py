@@ -24,15 +24,17 @@ def forward(
     x: Tensor, weights: Weights, settings: Settings, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The result, and if `keep` gate and up."""
-    shape, tokens = (*x.shape[:-1], len(weights.down_weight)), as_matrix(x)
+    shape, tokens = (*x.shape[:-1], weights.down_weight.shape[0]), as_matrix(x)
     with without_autocast(x):
-        if settings.precision == "fp8" and not (settings.recompute and len(tokens) > CHUNK_TOKENS):
+        if settings.precision == "fp8" and not (
+            settings.recompute and tokens.shape[0] > CHUNK_TOKENS
+        ):
             mlp = fp8.Fp8Mlp(tokens, weights, settings)
             kept = mlp.project()
             return _own(mlp.finish(kept), shape), kept if keep else None
 
         out = x.new_empty(shape)
-        projected = native.new_projected(x, weights, len(tokens)) if keep else None
+        projected = native.new_projected(x, weights, tokens.shape[0]) if keep else None
         for chunk, rows in _chunks(settings, tokens, as_matrix(out)):
             if settings.precision == "fp8":
                 mlp = fp8.Fp8Mlp(chunk, weights, settings)
