@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     )
     from cake_jit.families.gated_act.ungated import act, act_quantize, act_quantize_backward
     from cake_jit.families.gated_mlp.op import gated_mlp
+    from cake_jit.families.moe_experts.op import moe_experts
+    from cake_jit.families.moe_route.op import moe_route
     from cake_jit.families.reproducible_linear.op import reproducible_linear
     from cake_jit.families.rms_norm.layer_norm import add_layer_norm, layer_norm
     from cake_jit.families.rms_norm.op import (
@@ -78,6 +80,8 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "load",
+    "moe_experts",
+    "moe_route",
     "norm_rope",
     "patch",
     "prewarm",
@@ -108,6 +112,8 @@ _NAMES = {
     ],
     "families.gated_act.ungated": ["act", "act_quantize", "act_quantize_backward"],
     "families.gated_mlp.op": ["gated_mlp"],
+    "families.moe_experts.op": ["moe_experts"],
+    "families.moe_route.op": ["moe_route"],
     "families.reproducible_linear.op": ["reproducible_linear"],
     "families.rms_norm.layer_norm": ["add_layer_norm", "layer_norm"],
     "families.rms_norm.op": [

@@ -24,6 +24,8 @@ class Benchmark(NamedTuple):
     peers: Mapping[str, Function] = {}  # each takes the inputs in order, without the options
     flops: Callable[..., int] | None = None  # of forward, from a shape; backward has twice as many
     constants: Sequence[str] = ()  # the float inputs that have no gradient
+    unread: Callable[..., int] | None = None  # from the inputs, their bytes that no floor counts
+    case: str = ""  # tells it from a benchmark that differs only in its inputs
 
 
 def external(name: str) -> Function:

@@ -1,6 +1,7 @@
 """Times a public op as a user calls it, beside the floor and its peers."""
 
 import functools
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,6 +29,8 @@ class OpSubject:
         self._benchmark, self._pass, self.device = benchmark, pass_, device
         self.operation = benchmark.op.__name__
         options = {"pass": pass_, **benchmark.options}
+        if benchmark.case:
+            options["case"] = benchmark.case
         self.options = {n: v if isinstance(v, Value) else str(v) for n, v in options.items()}
 
     def shapes(self, for_tuning: bool = False) -> list[Shape]:
@@ -50,7 +53,7 @@ class OpSubject:
         # A compiled backward can be repeated only if it leaves its saved tensors alone.
         with autograd_compiler.patch(donated_buffer=self._pass != BACKWARD):
             calls = peers.calls(benchmark.peers, bind) | {OURS: ours}
-            moved = ours.bytes_moved()
+            moved = ours.bytes_moved() - (benchmark.unread(**inputs) if benchmark.unread else 0)
             floor, timings = timer.time_with_floor(list(calls.values()), moved, self.device, rounds)
             memories = [_memory(call, self.device) for call in calls.values()]
         flops = benchmark.flops(*shape) if benchmark.flops else 0
@@ -105,12 +108,16 @@ class _Pass:
 def _memory(call: Any, device: torch.device) -> dict[str, int]:
     if device.type != "cuda":
         return {}
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    call()
-    peak = torch.cuda.max_memory_allocated(device) - before
-    before = torch.cuda.memory_allocated(device)
-    outputs = call.forward()
-    held = torch.cuda.memory_allocated(device) - before
-    del outputs
+    gc.disable()  # another's garbage, freed meanwhile, would count against the call's memory
+    try:
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        peak = torch.cuda.max_memory_allocated(device) - before
+        before = torch.cuda.memory_allocated(device)
+        outputs = call.forward()
+        held = torch.cuda.memory_allocated(device) - before
+        del outputs
+    finally:
+        gc.enable()
     return {"peak_bytes": peak, "held_bytes": max(held, 0)}

@@ -44,8 +44,8 @@ class Tensors:
     def rows(self, *shape, dtype=torch.bfloat16):
         return self._for_tokens(self.weight(self.tokens, *shape, dtype=dtype))
 
-    def ids(self, count):
-        ids = torch.randint(count, (self.tokens,), generator=self._generator)
+    def ids(self, count, *shape):
+        ids = torch.randint(count, (self.tokens, *shape), generator=self._generator)
         return self._for_tokens(ids.to(self.device))
 
     def _for_tokens(self, tensor):

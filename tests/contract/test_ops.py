@@ -50,8 +50,9 @@ def leaves_of(example, arguments):
 def with_gradients(example, arguments, call=None):
     leaves = leaves_of(example, arguments)
     results = (call or example)(arguments)
-    upstream = [each.detach().sin() for each in results] if leaves else []
-    return [*results, *(torch.autograd.grad(results, leaves, upstream) if leaves else [])]
+    floats = [each for each in results if each.is_floating_point()] if leaves else []
+    upstream = [each.detach().sin() for each in floats]
+    return [*results, *(torch.autograd.grad(floats, leaves, upstream) if leaves else [])]
 
 
 def assert_agree(actual, expected, tolerance=0):

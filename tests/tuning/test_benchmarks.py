@@ -8,6 +8,7 @@ import pytest
 import torch
 from processes import cli
 from support import ROOT, needs
+from torch.utils._pytree import tree_leaves
 
 import cake_jit
 from cake_jit.ops.workload import normals
@@ -48,7 +49,8 @@ def test_a_benchmark_runs(case, device, monkeypatch):
         assert (ours.peak_bytes is None) == (device.type == "cpu")
     if eager := case.peers.get("eager"):
         inputs = case.inputs(normals(device, torch.bfloat16), *small(case))
-        ours, theirs = case.op(**inputs, **case.options).float(), eager(*inputs.values()).float()
+        results = case.op(**inputs, **case.options), eager(*inputs.values())
+        ours, theirs = (tree_leaves(each)[0].float() for each in results)
         assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 

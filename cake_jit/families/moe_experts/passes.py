@@ -1,0 +1,90 @@
+"""Forward and backward on real tensors, whose widths are multiples of 8."""
+
+import torch
+from torch import Tensor
+
+from cake_jit.families.moe_experts import steps
+from cake_jit.families.moe_experts.call import Needs, Settings, Stacks, is_transposed
+from cake_jit.families.moe_rows.op import Order, combine, sort, sum_experts
+from cake_jit.ops.gemm import multiply_into
+
+
+def forward(
+    x: Tensor, stacks: Stacks, weights: Tensor, ids: Tensor, settings: Settings, keep: bool
+) -> tuple[Tensor, Tensor | None, Order]:
+    """The result, gate and up if `keep`, and the order of their rows."""
+    gate_up_weight, down_weight, gate_up_bias, down_bias = _addressable(stacks)
+    order = sort(ids, down_weight.shape[0])
+    if ids.numel() == 0:
+        return (
+            x.new_zeros(x.shape),
+            x.new_empty(0, gate_up_weight.shape[1]) if keep else None,
+            order,
+        )
+    hidden, projected = steps.gate_up(
+        _dense(x), gate_up_weight, gate_up_bias, order, settings, keep
+    )
+    projected = projected if keep else None
+    results = steps.down(hidden, down_weight, down_bias, order)
+    del hidden
+    return combine(results, order, weights), projected, order
+
+
+def backward(
+    x: Tensor,
+    stacks: Stacks,
+    weights: Tensor,
+    projected: Tensor,
+    order: Order,
+    grad: Tensor,
+    settings: Settings,
+    needs: Needs,
+) -> dict[str, Tensor]:
+    """At least the gradients that are needed. The largest come last, when the least is held."""
+    gate_up_weight, down_weight, _, down_bias = _addressable(stacks)
+    grad, weights = _dense(grad), _dense(weights)
+    weights_grad, projected_grad, hidden = steps.gates_grad(
+        grad, down_weight, projected, weights, order, settings, needs.down_weight
+    )
+    found = {"weights": weights_grad}
+    if needs.weights and down_bias is not None:
+        weights_grad += _through_bias(grad, down_bias, order)
+    if needs.down_bias:
+        found["down_bias"] = sum_experts(grad, order, weights)
+    if needs.gate_up_bias:
+        found["gate_up_bias"] = sum_experts(projected_grad, order)
+    if needs.x:
+        found["x"] = combine(steps.x_grad(projected_grad, gate_up_weight, order), order)
+    if hidden is not None:
+        found["down_weight"] = steps.weight_grad(
+            "down_weight_grad", grad, hidden, order, down_weight
+        )
+    del hidden
+    if needs.gate_up_weight:
+        found["gate_up_weight"] = steps.weight_grad(
+            "gate_up_weight_grad", _dense(x), projected_grad, order, gate_up_weight
+        )
+    return found
+
+
+def _through_bias(grad: Tensor, bias: Tensor, order: Order) -> Tensor:
+    """What its expert's bias adds to the gradient of each slot's weight."""
+    products = grad.new_empty(grad.shape[0], bias.shape[0], dtype=torch.float32)
+    multiply_into(products, grad, bias.T, add=False)
+    experts = torch.searchsorted(order.ends[:-1], order.rows, right=True)
+    return products.gather(1, experts).where(order.rows < order.ends[-1], 0)
+
+
+def _addressable(stacks: Stacks) -> Stacks:
+    biases = [each if each is None else _dense(each) for each in stacks[2:]]
+    return Stacks(_stack(stacks.gate_up_weight), _stack(stacks.down_weight), *biases)
+
+
+def _stack(stack: Tensor) -> Tensor:
+    return _dense(stack.mT).mT if is_transposed(stack) else _dense(stack)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
