@@ -44,6 +44,7 @@ KINDS = {
     "RMSNorm": lambda module: "RMSNorm" in type(module).__name__,
     "MLP": lambda module: re.search("(MLP|Mlp|FeedForward|FFN)$", type(module).__name__),
     "experts": lambda module: type(module).__name__.endswith("Experts"),
+    "router": lambda module: re.search("Top[kK]Router$", type(module).__name__),
 }
 
 
@@ -79,6 +80,8 @@ def left_in(model, report):
         kind = next((kind for kind, is_one in KINDS.items() if is_one(module)), None)
         children = [f"{name}.{child}" for child, _ in module.named_children()]
         covering = [name] if kind == "RoPE" else [name, *children]
+        if "moe_experts" in report.patched.get(name.rpartition(".")[0], ""):
+            continue  # the block around it does its work
         if kind and not any(each in report.patched for each in covering):
             reasons = (report.skipped[each] for each in covering if each in report.skipped)
             left.setdefault(kind, f"{type(module).__name__}: {next(reasons, 'not a candidate')}")

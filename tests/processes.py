@@ -59,11 +59,11 @@ def python(code, *arguments, **keywords):
     return run(sys.executable, "-c", textwrap.dedent(code), *arguments, **keywords)
 
 
-def on_two_ranks(script, *arguments, env=None):
+def on_ranks(script, *arguments, env=None, ranks=2):
     """Under torchrun, on the CPU."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     loopback = ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
     env = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", **(env or {})}
     return run(*torchrun, *loopback, script, *arguments, env=env)

@@ -67,7 +67,7 @@ LAYERS = [
     ["reference"],
     ["tuning", "nn"],
     ["warming"],
-    ["cli"],
+    ["cli", "integrations"],
     ["__init__", "__main__"],
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}

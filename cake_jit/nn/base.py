@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cake_jit.nn import sharding
 from cake_jit.nn.fallbacks import Reporter
 from cake_jit.routing.usage import Use
 
@@ -78,6 +79,20 @@ class TensorPatch(Patch):
         return self.original(module, x)
 
 
+class LeafPatch(TensorPatch):
+    """Reads the weights of its module's children, which ZeRO-3 must gather for it."""
+
+    has_marked_leaf = False
+
+    def attach(self, module: nn.Module) -> None:
+        self.has_marked_leaf = not sharding.is_leaf(module)
+        sharding.mark_leaf(module)
+
+    def detach(self, module: nn.Module) -> None:
+        if self.has_marked_leaf:
+            sharding.unmark_leaf(module)
+
+
 class Dropped(NamedTuple):
     """A setting that was asked for and will not hold: why, and what happens instead."""
 
@@ -92,8 +107,10 @@ class Plan:
     Attributes:
         how: The report's words.
         patches: Each with the module that it is for: the confirmed one, or a child.
+        covers: A child that was refused by itself, and whose work this plan takes over.
     """
 
     how: str
     patches: tuple[tuple[nn.Module, Patch], ...]
     dropped: Dropped | None = None
+    covers: str | None = None

@@ -10,8 +10,8 @@ from cake_jit.nn.sharding import Shapes
 
 
 class Context:
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.options = model, options
+    def __init__(self, model: nn.Module, options: Options, fuses_experts: bool = True) -> None:
+        self.model, self.options, self.fuses_experts = model, options, fuses_experts
         self.shapes = Shapes(model)
         self.parents = {child: each for each in model.modules() for child in each.children()}
         self.planned: dict[nn.Module, Plan] = {}  # so far; children come before their parents

@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from cake_jit.families.gated_mlp.recipes import recipe_for
-from cake_jit.nn import sharding
-from cake_jit.nn.base import Dropped, Expected, Plan, TensorPatch
+from cake_jit.nn.base import Dropped, Expected, LeafPatch, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.fit import fit_merged, fit_pair, scalar_factor
 from cake_jit.nn.isolation import isolated
@@ -23,22 +22,13 @@ from cake_jit.nn.released import released
 from cake_jit.routing.usage import Use
 
 
-class MlpPatch(TensorPatch):
+class MlpPatch(LeafPatch):
     expects_fusion = True  # `gated_mlp` was reported, or one of its settings was asked for
-    has_marked_leaf = False
 
     def __init__(self, module: nn.Module, anatomy: Anatomy, options: Options) -> None:
         super().__init__(module)
         self.anatomy, self.options = anatomy, options
         self.bypassed = Bypassed(module, called=(anatomy.gate, anatomy.up, anatomy.down))
-
-    def attach(self, module: nn.Module) -> None:
-        self.has_marked_leaf = not sharding.is_leaf(module)
-        sharding.mark_leaf(module)
-
-    def detach(self, module: nn.Module) -> None:
-        if self.has_marked_leaf:
-            sharding.unmark_leaf(module)
 
     def uses(self, module: nn.Module, plan: Expected) -> list[Use]:
         return uses_of(module, self.anatomy, self.options, plan)

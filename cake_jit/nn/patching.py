@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 from torch import nn
 
-from cake_jit.nn import attention, causal_lm, experts, linear, released, residual, ungated
+from cake_jit.nn import (
+    attention,
+    causal_lm,
+    linear,
+    released,
+    residual,
+    routers,
+    ungated,
+    weighted_inputs,
+)
+from cake_jit.nn import experts as stacked_experts
 from cake_jit.nn import mlp as gated_mlp
 from cake_jit.nn import norm as rms_norm
 from cake_jit.nn.base import Plan
@@ -28,6 +38,7 @@ def patch(
     mlp: bool = True,
     norm: bool = True,
     rope: bool = True,
+    experts: bool = True,
     loss: bool = False,
     reproducible: bool = False,
     precision: str = "native",
@@ -39,9 +50,11 @@ def patch(
 
     Args:
         model: Any module, on any device. Its weights are neither read nor changed.
-        mlp: Patch gated MLPs, and the activations of other MLPs and of experts.
+        mlp: Patch gated MLPs, the activations of other MLPs, and experts.
         norm: Patch RMSNorms and LayerNorms, and join residual additions to them.
         rope: Patch attention's rotary embedding, together with any norms of Q and K.
+        experts: With `mlp`, fuse the whole of a layer of experts and its router, rather than just
+            their activation.
         loss: In training mode, compute a causal language model's loss without its logits. The
             output's `logits` is then None.
         reproducible: Run linear layers on `reproducible_linear`, which is for inference.
@@ -52,15 +65,19 @@ def patch(
             otherwise at the module's call.
     """
     _expect_module(model)
-    expect_flags(mlp=mlp, norm=norm, rope=rope, loss=loss, reproducible=reproducible, strict=strict)
+    expect_flags(mlp=mlp, norm=norm, rope=rope, experts=experts, loss=loss)
+    expect_flags(reproducible=reproducible, strict=strict)
     options = Options(precision, recompute, match_eager)
     if reproducible:
         _expect_inference(loss, options)
+    fuses_experts = mlp and experts
     wanted: dict[Recognizer, bool] = {
         causal_lm.recognize: loss,
         attention.recognize: rope,
         gated_mlp.recognize: mlp,
-        experts.recognize: mlp,
+        weighted_inputs.recognize: fuses_experts,
+        routers.recognize: fuses_experts,
+        stacked_experts.recognize: mlp,
         ungated.recognize: mlp,
         rms_norm.recognize: norm,
         residual.recognize: norm,
@@ -72,7 +89,9 @@ def patch(
 
     # Nothing changes until all is known, so that an error leaves the model as it was.
     with lifted([each for each in modules.values() if _has_transient_patch(each)]):
-        plans, skipped = in_own_thread(lambda: _recognize(model, recognizers, options))
+        plans, skipped = in_own_thread(
+            lambda: _recognize(Context(model, options, fuses_experts), recognizers)
+        )
     fallbacks = Fallbacks(strict)
     for name, plan in plans.items():
         if plan.dropped is not None:
@@ -106,12 +125,12 @@ def unpatch(model: nn.Module) -> None:
 
 
 def _recognize(
-    model: nn.Module, recognizers: list[Recognizer], options: Options
+    context: Context, recognizers: list[Recognizer]
 ) -> tuple[dict[str, Plan], dict[str, str]]:
     """The plans, and why other modules have none, by name."""
-    context, plans, skipped = Context(model, options), {}, {}
+    plans, skipped = {}, {}
     # Children first, since how an MLP runs depends on what becomes of its layers.
-    for name, module in reversed(list(model.named_modules())):
+    for name, module in reversed(list(context.model.named_modules())):
         try:
             plan = next(filter(None, (each(module, context) for each in recognizers)), None)
         except Refusal as refusal:
@@ -120,6 +139,8 @@ def _recognize(
         if plan is not None:
             plans[name] = plan
             context.planned[module] = plan
+            if plan.covers is not None:
+                skipped.pop(f"{name}.{plan.covers}".lstrip("."), None)
     return dict(reversed(plans.items())), dict(reversed(skipped.items()))
 
 

@@ -32,6 +32,11 @@ def expect_own(module: nn.Module, *methods: str) -> None:
             raise Refusal(f"its {method} was already replaced")
 
 
+def settings_of(module: nn.Module) -> str:
+    """Its numbers and words. Layers that have the same need be probed only once."""
+    return repr([each for each in vars(module).items() if isinstance(each[1], int | float | str)])
+
+
 def stand_in(module: nn.Module, training: bool, **attributes: object) -> Any:
     """A copy with the module's class and settings, but no tensors, hooks or replaced methods."""
     return _stand_in(module, "", training, attributes)

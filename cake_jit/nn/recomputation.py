@@ -9,7 +9,6 @@ import weakref
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.checkpoint import _CheckpointFrame
 
@@ -18,12 +17,12 @@ Path = TypeVar("Path")
 _paths: weakref.WeakKeyDictionary[_CheckpointFrame, dict[int, Any]] = weakref.WeakKeyDictionary()
 
 
-def as_in_forward(module: nn.Module, path: Path) -> Path:
-    """`path`, unless the module has already taken one in the checkpoint that is running."""
+def as_in_forward(owner: object, path: Path) -> Path:
+    """`path`, unless this module or patch has already taken one in the running checkpoint."""
     frame = None if is_dynamo_compiling() else _running_checkpoint()
     if frame is None:
         return path
-    first: Path = _paths.setdefault(frame, {}).setdefault(id(module), path)
+    first: Path = _paths.setdefault(frame, {}).setdefault(id(owner), path)
     return first
 
 

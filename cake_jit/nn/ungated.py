@@ -48,7 +48,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     if not _projects_up_and_down(parent, context):
         return None
     try:
-        gating = _fit(module, context)
+        gating = fit_activation(module, context)
     except Refusal:
         return None
     if gating.activation.kind == "relu":  # PyTorch's is one kernel too, and keeps less for backward
@@ -62,7 +62,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
 def _projects_up_and_down(parent: nn.Module, context: Context) -> bool:
     """Two layers in a row, or stacks of them; or just the first and its activation, as in BERT."""
     if [name for name, shape in context.shapes.of(parent).items() if len(shape) == 3] == _STACKS:
-        return True
+        return not context.fuses_experts
     sizes = [each for child in parent.children() if (each := _features(child))]
     if len(sizes) == 2:
         return sizes[0][1] == sizes[1][0] and not mlp.has_the_shape(parent)
@@ -81,7 +81,7 @@ def _features(layer: Any) -> tuple[int, int] | None:
     return None
 
 
-def _fit(module: nn.Module, context: Context) -> Gating:
+def fit_activation(module: nn.Module, context: Context) -> Gating:
     expect_own(module, "forward")
     expect_one_argument(module)
     graph = trace(module, "forward")

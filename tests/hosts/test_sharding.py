@@ -7,7 +7,7 @@ import sys
 import pytest
 from hosts.kernels_run import ALL_FUSED
 from hosts.sharded import llama
-from processes import on_two_ranks
+from processes import on_ranks
 from support import ROOT
 
 import cake_jit
@@ -30,7 +30,7 @@ CASES = {
 @pytest.mark.parametrize("cases", CASES.values(), ids=CASES)
 def test_every_rank_runs_all_that_an_unsharded_model_does(cases):
     env = {"DS_ACCELERATOR": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    output = on_two_ranks(ROOT / "tests/hosts/sharded.py", json.dumps(cases), env=env).stdout
+    output = on_ranks(ROOT / "tests/hosts/sharded.py", json.dumps(cases), env=env).stdout
     (results,) = (json.loads(line) for line in output.splitlines() if line.startswith("[{"))
     for case, result in zip(cases, results, strict=True):
         settings = case[-1]

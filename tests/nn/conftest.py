@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from cake_jit.nn import gating, layers, linear, loss
+from cake_jit.nn import gating, layers, linear, loss, stacks
 from cake_jit.ops import eager
 
 
@@ -50,7 +50,7 @@ def count_launches(monkeypatch, counted_as):
 
 @pytest.fixture
 def ops(monkeypatch):
-    return count_calls(monkeypatch, gated_mlp=layers, gated_act=gating)
+    return count_calls(monkeypatch, gated_mlp=layers, gated_act=gating, moe_experts=stacks)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ class Family(NamedTuple):
     settings: dict = {}  # noqa: RUF012
 
 
-SILU, GELU, ROUTED = "gated_mlp, silu", "gated_mlp, gelu_tanh", "gated_act in the experts, silu"
+SILU, GELU, ROUTED = "gated_mlp, silu", "gated_mlp, gelu_tanh", "moe_experts, silu"
 FAMILIES = {
     "llama": Family(SILU, {"mlp_bias": True}),
     "llama4_text": Family(SILU, EXPERTS | {"intermediate_size_mlp": 48}),

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from nn.models import FAMILIES, batches, build, outcome, pair, train, transformers
+from nn.models import (
+    FAMILIES,
+    ROUTED,
+    assert_near,
+    batches,
+    build,
+    outcome,
+    pair,
+    train,
+    transformers,
+)
 from support import needs
 
 import cake_jit
@@ -18,17 +28,17 @@ def test_fp32_losses_agree(family, device, ops, norms, launches):
     eager = build(family, device)
     patched = copy.deepcopy(eager)
     report = cake_jit.patch(patched)
-    mlps = [how for how in report.patched.values() if how.startswith("gated_")]
-    assert mlps == [FAMILIES[family].how] * (2 if family == "qwen2_5_vl" else 1)
+    mlps = [how for how in report.patched.values() if how.startswith(("gated_", "moe_experts"))]
+    routed = [f"{ROUTED}, and moe_route"] * (family == "llama4_text")
+    assert mlps == routed + [FAMILIES[family].how] * (2 if family == "qwen2_5_vl" else 1)
     kinds = {name: type(each).__name__ for name, each in patched.named_modules()}
     rms_norms = {name for name, kind in kinds.items() if kind.endswith("Norm")}
     assert rms_norms <= report.patched.keys()
-    skipped = [kinds[name] for name in report.skipped]
-    assert skipped == ["Llama4TextExperts"] * (family == "llama4_text")
+    assert not report.skipped
 
     torch.testing.assert_close(train(patched), train(eager), rtol=0, atol=1e-5)
-    assert [FAMILIES[family].how.startswith(op) for op in ops] == [True]
-    assert ops.total() >= 32 * len(mlps)
+    assert ops["gated_act"] == 0
+    assert ops["gated_mlp"] + launches["moe_rows.sort"] >= 32 * len(mlps)
     assert norms.total() >= 32 * len(rms_norms) > 0
     assert launches["rope.bwd"] + launches["rope.norm_bwd"] == 32 * (1 + family.endswith("_vl"))
 
@@ -47,13 +57,17 @@ def test_bf16_is_as_close_to_fp32_as_eager_is(family, device):
 
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
-def test_each_experts_implementation(family, implementation, device, ops):
-    eager, patched = pair(family, device)
+@pytest.mark.parametrize("whole", [False, True])
+def test_each_experts_implementation(family, implementation, whole, device, ops, launches):
+    eager, patched = build(family, device), build(family, device)
+    cake_jit.patch(patched, experts=whole)
     for model in (eager, patched):
         model.set_experts_implementation(implementation)
     (tokens,) = batches(device)
-    torch.testing.assert_close(outcome(patched, tokens), outcome(eager, tokens))
-    assert ops == {"gated_act": 4 if implementation == "eager" else 1}
+    found, expected = outcome(patched, tokens), outcome(eager, tokens)
+    assert_near(found, expected, 1e-5) if whole else torch.testing.assert_close(found, expected)
+    assert launches["moe_rows.sort"] == whole
+    assert ops["gated_act"] == (0 if whole else 4 if implementation == "eager" else 1)
 
 
 def test_a_real_model_generates_the_same_tokens(device, ops):

@@ -18,7 +18,7 @@ from nn.models import (
     pair,
     transformers,
 )
-from processes import on_two_ranks, run
+from processes import on_ranks, run
 from support import ROOT, needs
 from torch import nn
 
@@ -113,7 +113,7 @@ def test_gemma_3ns_mlp_is_patched_unless_it_is_sparse(sparsity, ops):
 def test_experts_with_no_gate_get_their_activation():
     config = transformers.NemotronHConfig(hidden_size=32, moe_intermediate_size=16)
     module = transformers.models.nemotron_h.modeling_nemotron_h.NemotronHExperts(config)
-    assert cake_jit.patch(module).patched == {"act_fn": "act, relu2"}
+    assert cake_jit.patch(module, experts=False).patched == {"act_fn": "act, relu2"}
 
 
 def test_it_saves_as_an_ordinary_checkpoint(tmp_path):
@@ -175,7 +175,11 @@ def test_autocast(device, ops):
 
 @pytest.mark.parametrize(
     ("family", "hooked", "op"),
-    [("llama", False, "gated_mlp"), ("llama", True, "gated_act"), ("mixtral", False, "gated_act")],
+    [
+        ("llama", False, "gated_mlp"),
+        ("llama", True, "gated_act"),
+        ("mixtral", False, "moe_experts"),
+    ],
 )
 def test_compile(family, hooked, op, device):
     eager, patched = pair(family, device)
@@ -304,6 +308,8 @@ def test_quantized_weights(ops):
 def test_an_activation_that_changes_later_is_called(family, change, ops):
     eager, patched = build(family), build(family)
     assert cake_jit.patch(patched, norm=False, rope=False).patched
+    if family == "mixtral":
+        cake_jit.unpatch(mlp_of(patched).gate)  # the router, which rounds in its own way
     for model in (eager, patched):
         change(getattr(mlp_of(model), "experts", mlp_of(model)))
     assert_same_step(patched, eager, rtol=0, atol=0)
@@ -360,7 +366,7 @@ def test_beside_ligers_rope(monkeypatch, ops):
 
 @pytest.mark.slow
 def test_ddp_fsdp2_and_tensor_parallelism():
-    assert on_two_ranks(ROOT / "tests/nn/in_parallel.py").stdout.splitlines() == [
+    assert on_ranks(ROOT / "tests/nn/in_parallel.py").stdout.splitlines() == [
         "ddp: gated_mlp rms_norm",
         "fsdp2: gated_mlp rms_norm",
         "fsdp2_by_layer: gated_act rms_norm",

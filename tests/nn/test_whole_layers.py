@@ -34,7 +34,7 @@ LAYER_NORMS = {"rms_norm.layer_fwd": 1, "rms_norm.add_layer_fwd": 4, "gated_act.
 PARALLEL = {"rms_norm.layer_fwd": 1, "rms_norm.add_layer_fwd": 2, "rope.fwd": 2}
 MODELS = {
     "llama": ({}, JOINED | {"rope.fwd": 2}),
-    "llama4_text": (EXPERTS | {"use_qk_norm": False}, JOINED | {"rope.fwd": 2}),
+    "llama4_text": (EXPERTS | {"use_qk_norm": False}, JOINED | {"rope.fwd": 2, "moe_route.fwd": 2}),
     "qwen3": ({}, JOINED | {"rope.norm_fwd": 2}),
     "qwen3_5_text": (HYBRID, JOINED | {"rope.norm_fwd": 1, "rms_norm.gated_fwd": 1}),
     "gemma3_text": ({}, JOINED | {"rms_norm.fwd": 5, "rope.norm_fwd": 2}),
@@ -47,7 +47,7 @@ MODELS = {
     "cohere": ({}, PARALLEL),
     "nemotron": ({}, LAYER_NORMS | {"rope.fwd": 2}),
     "nemotron_h": (MAMBA, {"rms_norm.fwd": 1, "rms_norm.add_fwd": 2, "rms_norm.gated_fwd": 1}),
-    "gpt_oss": (EXPERTS, JOINED | {"rope.fwd": 2}),
+    "gpt_oss": (EXPERTS, JOINED | {"rope.fwd": 2, "moe_route.fwd": 2}),
     "deepseek_v2": (LATENT, JOINED | {"rms_norm.fwd": 5, "rope.fwd": 2}),
     "deepseek_v3": (LATENT, JOINED | {"rms_norm.fwd": 5, "rope.fwd": 2}),
     "gpt2": ({}, LAYER_NORMS | {"rms_norm.layer_fwd": 3, "rms_norm.add_layer_fwd": 2}),

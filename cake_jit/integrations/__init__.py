@@ -1,0 +1,1 @@
+"""What touches the internals of other libraries. Each module imports its own."""
