@@ -2,9 +2,11 @@
 
 import argparse
 import copy
+import gc
 import importlib.util
 import inspect
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,7 +19,9 @@ from cake_jit.tuning import bench, ledger, timer
 MODELS = {
     "Qwen3-0.6B": (1024, 3072, 28, 16, 8, 151936, True),
     "Qwen3-8B, 8 layers": (4096, 12288, 8, 32, 8, 151936, False),
+    "Qwen3-30B-A3B, 6 layers": (2048, 768, 6, 32, 4, 151936, False),
 }
+EXPERTS = {"Qwen3-30B-A3B, 6 layers": (128, 8)}  # and how many a token gets
 TINY = (32, 64, 2, 2, 1, 64, True)
 BOTH = "cake_jit, then compiled"
 
@@ -38,7 +42,14 @@ def qwen3(name):
     hidden, intermediate, layers, heads, k_heads, vocabulary, tied = (
         TINY if args.tiny else MODELS[name]
     )
-    config = transformers.Qwen3Config(
+    configure = transformers.Qwen3Config
+    if name in EXPERTS:
+        count, top_k = (4, 2) if args.tiny else EXPERTS[name]
+        routing = {"num_experts": count, "num_experts_per_tok": top_k, "norm_topk_prob": True}
+        configure = partial(
+            transformers.Qwen3MoeConfig, moe_intermediate_size=intermediate, **routing
+        )
+    config = configure(
         hidden_size=hidden,
         intermediate_size=intermediate,
         num_hidden_layers=layers,
@@ -119,7 +130,7 @@ def training(name):
         ledger.OURS: variant(model, loss=True, strict=True),
     }
     results = take_turns({who: step_of(each) for who, each in models.items()}, repeats=2)
-    if importlib.util.find_spec("liger_kernel") and not args.tiny:
+    if importlib.util.find_spec("liger_kernel") and not args.tiny and name not in EXPERTS:
         results |= with_liger(variant(model), step_of)
     report(name, "training", f"{BATCH}x{LENGTH}", results)
 
@@ -183,5 +194,7 @@ def decode(name):
 
 for part in (decode, training):
     for model_name in args.model or MODELS:
-        if not args.part or part.__name__ in args.part:
+        is_wanted = not args.part or part.__name__ in args.part
+        if is_wanted and (part is training or model_name not in EXPERTS):
+            gc.collect()  # or the last model would count in this one's peak
             part(model_name)
