@@ -26,6 +26,7 @@ from cake_jit.nn.probe import expect_own, parameters, stand_in, trace
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
+from cake_jit.nn.routers import expect_few_enough
 from cake_jit.nn.stacks import IMPLEMENTATION, Stacked, why_waits
 from cake_jit.nn.ungated import fit_activation
 from cake_jit.routing.usage import Use
@@ -161,6 +162,7 @@ def describe(module: Any, context: Context) -> Stacked:
     """By what transformers' decorator says of the class."""
     if getattr(module, "has_post_expert_norm", False):
         raise Refusal("it normalizes each expert's result")
+    expect_few_enough(context.shapes.of(module).get("down_proj", (0,))[0])
     if module.has_gate:
         gating = _fit_gate(module, context)
     elif "act_fn" in module._modules:

@@ -32,9 +32,13 @@ def expect_own(module: nn.Module, *methods: str) -> None:
             raise Refusal(f"its {method} was already replaced")
 
 
-def settings_of(module: nn.Module) -> str:
-    """Its numbers and words. Layers that have the same need be probed only once."""
-    return repr([each for each in vars(module).items() if isinstance(each[1], int | float | str)])
+def settings_of(module: nn.Module) -> tuple[tuple[str, object], ...]:
+    """Its numbers and words, by name. Layers that have the same need be probed only once."""
+    return tuple(
+        (name, value)
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and name != "training" and name[0] != "_"
+    )
 
 
 def stand_in(module: nn.Module, training: bool, **attributes: object) -> Any:

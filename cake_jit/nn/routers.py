@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cake_jit.families.moe_route import reference
-from cake_jit.families.moe_route.op import SCORINGS, Settings, moe_route
+from cake_jit.families.moe_route.op import MAX_EXPERTS, SCORINGS, Settings, moe_route
 from cake_jit.nn.base import Expected, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.isolation import isolated
@@ -51,6 +51,11 @@ class Routing:
         return ", ".join(words + ([f"times {scale:g}"] if scale != 1 else []))
 
 
+def expect_few_enough(experts: int) -> None:
+    if experts > MAX_EXPERTS:
+        raise Refusal(f"it has more than {MAX_EXPERTS} experts")
+
+
 def route_uses(dtype: torch.dtype, backward: bool) -> list[Use]:
     passes = ("fwd", "bwd") if backward else ("fwd",)
     return [Use(f"moe_route.{each}", {"dtype": FLOATS[dtype]}) for each in passes]
@@ -59,10 +64,13 @@ def route_uses(dtype: torch.dtype, backward: bool) -> list[Use]:
 class RouterPatch(TensorPatch):
     def __init__(self, module: nn.Module, routing: Routing) -> None:
         super().__init__(module)
-        self.routing = routing
+        self.routing, self.settings = routing, settings_of(module)
 
     def run(self, module: nn.Module, x: Tensor) -> Any:
         cause = why_not_plain(x)
+        for name, value in self.settings:
+            if getattr(module, name, None) != value:
+                cause = cause or f"its {name} was changed after patch"
         for name in self.routing.tensors:
             cause = cause or why_not_beside(parameter(module, name), name)
         if x.dim() < 2 or (x.dim() > 2 and not self.routing.flattens):
@@ -94,6 +102,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
         return None
     expect_own(module, "forward")
     expect_one_argument(module)
+    expect_few_enough(shape[0])
     key = type(module), shape, settings_of(module)
     if key not in context.fits:
         context.fits[key] = _fit(module, *shape)

@@ -20,7 +20,7 @@ from cake_jit.nn.plain import Bypassed, has_plain_weights, is_hooked
 from cake_jit.nn.probe import expect_one_argument, expect_own, settings_of, stand_in
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.refusal import Refusal
-from cake_jit.nn.routers import route_uses
+from cake_jit.nn.routers import expect_few_enough, route_uses
 from cake_jit.nn.stacks import Stacked, why_waits
 from cake_jit.nn.ungated import fit_activation
 from cake_jit.routing.usage import Use
@@ -53,16 +53,17 @@ class BlockPatch(LeafPatch):
 def _block(module: Any, x: Tensor, route: Any, run_experts: Any) -> tuple[Tensor, Tensor]:
     """With no `route`, the router is called. Each choice goes on as a token of its own."""
     x, router = x.flatten(0, -2), module.router
+    top_k = getattr(router, "top_k", module.top_k)  # an adapter around the router has none
     if route is None:
         scores, logits = router(x)
-        scores, ids = scores.topk(module.top_k)
+        scores, ids = scores.topk(top_k)
     else:
         logits = F.linear(x, router.weight, router.bias)
-        scores, ids = route(logits, module.top_k, scoring="sigmoid", renormalize=False)
+        scores, ids = route(logits, top_k, scoring="sigmoid", renormalize=False)
     inputs = (x[:, None] * scores.to(logits.dtype)[..., None]).flatten(0, 1)
     ids = ids.reshape(-1, 1)
     routed = run_experts(module.experts, inputs, ids, torch.ones_like(ids, dtype=torch.float32))
-    routed = routed if module.top_k == 1 else routed.unflatten(0, (-1, module.top_k)).sum(1)
+    routed = routed if top_k == 1 else routed.unflatten(0, (-1, top_k)).sum(1)
     shared = module.shared_expert(x)
     return (shared + routed).to(shared.dtype), logits
 
@@ -80,6 +81,8 @@ def recognize(module: Any, context: Context) -> Plan | None:
     for each in (module, module.experts, module.router):
         expect_own(each, "forward")
     expect_one_argument(module)
+    experts, hidden = context.shapes.of(module.router)["weight"]
+    expect_few_enough(experts)
     if module.experts._modules.keys() != {"act_fn"}:
         raise Refusal("its experts have no act_fn, or more than that")
     gating = fit_activation(module.experts.act_fn, context)
@@ -87,7 +90,7 @@ def recognize(module: Any, context: Context) -> Plan | None:
     stacked = Stacked(gating, True, True, False, Bypassed(module.experts))
     key = type(module), str(gating), *map(settings_of, (module, module.router, module.experts))
     if key not in context.fits:
-        _confirm(module, stacked, *context.shapes.of(module.router)["weight"])
+        _confirm(module, stacked, experts, hidden)
         context.fits[key] = stacked
     how, dropped = dropped_settings(f"{stacked}, and moe_route", context)
     return Plan(how, ((module, BlockPatch(module, stacked)),), dropped, covers="experts")

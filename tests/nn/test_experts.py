@@ -92,6 +92,40 @@ def test_a_router_that_scores_groups_by_their_best_is_left():
     assert report.patched["model.layers.0.mlp.experts"] == "moe_experts, silu"
 
 
+@pytest.mark.parametrize(
+    ("family", "setting", "value"),
+    [
+        ("mixtral", "top_k", 1),
+        ("qwen3_moe", "norm_topk_prob", True),
+        ("deepseek_v3", "routed_scaling_factor", 10.0),
+        ("llama4_text", "top_k", 3),
+    ],
+)
+def test_a_routers_setting_that_changes_later_holds(family, setting, value, launches):
+    eager = model_of(family)
+    patched = copy.deepcopy(eager)
+    report = cake_jit.patch(patched)
+    name = next(name for name, each in eager.named_modules() if "Router" in type(each).__name__)
+    for model in (eager, patched):
+        setattr(model.get_submodule(name), setting, value)
+    assert_same_step(patched, eager, rtol=1e-4, atol=1e-6)
+    reads_it = family == "llama4_text"
+    assert report.fallbacks.keys() == (set() if reads_it else {name})
+    assert (launches["moe_route.fwd"], launches["moe_rows.sort"]) == (reads_it, 1)
+    cake_jit.patch(patched, strict=True)
+    assert_same_step(patched, eager, rtol=1e-4, atol=1e-6)
+    assert launches["moe_route.fwd"] == reads_it + 1
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_too_many_experts_keep_their_own_code(family, launches):
+    eager = model_of(family, num_local_experts=4097, intermediate_size=8)
+    patched, report = patched_copy(eager)
+    assert "it has more than 4096 experts" in report.skipped.values()
+    assert_same_step(patched, eager, rtol=1e-4, atol=1e-6)
+    assert not any(steps_in(launches).values())
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
 def test_the_auxiliary_loss_and_checkpointing(family, launches):
     eager = model_of(family, output_router_logits=True, router_aux_loss_coef=1.0)
