@@ -85,7 +85,7 @@ class AttentionPatch(RewrittenPatch):
                 return None
             fitted.append(found)
         first, last, by = fitted[0], fitted[-1], fitted[0].normalizing
-        if by != last.normalizing or dtype_of(first.weight) != dtype_of(last.weight):
+        if not by.is_like(last.normalizing) or dtype_of(first.weight) != dtype_of(last.weight):
             return None
         if (x.dtype, cos.dtype) in rotating.widened:
             return None

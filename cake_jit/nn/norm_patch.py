@@ -72,7 +72,7 @@ class _Norm(Patch):
         weight, bias = self._vectors(module)
         if cause := why_no_norm(x, weight, bias):
             return cause
-        if anatomy.width not in (None, x.shape[-1]):
+        if anatomy.width is not None and anatomy.width != x.shape[-1]:
             return "its input is not as wide as its weight"
         kind, weight_dtype = device_type(x), None if weight is None else weight.dtype
         fits = anatomy.fits(kind, x.dtype, torch.is_autocast_enabled(kind))

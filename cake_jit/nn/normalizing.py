@@ -1,7 +1,6 @@
 """What a norm computes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,7 @@ from torch import Tensor
 from cake_jit.families.rms_norm import layer_norm as layer_norms
 from cake_jit.families.rms_norm import op as rms_norms
 from cake_jit.families.rms_norm.call import layer_options, options_of
-from cake_jit.families.rms_norm.fork import Fork
+from cake_jit.families.rms_norm.fork import fork
 from cake_jit.families.rms_norm.layer_norm import add_layer_norm, layer_norm
 from cake_jit.families.rms_norm.op import add_rms_norm, rms_norm
 from cake_jit.nn.plain import why_not_beside, why_not_plain
@@ -55,6 +54,10 @@ class Normalizing:
         """Whether it can share a launch with an addition or a rotation."""
         return not self.widens and self.group_size is None
 
+    def is_like(self, other: "Normalizing") -> bool:
+        """As `==`, which Dynamo cannot trace once `dynamic=True` has made the floats symbols."""
+        return all(getattr(self, each.name) == getattr(other, each.name) for each in fields(self))
+
     def added(
         self, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
@@ -77,8 +80,7 @@ class Normalizing:
             settings = layer_norms.Settings(self.eps, self.weight_offset)
         else:
             settings = rms_norms.Settings(self.eps, self.weight_offset, self.round_before_weight)
-        apply: Callable[..., tuple[Tensor, Tensor]] = Fork.apply
-        return apply(x, beside(x, weight), beside(x, bias), settings)
+        return fork(x, beside(x, weight), beside(x, bias), settings)
 
     def uses(
         self,

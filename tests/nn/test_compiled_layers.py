@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import cake_jit
 
 
-def compile_each_layer(model):
+def compile_each_layer(model, dynamic=None):
     """Returns the code of the graphs, as they are made."""
     graphs = []
 
@@ -18,7 +18,7 @@ def compile_each_layer(model):
 
     torch.compiler.reset()
     for layer in model.model.layers:
-        layer.compile(backend=backend, fullgraph=True)
+        layer.compile(backend=backend, fullgraph=True, dynamic=dynamic)
     return graphs
 
 
@@ -43,6 +43,21 @@ def test_28_layers_share_one_graph(checkpointing, device):
     assert [names.count(f"cake_jit::{op}") for op in ops] == [28, 57, 28]
     assert [code.count(f"ops.cake_jit.{op}.") for op in ops] == [1, 2, 1]
     assert not report.fallbacks
+
+
+def test_with_dynamic_shapes_all_is_fused_at_any_length():
+    """Widths and floats are then symbols too."""
+    eager, patched = layered(2), layered(2)
+    cake_jit.patch(patched, strict=True)
+    graphs, counts = compile_each_layer(patched, dynamic=True), set()
+    for length in (7, 5):
+        tokens = batches("cpu")[0][:, :length].contiguous()
+        found, expected = (outcome(model, tokens) for model in (patched, eager))
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+        counts.add(len(graphs))
+    ops = ("gated_mlp", "rms_norm", "norm_rope")
+    assert [graphs[-1].count(f"ops.cake_jit.{op}.") for op in ops] == [1, 2, 1]
+    assert len(counts) == 1
 
 
 def test_layers_that_fall_back_share_a_graph_and_say_so(caplog):

@@ -1,17 +1,29 @@
 """A norm whose input also goes on as a residual. Its backward adds the two gradients itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from cake_jit.families.rms_norm import layer_norm, op
 from cake_jit.ops.autograd import refuse_second_order
 
 
-class Fork(torch.autograd.Function):
-    """Gives the norm of `x`, and `x` again. The settings' type says which norm."""
+def fork(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: Any
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x`, and `x` again. The settings' type says which norm."""
+    if is_dynamo_compiling():
+        # Under `dynamic=True` a float becomes a symbol at its first use. Inside a Function, that
+        # symbol would belong to a subgraph, and the next norm could not use it.
+        settings = type(settings)(*[float(v) if isinstance(v, float) else v for v in settings])
+    apply: Callable[..., tuple[Tensor, Tensor]] = Fork.apply
+    return apply(x, weight, bias, settings)
 
+
+class Fork(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
