@@ -85,7 +85,7 @@ class AttentionPatch(RewrittenPatch):
                 return None
             fitted.append(found)
         first, last, by = fitted[0], fitted[-1], fitted[0].normalizing
-        if not by.is_like(last.normalizing) or dtype_of(first.weight) != dtype_of(last.weight):
+        if not _are_alike(first, last):
             return None
         if (x.dtype, cos.dtype) in rotating.widened:
             return None
@@ -136,6 +136,17 @@ def _pair(values: Sequence[Tensor | None]) -> tuple[Tensor | None, Tensor | None
     return values[0], values[1] if len(values) == 2 else None
 
 
+def _are_alike(q: Fitted, k: Fitted) -> bool:
+    """Field by field, since Dynamo cannot compare dataclasses that hold symbolic floats."""
+    ours, theirs = q.normalizing, k.normalizing
+    return (
+        ours.eps == theirs.eps
+        and ours.weight_offset == theirs.weight_offset
+        and ours.round_before_weight == theirs.round_before_weight
+        and dtype_of(q.weight) == dtype_of(k.weight)
+    )
+
+
 def _can_join(norm: Fitted) -> bool:
     return norm.normalizing.can_join and not norm.normalizing.centers
 
@@ -182,8 +193,8 @@ def _why_no_rope(heads: Sequence[Any], angles: Sequence[Any], rotating: Rotating
         return "its angles require grad"
     if q.dtype != k.dtype or cos.dtype != sin.dtype or cos.shape != sin.shape:
         return "its query and key, or its cos and sin, are not alike"
-    differs = [a != b for a, b in zip(q.shape, k.shape, strict=False)]
-    if q.dim() != k.dim() or not differs or differs[-1] or sum(differs) > 1:
+    differing = [(a, b) for a, b in zip(q.shape, k.shape, strict=False) if a != b]
+    if q.dim() != k.dim() or q.dim() == 0 or q.shape[-1] != k.shape[-1] or len(differing) > 1:
         return "its query and key differ in more than their heads"
     return "its heads are too wide" if q.shape[-1] > MAX_WIDTH else None
 

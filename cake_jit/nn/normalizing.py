@@ -1,6 +1,6 @@
 """What a norm computes."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -53,10 +53,6 @@ class Normalizing:
     def can_join(self) -> bool:
         """Whether it can share a launch with an addition or a rotation."""
         return not self.widens and self.group_size is None
-
-    def is_like(self, other: "Normalizing") -> bool:
-        """As `==`, which Dynamo cannot trace once `dynamic=True` has made the floats symbols."""
-        return all(getattr(self, each.name) == getattr(other, each.name) for each in fields(self))
 
     def added(
         self, x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None
