@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         ToolchainError,
     )
     from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
+    from cake_jit.families.fp8_gemm.op import fp8_linear
     from cake_jit.families.gated_act.dequantize import dequantize
     from cake_jit.families.gated_act.op import (
         gated_act,
@@ -72,6 +73,7 @@ __all__ = [
     "cross_entropy",
     "dequantize",
     "find",
+    "fp8_linear",
     "gated_act",
     "gated_act_quantize",
     "gated_act_quantize_backward",
@@ -101,6 +103,7 @@ _NAMES = {
     "activation": ["Activation"],
     "errors": ["BuildError", "CakeJitError", "NotPrebuiltError", "RouteError", "ToolchainError"],
     "families.cross_entropy.op": ["cross_entropy", "linear_cross_entropy"],
+    "families.fp8_gemm.op": ["fp8_linear"],
     "families.gated_act.dequantize": ["dequantize"],
     "families.gated_act.op": [
         "gated_act",

@@ -64,6 +64,10 @@ def check(x: Tensor, weights: Weights) -> None:
     for name, tensor in zip(Weights._fields, weights, strict=True):
         if tensor is not None or name in ("gate_weight", "down_weight"):
             expect_device(name, expect_tensor(name, tensor, x.dtype), x.device)
+    check_shapes(x, weights)
+
+
+def check_shapes(x: Tensor, weights: Weights) -> None:
     if weights.down_weight.dim() != 2:
         raise refuse_shape("down_weight", weights.down_weight, "shape [out, intermediate]")
     if weights.up_weight is None and weights.up_bias is not None:

@@ -2,24 +2,28 @@
 
 Gate's and up's weights are multiplied as one. Widths are padded with zeros to whole blocks.
 Tokens are never copied for that: the quantizers pad the side that a weight's gradient sums over.
+Where the routes give them, our kernels multiply by the weights. cuBLAS makes their gradients.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cake_jit.errors import NotPrebuiltError
+from cake_jit.families.fp8_gemm import steps
+from cake_jit.families.fp8_gemm.call import BLOCK, Tokens, Weight
 from cake_jit.families.gated_act import op as gated_act
 from cake_jit.families.gated_act import plan
-from cake_jit.families.gated_mlp import recipes
+from cake_jit.families.gated_mlp import fp8_gates, recipes
 from cake_jit.families.gated_mlp.call import Needs, Settings, Weights
 from cake_jit.families.gated_mlp.recipes import Factor
 from cake_jit.formats import E4M3, ceil_div
 from cake_jit.ops.op import Op
 from cake_jit.quantized import Quantized
-
-_BLOCK = 128
+from cake_jit.settings import log
 
 
 def new_projected(x: Tensor, weights: Weights, tokens: int) -> Tensor:
@@ -31,22 +35,36 @@ class Fp8Mlp:
         self._x, self._weights, self._settings = x, weights, settings
         self._tokens = max(len(x), 1)  # the scaled GEMM takes no empty matrix
         self._recipe, self._width = recipes.recipe_for(x.device), weights.down_weight.shape[1]
+        self._has_square_blocks = self._recipe.weight_format == "fp8_block_2d"
+        gating = steps.Gating(settings.activation, settings.match_eager)
+        self._has_kernels = self._has_square_blocks and _has_kernels(
+            x.device, x.dtype, self._tokens, gating
+        )
+        if self._has_kernels:
+            self._recipe = self._recipe._replace(row_multiple=1)
+
+    def forward(self, keep: bool) -> tuple[Tensor, Tensor | None]:
+        """The result, and if `keep` gate and up."""
+        weights = self._weights
+        out, down_bias = len(weights.down_weight), weights.down_bias
+        if self._has_kernels:
+            projected = new_projected(self._x, weights, self._tokens) if keep else None
+            x, gate_up = self._x_tokens(), Weight(*self._gate_up(False)[:2])
+            biases = self._gate_up_bias(), None
+            hidden = fp8_gates.gate_up(
+                x, gate_up, None, biases, self._settings, projected, self._x.dtype
+            )
+        else:
+            projected = self.project()
+            q = self._gated(gated_act.ACTIVATE_QUANTIZE, projected, None, True, False)
+            hidden = _rows_of(q)
+        if down_bias is not None and out != _whole(out):
+            down_bias = pad(down_bias, (0, _whole(out) - out))
+        result = self._linear(hidden, self._weight(_padded(weights.down_weight), False), down_bias)
+        return result[: len(self._x), :out], projected if keep else None
 
     def project(self) -> Tensor:
-        weights = self._weights
-        x = Factor.rows_of(self._quantize(self._x, True, False), self._recipe.format)
-        projected = self._gemm(x, self._weight(self._merged(), False))[: self._tokens]
-        if weights.gate_bias is not None or weights.up_bias is not None:
-            projected += self._stack(weights.gate_bias, weights.up_bias)
-        return projected
-
-    def finish(self, projected: Tensor) -> Tensor:
-        weights = self._weights
-        q = self._gated(gated_act.ACTIVATE_QUANTIZE, projected, None, True, False)
-        hidden = Factor.rows_of(q, self._recipe.format)
-        result = self._gemm(hidden, self._weight(_padded(weights.down_weight), False))
-        result = result[: len(self._x), : len(weights.down_weight)]
-        return result if weights.down_bias is None else result.add_(weights.down_bias)
+        return self._linear(self._x_tokens(), self._gate_up(False), self._gate_up_bias())
 
     def backward(self, projected: Tensor, grad: Tensor, needs: Needs) -> dict[str, Tensor]:
         weights, format = self._weights, self._recipe.format
@@ -61,7 +79,7 @@ class Fp8Mlp:
             del hidden
         if needs.projections:
             down = self._weight(_padded(weights.down_weight), True)
-            hidden_grad = self._gemm(Factor.rows_of(q, format), down)[: self._tokens]
+            hidden_grad = self._linear(_rows_of(q), down)
             found |= self._through_gates(projected, hidden_grad, needs)
         return found
 
@@ -71,7 +89,7 @@ class Fp8Mlp:
         if needs.x or for_weights:
             q = self._gated(gated_act.BACKWARD_QUANTIZE, projected, grad, needs.x, for_weights)
         if needs.x:
-            result = self._gemm(Factor.rows_of(q, format), self._weight(self._merged(), True))
+            result = self._linear(_rows_of(q), self._gate_up(True))
             found["x"] = result[:tokens, :hidden]
         if for_weights:
             x = Factor.columns_of(self._quantize(self._x, False, True), format)
@@ -83,8 +101,30 @@ class Fp8Mlp:
             found |= self._unstack(values.sum(0), "bias")
         return found
 
-    def _merged(self) -> Tensor:
-        return _padded(self._stack(self._weights.gate_weight, self._weights.up_weight))
+    def _x_tokens(self) -> Tokens:
+        return _rows_of(self._quantize(self._x, True, False))
+
+    def _gate_up(self, transposed: bool) -> Factor:
+        gate, up = self._weights[:2]
+        if up is None or not self._has_square_blocks or up.shape != tuple(map(_whole, up.shape)):
+            return self._weight(_padded(self._stack(gate, up)), transposed)
+        if transposed:
+            # The quantizer writes dense transposes only. Their codes are joined eight at a time.
+            parts = [self._weight(each, True) for each in (gate, up)]
+            words = torch.cat([each.codes.view(torch.int64) for each in parts], 1)
+            scales = torch.cat([each.scales for each in parts], 1)
+            return Factor(words.view(E4M3), scales, self._recipe.weight_format)
+        rows, cols = 2 * len(up), up.shape[1]
+        codes = up.new_empty(rows, cols, dtype=E4M3)
+        scales = up.new_empty(rows // BLOCK, cols // BLOCK, dtype=torch.float32)
+        settings = plan.Settings(format=self._recipe.weight_format)
+        for weight, half in zip((gate, up), Weight(codes, scales).halves(), strict=True):
+            gated_act.QUANTIZE.run(_args(weight, None, settings), (half.codes, None, half.scales))
+        return Factor(codes, scales, settings.format)
+
+    def _gate_up_bias(self) -> Tensor | None:
+        gate, up = self._weights.gate_bias, self._weights.up_bias
+        return None if gate is None and up is None else self._stack(gate, up)
 
     def _stack(self, gate: Any, up: Any) -> Tensor:
         """Weights or biases: the gate's above up's, each padded."""
@@ -106,6 +146,17 @@ class Fp8Mlp:
         return {
             f"gate_{kind}": gradient if len(gradient) == 2 * self._width else torch.cat([gate, up])
         }
+
+    def _linear(self, x: Tokens, weight: Factor, bias: Tensor | None = None) -> Tensor:
+        if not self._has_kernels:
+            assert x.scales is not None
+            result = self._gemm(Factor(x.values, x.scales, self._recipe.format), weight)[
+                : self._tokens
+            ]
+            return result if bias is None else result.add_(bias)
+        result = self._x.new_empty(self._tokens, len(weight.codes))
+        steps.linear(x, Weight(weight.codes, weight.scales), bias, result)
+        return result
 
     def _gemm(self, a: Factor, b: Factor) -> Tensor:
         return self._recipe.gemm(a, b, self._x.dtype)
@@ -132,15 +183,37 @@ class Fp8Mlp:
         self, op: Op, x: Tensor, grad: Tensor | None, settings: plan.Settings, width: int
     ) -> Quantized:
         """The rowwise side may get a few more rows. Nothing writes them or reads their results."""
-        settings = settings._replace(format=self._recipe.format, pad_to=_BLOCK)
+        settings = settings._replace(format=self._recipe.format, pad_to=BLOCK)
         rows = ceil_div(len(x), self._recipe.row_multiple) * self._recipe.row_multiple
         if rows == len(x) or not settings.rowwise:
             return Quantized(*op.run(_args(x, grad, settings))[:4])
         codes = x.new_empty(rows, width, dtype=E4M3)
-        scales = x.new_empty(width // _BLOCK, rows, dtype=torch.float32).t()
+        scales = x.new_empty(width // BLOCK, rows, dtype=torch.float32).t()
         args = _args(x, grad, settings._replace(scale_layout="column_major_aligned"))
         _, col_output, _, col_scales, _ = op.run(args, (codes[: len(x)], None, scales[: len(x)]))
         return Quantized(codes, col_output, scales, col_scales)
+
+
+@functools.lru_cache(4096)
+def _has_kernels(
+    device: torch.device, dtype: torch.dtype, tokens: int, gating: steps.Gating
+) -> bool:
+    """A cache that was built from an older usage record lacks them, and must keep serving."""
+    try:
+        gate_up = steps.kernel_for("fp8_decode.gate_up", device, dtype, tokens, None, gating)
+        return bool(gate_up and steps.kernel_for("fp8_decode.linear", device, dtype, tokens))
+    except NotPrebuiltError:
+        _warn_not_prebuilt()
+        return False
+
+
+@functools.cache
+def _warn_not_prebuilt() -> None:
+    log.warning("precision='fp8' runs on cuBLAS alone, as the fp8_decode forms are not prebuilt")
+
+
+def _rows_of(q: Quantized) -> Tokens:
+    return Tokens(q.row_output, q.row_scales)
 
 
 def _args(x: Tensor, grad: Tensor | None, settings: plan.Settings) -> tuple[object, ...]:
@@ -150,8 +223,8 @@ def _args(x: Tensor, grad: Tensor | None, settings: plan.Settings) -> tuple[obje
 
 def _whole(size: int) -> int:
     """Never zero, which the scaled GEMM does not take."""
-    blocks: int = torch.sym_max(ceil_div(size, _BLOCK), 1)
-    return blocks * _BLOCK
+    blocks: int = torch.sym_max(ceil_div(size, BLOCK), 1)
+    return blocks * BLOCK
 
 
 def _padded(matrix: Tensor, rows: int | None = None) -> Tensor:

@@ -3,20 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation, as_activation
-from cake_jit.families.gated_mlp import passes
+from cake_jit.families.fp8_gemm.call import Pair, expect_own_dtype
+from cake_jit.families.gated_mlp import frozen, passes
 from cake_jit.families.gated_mlp.call import Needs, Settings, Weights, check, check_precision
 from cake_jit.ops.arguments import any_requires_grad, autocast, expect_flags
 from cake_jit.ops.composite import CompositeOp
+from cake_jit.quantized import Quantized
 
 
 def gated_mlp(
-    x: Tensor,
-    gate_weight: Tensor,
-    up_weight: Tensor | None,
-    down_weight: Tensor,
+    x: Tensor | Quantized,
+    gate_weight: Tensor | Pair,
+    up_weight: Tensor | Pair | None,
+    down_weight: Tensor | Pair,
     *,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
@@ -25,8 +28,12 @@ def gated_mlp(
     match_eager: bool = False,
     precision: str = "native",
     recompute: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """down(f(gate(x)) * up(x)), where each projection is `F.linear`.
+
+    If the weights are pairs of FP8 codes and scales, each is `fp8_linear` instead, and `x` may be a
+    `Quantized`.
 
     Args:
         x: BF16, FP16 or FP32 `[..., hidden]`. Under autocast, every tensor is cast first.
@@ -40,14 +47,20 @@ def gated_mlp(
         match_eager: Round inside the activation wherever eager PyTorch would.
         precision: `"native"`, or `"fp8"` for every GEMM, forward and backward.
         recompute: Keep only the inputs for backward, which then projects again, in chunks.
+        dtype: The result's, if `x` is a `Quantized`, as in `fp8_linear`.
     """
     check_precision(precision)
     expect_flags(match_eager=match_eager, recompute=recompute)
     settings = Settings(as_activation(activation), bool(match_eager), precision, bool(recompute))
-    x, *tensors = autocast((x, gate_weight, up_weight, down_weight, gate_bias, up_bias, down_bias))
-    check(x, Weights(*tensors))
-    keep = not settings.recompute and any_requires_grad(x, *tensors)
-    result: Tensor = _FORWARD(x, *tensors, settings, keep)[0]
+    weights, biases = (gate_weight, up_weight, down_weight), (gate_bias, up_bias, down_bias)
+    if isinstance(gate_weight, (tuple, list)):
+        return frozen.gated_mlp(x, weights, biases, settings, dtype)
+    values, *tensors = autocast((x, *weights, *biases))
+    check(values, Weights(*tensors))
+    if dtype is not None:
+        expect_own_dtype(dtype, x)
+    keep = not settings.recompute and any_requires_grad(values, *tensors)
+    result: Tensor = _FORWARD(values, *tensors, settings, keep)[0]
     return result
 
 
@@ -90,11 +103,6 @@ def _gradients(
     return passes.backward(x, weights, settings, projected, grad, Needs(*needs))
 
 
-def _gradients_fake(*args: Any) -> list[Tensor]:
-    pairs = zip(args, args[-1], strict=False)
-    return [tensor.new_empty(tensor.shape) for tensor, is_needed in pairs if is_needed]
-
-
 def _save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
     (*tensors, ctx.settings, keep), projected = args, results[1]
     if projected is not None:
@@ -110,4 +118,4 @@ def _backward(ctx: Any, grad: Tensor, _: None) -> dict[str, Tensor]:
 
 
 _FORWARD = CompositeOp("gated_mlp", _forward, _forward_fake, save=_save, backward=_backward)
-_GRADIENTS = CompositeOp("gated_mlp_backward", _gradients, _gradients_fake)
+_GRADIENTS = CompositeOp("gated_mlp_backward", _gradients, passes.new_gradients)

@@ -1,6 +1,7 @@
 """Forward and backward on real tensors: in either precision, and in chunks of tokens."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,12 @@ def new_projected(x: Tensor, weights: Weights, settings: Settings) -> Tensor:
     return native.new_projected(x, weights, rows_of(x))
 
 
+def new_gradients(*args: Any) -> list[Tensor]:
+    """The fake of a backward op, which takes the tensors of `Needs` first and `needs` last."""
+    pairs = zip(args, args[-1], strict=False)
+    return [tensor.new_empty(tensor.shape) for tensor, is_needed in pairs if is_needed]
+
+
 def forward(
     x: Tensor, weights: Weights, settings: Settings, keep: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -29,16 +36,14 @@ def forward(
         if settings.precision == "fp8" and not (
             settings.recompute and tokens.shape[0] > CHUNK_TOKENS
         ):
-            mlp = fp8.Fp8Mlp(tokens, weights, settings)
-            kept = mlp.project()
-            return _own(mlp.finish(kept), shape), kept if keep else None
+            result, kept = fp8.Fp8Mlp(tokens, weights, settings).forward(keep)
+            return _own(result, shape), kept
 
         out = x.new_empty(shape)
         projected = native.new_projected(x, weights, tokens.shape[0]) if keep else None
         for chunk, rows in _chunks(settings, tokens, as_matrix(out)):
             if settings.precision == "fp8":
-                mlp = fp8.Fp8Mlp(chunk, weights, settings)
-                rows.copy_(mlp.finish(mlp.project()))
+                rows.copy_(fp8.Fp8Mlp(chunk, weights, settings).forward(keep=False)[0])
             else:
                 native.forward(chunk, weights, settings, rows, projected)
         return out, projected

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation, activation_options
+from cake_jit.families.gated_act import plan as gated_act
 from cake_jit.families.moe_route.op import MAX_EXPERTS
 from cake_jit.jit.family import Value
-from cake_jit.ops.arguments import FLOATS, expect_device, expect_rows, expect_tensor, refuse_shape
+from cake_jit.ops.arguments import FLOATS, expect_device, expect_tensor, refuse_shape
 
 
 class Stacks(NamedTuple):
@@ -23,6 +24,14 @@ class Settings(NamedTuple):
     gated: bool = True
     interleaved: bool = False
     match_eager: bool = False
+
+    @property
+    def has_halves(self) -> bool:
+        return self.gated and not self.interleaved
+
+    def gating(self) -> gated_act.Settings:
+        """Those of the activation's ops."""
+        return gated_act.Settings(self.activation, self.interleaved, self.match_eager)
 
     def options(self, dtype: torch.dtype) -> dict[str, Value]:
         """Of the forms that have the activation."""
@@ -49,7 +58,7 @@ def is_transposed(stack: Tensor) -> bool:
 
 
 def check(x: Tensor, stacks: Stacks, ids: Tensor, weights: Tensor, settings: Settings) -> None:
-    expect_rows("x", x)
+    """Of all but `x` and the kinds of the two weights, which depend on their precision."""
     _check_stacks(x, stacks, settings.gated)
     expect_device("ids", expect_tensor("ids", ids, torch.int32, torch.int64), x.device)
     expect_device("weights", expect_tensor("weights", weights, *FLOATS), x.device)
@@ -64,9 +73,9 @@ def check(x: Tensor, stacks: Stacks, ids: Tensor, weights: Tensor, settings: Set
 
 
 def _check_stacks(x: Tensor, stacks: Stacks, gated: bool) -> None:
-    for name, tensor in zip(Stacks._fields, stacks, strict=True):
-        if tensor is not None or name.endswith("weight"):
-            expect_device(name, expect_tensor(name, tensor, x.dtype), x.device)
+    for name, bias in ("gate_up_bias", stacks.gate_up_bias), ("down_bias", stacks.down_bias):
+        if bias is not None:
+            expect_device(name, expect_tensor(name, bias, x.dtype), x.device)
     down = stacks.down_weight
     if down.dim() != 3 or 0 in down.shape or down.shape[0] > MAX_EXPERTS:
         must = f"shape [experts, hidden, intermediate], with 1 to {MAX_EXPERTS} experts"

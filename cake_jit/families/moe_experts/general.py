@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.gated_act import op as gated_act
-from cake_jit.families.gated_act import plan, ungated
+from cake_jit.families.gated_act import ungated
 from cake_jit.families.moe_experts.call import Settings, is_transposed
 from cake_jit.families.moe_rows.op import Order, gather
 
@@ -34,6 +34,17 @@ def gates_grad(
     recompute: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     hidden_grad = x_grad(gather(grad, order), weight, order)
+    return through_gates(hidden_grad, projected, weights, order, settings, recompute)
+
+
+def through_gates(
+    hidden_grad: Tensor,
+    projected: Tensor,
+    weights: Tensor,
+    order: Order,
+    settings: Settings,
+    recompute: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     row_weights = weights.view(-1).index_select(0, order.slots)
     op = gated_act.BACKWARD if settings.gated else ungated.BACKWARD
     projected_grad, *_, rows_grad = op.run(_args(projected, hidden_grad, row_weights, settings))
@@ -63,5 +74,4 @@ def _activate(projected: Tensor, row_weights: Tensor | None, settings: Settings)
 def _args(
     projected: Tensor, grad: Tensor | None, row_weights: Tensor | None, settings: Settings
 ) -> tuple[object, ...]:
-    gating = plan.Settings(settings.activation, settings.interleaved, settings.match_eager)
-    return projected, None, grad, row_weights, None, None, None, gating
+    return projected, None, grad, row_weights, None, None, None, settings.gating()

@@ -1,26 +1,32 @@
 """A layer of experts, forward and backward. See docs/experts.md."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from cake_jit.activation import Activation, as_activation
-from cake_jit.errors import unknown
-from cake_jit.families.moe_experts import passes, steps
+from cake_jit.families.fp8_gemm.call import Pair, checked_weight
+from cake_jit.families.gated_mlp.call import check_precision
+from cake_jit.families.moe_experts import fp8_ops, passes
 from cake_jit.families.moe_experts.call import Needs, Settings, Stacks, check
+from cake_jit.families.moe_experts.gradient import differentiable
 from cake_jit.families.moe_rows.op import Order
-from cake_jit.ops.arguments import any_requires_grad, autocast, expect_flags, without_autocast
-from cake_jit.ops.composite import CompositeOp
+from cake_jit.ops.arguments import (
+    any_requires_grad,
+    autocast,
+    expect_device,
+    expect_flags,
+    expect_rows,
+    expect_tensor,
+    refuse_shape,
+    without_autocast,
+)
 from cake_jit.ops.views import as_matrix
 
 
 def moe_experts(
     x: Tensor,
-    gate_up_weight: Tensor,
-    down_weight: Tensor,
+    gate_up_weight: Tensor | Pair,
+    down_weight: Tensor | Pair,
     ids: Tensor,
     weights: Tensor,
     *,
@@ -33,6 +39,8 @@ def moe_experts(
     precision: str = "native",
 ) -> Tensor:
     """For each token, the sum over its choices of `weights` times that expert's MLP.
+
+    Both stacks may be pairs of FP8 codes and scales, with each expert's as `fp8_linear` takes them.
 
     Args:
         x: BF16, FP16 or FP32 `[..., hidden]`. Under autocast, it and the experts are cast first.
@@ -47,24 +55,34 @@ def moe_experts(
         gated: If not, `gate_up_weight` has `intermediate` rows, and their result is activated.
         interleaved: Whether the gate is at the even rows and up at the odd ones.
         match_eager: Round inside the activation wherever eager PyTorch would.
-        precision: Only `"native"`.
+        precision: `"native"`, or `"fp8"` for every GEMM but those of the weights' gradients.
     """
-    if precision != "native":
-        raise ValueError(unknown("precision", precision, ["native"], list_all=True))
+    check_precision(precision)
     expect_flags(gated=gated, interleaved=interleaved, match_eager=match_eager)
     settings = Settings(
         as_activation(activation), bool(gated), bool(interleaved), bool(match_eager)
     )
     x, *tensors = autocast((x, gate_up_weight, down_weight, gate_up_bias, down_bias))
+    expect_rows("x", x)
+    op, scales = fp8_ops.TRAINING if precision == "fp8" else _NATIVE, []
+    for i, name in enumerate(("gate_up_weight", "down_weight")):
+        if isinstance(gate_up_weight, (tuple, list)):
+            op, pair = fp8_ops.FROZEN, checked_weight(name, tensors[i], 3, x.device)
+            tensors[i] = pair.codes
+            scales.append(pair.scales)
+        else:
+            expect_device(name, expect_tensor(name, tensors[i], x.dtype), x.device)
     stacks = Stacks(*tensors)
     check(x, stacks, ids, weights, settings)
 
     tokens, (_, hidden, width) = as_matrix(x), stacks.down_weight.shape
     if hidden % 8 or width % 8:
+        if scales:  # padding would move up's rows into other blocks
+            raise refuse_shape("down_weight", stacks.down_weight, "widths that 8 divides, in FP8")
         tokens, stacks = pad(tokens, (0, -hidden % 8)), _padded(stacks, settings)
     keep = any_requires_grad(x, *stacks, weights)
-    choices = as_matrix(weights).float(), as_matrix(ids)
-    result: Tensor = _FORWARD(tokens, *stacks, *choices, settings, keep)[0]
+    inputs = tokens, *stacks, as_matrix(weights).float(), *scales, as_matrix(ids)
+    result: Tensor = op(*inputs, settings, keep)[0]
     if hidden % 8:
         result = result[:, :hidden].contiguous()
     return result if x.dim() == 2 else result.view(x.shape)
@@ -103,13 +121,6 @@ def _forward(
     return result, projected, *order
 
 
-def _forward_fake(x: Tensor, gate_up_weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    (*_, ids, _, keep), (experts, width, _) = rest, gate_up_weight.shape
-    projected = x.new_empty(ids.numel(), width) if keep else None
-    order = [x.new_empty(each, dtype=torch.int32) for each in (experts + 1, ids.numel(), ids.shape)]
-    return x.new_empty(x.shape), projected, *order
-
-
 def _gradients(
     x: Tensor,
     gate_up_weight: Tensor,
@@ -125,32 +136,9 @@ def _gradients(
     settings: Settings,
     needs: list[bool],
 ) -> list[Tensor]:
-    stacks, wanted = Stacks(gate_up_weight, down_weight, gate_up_bias, down_bias), Needs(*needs)
-    if weights.numel() == 0:
-        return [each.zero_() for each in _gradients_fake(x, *stacks, weights, needs)]
+    stacks = Stacks(gate_up_weight, down_weight, gate_up_bias, down_bias)
     order = Order(bounds, slots, rows)
-    with without_autocast(x):
-        found = passes.backward(x, stacks, weights, projected, order, grad, settings, wanted)
-    return [found[name] for name in wanted.names()]
+    return passes.backward(x, stacks, weights, projected, order, grad, settings, Needs(*needs))
 
 
-def _gradients_fake(*args: Any) -> list[Tensor]:
-    wanted = [each for each, is_needed in zip(args, args[-1], strict=False) if is_needed]
-    return [steps.new_stack(t) if t.dim() == 3 else t.new_empty(t.shape) for t in wanted]
-
-
-def _save(ctx: Any, args: Sequence[Any], results: Sequence[Any]) -> None:
-    (*tensors, _, ctx.settings, _), (_, projected, *order) = args, results
-    if projected is not None:
-        ctx.mark_non_differentiable(projected)
-    ctx.save_for_backward(*tensors, projected, *order)
-
-
-def _backward(ctx: Any, grad: Tensor, *unused: None) -> dict[str, Tensor]:
-    needs = Needs(*ctx.needs_input_grad[: len(Needs._fields)])
-    found = _GRADIENTS(*ctx.saved_tensors, grad, ctx.settings, needs)
-    return dict(zip(needs.names(), found, strict=True))
-
-
-_FORWARD = CompositeOp("moe_experts", _forward, _forward_fake, save=_save, backward=_backward)
-_GRADIENTS = CompositeOp("moe_experts_backward", _gradients, _gradients_fake)
+_NATIVE = differentiable("moe_experts", _forward, passes.new_results, _gradients)

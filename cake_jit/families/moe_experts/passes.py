@@ -1,12 +1,31 @@
 """Forward and backward on real tensors, whose widths are multiples of 8."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from cake_jit.families.moe_experts import steps
+from cake_jit.families.fp8_gemm.call import Weight
+from cake_jit.families.fp8_gemm.steps import experts_linear
+from cake_jit.families.moe_experts import fp8, steps
 from cake_jit.families.moe_experts.call import Needs, Settings, Stacks, is_transposed
 from cake_jit.families.moe_rows.op import Order, combine, sort, sum_experts
+from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.gemm import multiply_into
+
+
+def new_results(x: Tensor, gate_up_weight: Tensor, *rest: Any) -> tuple[Any, ...]:
+    """The fake of a forward op: the result, gate and up, and the order."""
+    (*_, ids, _, keep), (experts, width, _) = rest, gate_up_weight.shape
+    projected = x.new_empty(ids.numel(), width) if keep else None
+    order = [x.new_empty(each, dtype=torch.int32) for each in (experts + 1, ids.numel(), ids.shape)]
+    return x.new_empty(x.shape), projected, *order
+
+
+def new_gradients(*args: Any) -> list[Tensor]:
+    """The fake of a backward op."""
+    wanted = [each for each, is_needed in zip(args, args[-1], strict=False) if is_needed]
+    return [steps.new_stack(t) if t.dim() == 3 else t.new_empty(t.shape) for t in wanted]
 
 
 def forward(
@@ -30,6 +49,28 @@ def forward(
     return combine(results, order, weights), projected, order
 
 
+def fp8_forward(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    weights: Tensor,
+    ids: Tensor,
+    settings: Settings,
+    keep: bool,
+) -> tuple[Tensor, Tensor | None, Order]:
+    """As `forward`."""
+    experts, width, _ = gate_up.codes.shape
+    order = sort(ids, experts)
+    if ids.numel() == 0:
+        return x.new_zeros(x.shape), x.new_empty(0, width) if keep else None, order
+    hidden, projected = fp8.gate_up(_dense(x), gate_up, gate_up_bias, order, settings, keep)
+    results = experts_linear(hidden, down, down_bias, order, x.dtype)
+    del hidden
+    return combine(results, order, weights), projected, order
+
+
 def backward(
     x: Tensor,
     stacks: Stacks,
@@ -39,13 +80,35 @@ def backward(
     grad: Tensor,
     settings: Settings,
     needs: Needs,
+    transposes: tuple[Weight, Weight] | None = None,
+) -> list[Tensor]:
+    """The gradients that are needed. With the weights' `transposes`, GEMMs on those are in FP8."""
+    if weights.numel() == 0:
+        return [each.zero_() for each in new_gradients(x, *stacks, weights, needs)]
+    with without_autocast(x):
+        found = _backward(x, stacks, weights, projected, order, grad, settings, needs, transposes)
+    return [found[name] for name in needs.names()]
+
+
+def _backward(
+    x: Tensor,
+    stacks: Stacks,
+    weights: Tensor,
+    projected: Tensor,
+    order: Order,
+    grad: Tensor,
+    settings: Settings,
+    needs: Needs,
+    transposes: tuple[Weight, Weight] | None,
 ) -> dict[str, Tensor]:
-    """At least the gradients that are needed. The largest come last, when the least is held."""
+    """At least those that are needed. The largest come last, when the least is held."""
     gate_up_weight, down_weight, _, down_bias = _addressable(stacks)
     grad, weights = _dense(grad), _dense(weights)
-    weights_grad, projected_grad, hidden = steps.gates_grad(
-        grad, down_weight, projected, weights, order, settings, needs.down_weight
-    )
+    rest = projected, weights, order, settings, needs.down_weight
+    if transposes is None:
+        weights_grad, projected_grad, hidden = steps.gates_grad(grad, down_weight, *rest)
+    else:
+        weights_grad, projected_grad, hidden = fp8.gates_grad(grad, transposes[1], *rest)
     found = {"weights": weights_grad}
     if needs.weights and down_bias is not None:
         weights_grad += _through_bias(grad, down_bias, order)
@@ -53,8 +116,10 @@ def backward(
         found["down_bias"] = sum_experts(grad, order, weights)
     if needs.gate_up_bias:
         found["gate_up_bias"] = sum_experts(projected_grad, order)
-    if needs.x:
+    if needs.x and transposes is None:
         found["x"] = combine(steps.x_grad(projected_grad, gate_up_weight, order), order)
+    if needs.x and transposes is not None:
+        found["x"] = combine(fp8.x_grad(projected_grad, transposes[0], order), order)
     if hidden is not None:
         found["down_weight"] = steps.weight_grad(
             "down_weight_grad", grad, hidden, order, down_weight

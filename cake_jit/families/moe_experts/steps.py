@@ -54,13 +54,20 @@ def gates_grad(
     """
     if (kernel := _kernel("gates_grad", weight, order, settings)) is None:
         return general.gates_grad(grad, weight, projected, weights, order, settings, recompute)
-    rows, width = projected.shape[0], weight.shape[2]
-    parts = weights.new_zeros(rows, ceil_div(width, WEIGHT_GRAD_COLS))
-    projected_grad = torch.empty_like(projected)
-    hidden = projected.new_empty(rows, width) if recompute else None
+    parts, projected_grad, hidden = new_gates_grad(projected, weight.shape[2], recompute)
     inputs = (grad, weight, projected, weights.view(-1), order.bounds, order.slots)
     kernel(*inputs, *adjustments(settings.activation), parts, projected_grad, hidden)
     return parts.sum(1).view_as(weights), projected_grad, hidden
+
+
+def new_gates_grad(
+    projected: Tensor, width: int, recompute: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The outputs of a `gates_grad` kernel, which leaves the rows of no expert alone."""
+    rows = projected.shape[0]
+    parts = projected.new_zeros(rows, ceil_div(width, WEIGHT_GRAD_COLS), dtype=torch.float32)
+    hidden = projected.new_empty(rows, width) if recompute else None
+    return parts, torch.empty_like(projected), hidden
 
 
 def x_grad(projected_grad: Tensor, weight: Tensor, order: Order) -> Tensor:
