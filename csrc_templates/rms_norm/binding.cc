@@ -28,8 +28,12 @@ class CudaLauncher {
   CudaLauncher(const Program& program, const Form& form)
       : form_(form),
         row_ahead_(program.flag("row_ahead")),
+        persistent_(program.flag("persistent")),
         teams_{form, program.constant<u32>("row_threads"),
                program.constant<u32>("chunks_per_thread")},
+        tile_{program.constant<u32>("tile_threads"), program.constant<u32>("tile_chunks"),
+              program.constant<u32>("tile_rows"), program.constant<u32>("cluster")},
+        tile_resident_(program.number("tile_resident")),
         resident_threads_(program.number("resident_threads")),
         multiprocessors_(CudaDevice(program).multiprocessors()),
         aligned_(program, "rms_norm_aligned", teams_.largest_block()),
@@ -40,10 +44,22 @@ class CudaLauncher {
       clustered_.emplace(program, "rms_norm_cluster", teams_.block_in_cluster(kMaxCols, size),
                          size);
     }
+    if (tile_.threads == 0) return;
+    if (tile_.ctas == 1) {
+      tiled_.emplace(program, "rms_norm_tile", tile_.block());
+    } else {
+      cluster_tiled_.emplace(program, "rms_norm_cluster_tile", tile_.block(), tile_.ctas);
+    }
   }
 
   void launch(Args args) const {
     const PdlKernel<Args>& kernel = kernel_for(args);
+    if (&kernel == &aligned_ && tile_.holds(form_, args.cols)) {
+      const int per_sm = max<int>(tile_resident_ / tile_.cta_threads(), 1);
+      if (tiled_) return launch_tiles(*tiled_, multiprocessors_ * per_sm, args);
+      if (const int clusters = cluster_tiled_->max_active_clusters())
+        return launch_tiles(*cluster_tiled_, clusters, args);
+    }
     const bool may_cluster = clustered_ && &kernel == &aligned_ && args.cols > 0;
     if (const int clusters = may_cluster ? clustered_->max_active_clusters() : 0) {
       const int size = clustered_->size();
@@ -77,6 +93,14 @@ class CudaLauncher {
     kernel.launch({owners * args.groups * ctas}, block, args);
   }
 
+  void launch_tiles(const PdlKernel<Args>& kernel, u64 resident, Args& args) const {
+    resident = max<u64>(resident / args.groups, 1);
+    args.rows_ahead = resident * tile_.rows_per_cta();
+    u64 owners = ceil_div(args.rows, tile_.rows_per_cta());
+    if (persistent_) owners = min(owners, resident);
+    if (owners > 0) kernel.launch({owners * args.groups * tile_.ctas}, args);
+  }
+
   const PdlKernel<Args>& kernel_for(const Args& args) const {
     u64 bits = u64(args.weight) | u64(args.bias) | u64(args.workspace);
     if (form_.format.has_byte_scales()) bits |= u64(args.scales);
@@ -90,11 +114,13 @@ class CudaLauncher {
   }
 
   Form form_;
-  bool row_ahead_;
+  bool row_ahead_, persistent_;
   Teams teams_;
-  int resident_threads_, multiprocessors_;
+  Tile tile_;
+  int tile_resident_, resident_threads_, multiprocessors_;
   PdlKernel<Args> aligned_, nested_, any_;
-  std::optional<ClusterKernel<Args>> clustered_;
+  std::optional<PdlKernel<Args>> tiled_;
+  std::optional<ClusterKernel<Args>> clustered_, cluster_tiled_;
   PdlKernel<PartialSums> weight_grad_;
 };
 

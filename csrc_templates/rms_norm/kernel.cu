@@ -2,18 +2,18 @@
 #include "common/rows/partial_sums.cuh"
 #include "rms_norm/backward.cuh"
 #include "rms_norm/forward.cuh"
+#include "rms_norm/tile.cuh"
 
 namespace cake::rms_norm {
 
 constexpr int kMaxThreads = config::row_threads, kCluster = config::cluster;
 constexpr int kResident = max(config::resident_threads / kMaxThreads, 1);
+constexpr int kTilesResident = max<int>(config::tile_resident / kTile.cta_threads(), 1);
 
 // Neighbouring CTAs take the groups of the same rows.
-template <class Owner, Fit kFit, bool kNested>
-CAKE_DEVICE void run(const Args& args) {
-  using Kernel =
-      If<config::backward, Backward<Owner, kFit, kNested>, Forward<Owner, kFit, kNested>>;
-  const Place place{blockIdx.x / Owner::kCtas, gridDim.x / Owner::kCtas};
+template <class Kernel, int kCtas>
+CAKE_DEVICE void run_groups(const Args& args) {
+  const Place place{blockIdx.x / kCtas, gridDim.x / kCtas};
   wait_for_previous_kernel();
   if constexpr (kForm.is_grouped()) {
     const Place in_group{args.per_group.divide(place.index), args.per_group.divide(place.count)};
@@ -22,6 +22,24 @@ CAKE_DEVICE void run(const Args& args) {
   } else {
     Kernel(args, place).run();
   }
+}
+
+template <class Owner, Fit kFit, bool kNested>
+CAKE_DEVICE void run(const Args& args) {
+  using Kernel =
+      If<config::backward, Backward<Owner, kFit, kNested>, Forward<Owner, kFit, kNested>>;
+  run_groups<Kernel, Owner::kCtas>(args);
+}
+
+template <int kThreads, int kCtas>
+CAKE_DEVICE void run_tile(const Args& args) {
+  if constexpr (kThreads > 0 && kCtas == kCluster)
+    run_groups<TileForward<kThreads, kCtas>, kCtas>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(kTile.cta_threads(), kTilesResident)
+    rms_norm_tile(const Args args) {
+  run_tile<kTile.threads, 1>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
@@ -43,6 +61,11 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) rms_norm_any(const 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident) __cluster_dims__(kCluster)
     rms_norm_cluster(const Args args) {
   if constexpr (kCluster > 1) run<Cluster<kCluster>, Fit::kAligned, false>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(kTile.cta_threads(), kTilesResident)
+    __cluster_dims__(kCluster) rms_norm_cluster_tile(const Args args) {
+  if constexpr (kCluster > 1) run_tile<kTile.threads, kCluster>(args);
 }
 #else
 static_assert(kCluster == 1, "a cluster needs sm_90 or later");

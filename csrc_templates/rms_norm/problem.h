@@ -120,4 +120,20 @@ struct Teams {
   }
 };
 
+// A team of `threads` in each of `ctas` holds `rows` rows, with `chunks` of each in a thread.
+struct Tile {
+  static constexpr u32 kLeastThreads = 128;
+
+  u32 threads, chunks, rows, ctas;
+
+  CAKE_INLINE constexpr u32 cta_threads() const { return max(threads, kLeastThreads); }
+  CAKE_INLINE constexpr u32 teams() const { return cta_threads() / max(threads, 1u); }
+  CAKE_INLINE constexpr u32 rows_per_cta() const { return teams() * rows; }
+  CAKE_INLINE constexpr BlockShape block() const { return {int(threads), 0, int(teams())}; }
+
+  CAKE_INLINE constexpr bool holds(Form form, u32 cols) const {
+    return cols > 0 && cols <= ctas * threads * chunks * form.chunk_cols();
+  }
+};
+
 }  // namespace cake::rms_norm

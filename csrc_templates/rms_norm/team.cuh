@@ -4,6 +4,7 @@
 #include "common/gpu_math.cuh"
 #include "common/rows/chunks.cuh"
 #include "common/rows/exchange.cuh"
+#include "common/rows/scheduling.cuh"
 #include "rms_norm/configured.h"
 
 namespace cake::rms_norm {
@@ -26,12 +27,6 @@ using Row = RowChunks<Owner, Args, kDtype, kChunkCols, kFit, kAccess, kNested, k
 struct Place {
   u32 index, count;
 };
-
-// Makes the compiler widen it again, rather than hold twice the registers across the barrier.
-CAKE_DEVICE void forget(Chunk& chunk) {
-#pragma unroll
-  for (u32& word : chunk.word) asm volatile("" : "+r"(word));
-}
 
 template <bool kExists, class Row>
 CAKE_DEVICE WeightChunk load_vector(const void* vector, const Row& row, u32 step) {

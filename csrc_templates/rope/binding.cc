@@ -31,28 +31,41 @@ class CudaLauncher {
         threads_(program.number("threads")),
         run_cols_(program.number("cols_per_thread")),
         heads_per_team_(program.number("heads_per_thread")),
+        tile_cols_(program.number("tile_cols")),
+        tile_heads_(program.number("tile_heads")),
         resident_(CudaDevice(program).multiprocessors() *
                   max(program.number("resident_threads") / threads_, 1)),
         aligned_(program, "rope_aligned", {threads_, 0}),
         any_(program, "rope_any", {threads_, 0}),
-        weight_grads_(program, "rope_weight_grads", PartialSums::kBlock) {}
+        weight_grads_(program, "rope_weight_grads", PartialSums::kBlock) {
+    if (tile_cols_ > 0) tiled_.emplace(program, "rope_tile", BlockShape{threads_, 0});
+  }
 
   void launch(Args args) const {
     const bool aligned = is_aligned(args);
+    const bool tiled = aligned && args.cols == tile_cols_ && 2 * args.pairs == args.cols;
+    const int lane_cols = tiled ? 2 * kTileRunCols : run_cols_;
+    const int team_heads = tiled ? tile_heads_ : aligned ? heads_per_team_ : 1;
     const BlockShape block =
-        aligned ? team_block(threads_, args.cols / run_cols_) : general_block(threads_, args.cols);
+        aligned ? team_block(threads_, args.cols / lane_cols) : general_block(threads_, args.cols);
     if (form_.differentiates_norm())
       args.share_ctas(max(args.workspace ? min(resident_, args.partials) : resident_, 2u));
-    u32 ctas = 0;
+    u32 ctas = 0, token_teams = 0;
     for (int i = 0; i < form_.streams(); ++i) {
       Stream& stream = args.stream[i];
-      stream.teams = TokenIndex::of(ceil_div(stream.heads, aligned ? heads_per_team_ : 1));
+      stream.teams = TokenIndex::of(ceil_div(stream.heads, team_heads));
+      token_teams += stream.teams.inner_size;
       const u32 needed = ceil_div(args.tokens * stream.teams.inner_size, block.teams);
       stream.ctas = form_.differentiates_norm() ? min(needed, stream.ctas) : needed;
       stream.first_cta = ctas;
       ctas += stream.ctas;
     }
-    if (ctas > 0) (aligned ? aligned_ : any_).launch({ctas}, block, args);
+    if (tiled && !form_.differentiates_norm()) {
+      args.token_teams = TokenIndex::of(token_teams);
+      args.teams_ahead = resident_ * block.teams;
+      ctas = ceil_div(args.tokens * token_teams, block.teams);
+    }
+    if (ctas > 0) (tiled ? *tiled_ : aligned ? aligned_ : any_).launch({ctas}, block, args);
     if (!args.workspace) return;
     const PartialSums sums = args.partial_sums();
     weight_grads_.launch(sums.grid(), sums);
@@ -79,8 +92,9 @@ class CudaLauncher {
 
   Form form_;
   int threads_, run_cols_, heads_per_team_;
-  u32 resident_;
+  u32 tile_cols_, tile_heads_, resident_;
   PdlKernel<Args> aligned_, any_;
+  std::optional<PdlKernel<Args>> tiled_;
   PdlKernel<PartialSums> weight_grads_;
 };
 

@@ -2,6 +2,7 @@
 // norm's gradient it stays for its share of the tokens, and stores its part of the weight's.
 #include "common/rows/partial_sums.cuh"
 #include "rope/team.cuh"
+#include "rope/tile.cuh"
 // After the GPU's `widen` and `narrow`.
 #include "rope/head.h"
 
@@ -80,6 +81,62 @@ extern "C" __global__ void __launch_bounds__(config::threads, kResident)
   } else {
     for_each_team(args, [&](int stream, u32 team) { HeadTeam(args, stream, team).rotate(); });
   }
+}
+
+template <int kCols>
+CAKE_DEVICE void differentiate_tiles(const Args& args) {
+  using Tile = HeadTile<kCols>;
+  constexpr u32 kLanes = kCols / 2 / kTileRunCols, kTeams = config::threads / kLanes;
+  constexpr bool kLoadsAhead = same(config::tile_ahead, "registers");
+  const int which = args.stream_of(kForm, blockIdx.x);
+  const Stream& stream = args.stream[which];
+  const u32 teams = args.tokens * stream.teams.inner_size, stride = stream.ctas * kTeams;
+  const auto tile = [&](u32 first) {
+    return Tile(args, which, stream.teams.split(first + threadIdx.y));
+  };
+  const auto load = [&](u32 first) {
+    const u32 token_cols = (args.stream[kQ].heads + args.stream[kK].heads) * kCols;
+    return tile(first).load(u64(args.tokens - stream.teams.split(first).outer) * token_cols <=
+                            kEvictedCols);
+  };
+
+  u32 first = (blockIdx.x - stream.first_cta) * kTeams;
+  typename Tile::Inputs next = kLoadsAhead ? load(first) : typename Tile::Inputs{};
+  typename Tile::Part own[2]{};
+#pragma unroll 1
+  for (; first < teams; first += stride) {
+    auto in = kLoadsAhead ? next : load(first);
+    const auto weights = tile(first).load_weights();
+    if (kLoadsAhead) next = load(first + stride);
+    if (same(config::tile_ahead, "l2")) tile(first + stride).prefetch();
+    issue_loads_now(first);
+    tile(first).differentiate(in, weights, own);
+  }
+  __shared__ typename Tile::Part parts[kTeams][2][kLanes];
+  parts[threadIdx.y][0][threadIdx.x] = own[0], parts[threadIdx.y][1][threadIdx.x] = own[1];
+  store_parts(args, reinterpret_cast<const float*>(parts), kCols);
+}
+
+template <int kCols>
+CAKE_DEVICE void run_tiles(const Args& args) {
+  if constexpr (kCols > 0) {
+    wait_for_previous_kernel();
+    if constexpr (kForm.differentiates_norm()) {
+      differentiate_tiles<kCols>(args);
+    } else {
+      constexpr u32 kCtaCols = config::threads * config::tile_heads * 2 * kTileRunCols;
+      const bool evicts = gridDim.x - blockIdx.x <= kEvictedCols / kCtaCols;
+      const u32 team = blockIdx.x * blockDim.y + threadIdx.y;
+      if (same(config::tile_ahead, "l2"))
+        HeadTile<kCols>::of_team(args, team + args.teams_ahead).prefetch();
+      HeadTile<kCols>::of_team(args, team).rotate(evicts);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(config::threads, kResident)
+    rope_tile(const __grid_constant__ Args args) {
+  run_tiles<config::tile_cols>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(config::threads, 1)

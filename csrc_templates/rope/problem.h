@@ -98,6 +98,8 @@ struct Args {
   float* workspace;  // a row of sums for each CTA; null if the weights' gradients are not wanted
   u32 partials;
   Stream stream[3];
+  TokenIndex token_teams;  // as a stream's `teams`, but those of all the streams
+  u32 teams_ahead;         // of its own, the team whose heads a tile of forward prefetches
 
   CAKE_INLINE int stream_of(Form form, u32 cta) const {
     return (cta >= stream[kK].first_cta) + (form.caches && cta >= stream[kV].first_cta);
@@ -134,5 +136,8 @@ CAKE_INLINE constexpr BlockShape team_block(u32 threads, u32 runs) {
   while (lanes < runs) lanes *= 2;
   return {lanes, 0, int(threads / lanes)};
 }
+
+// Or a lane takes a run of this many columns from each half.
+constexpr int kTileRunCols = 8;
 
 }  // namespace cake::rope

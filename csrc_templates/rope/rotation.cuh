@@ -11,8 +11,10 @@ using Chunk = Run<kDtype, kRunCols>;
 using Floats = Run<Dtype::kFp32, kRunCols>;
 
 // A run lies within one half, or outside the rotated columns. The whole warp must call `apply`.
+template <int kCols>
 class Rotation {
  public:
+  Rotation() = default;
   CAKE_DEVICE Rotation(AngleRows rows, u32 pairs, u32 col)
       : is_second_(!config::interleaved && col >= pairs),
         is_rotated_(col < 2 * pairs),
@@ -24,6 +26,20 @@ class Rotation {
     cos_ = load(rows.cos + cos_at), sin_ = load(rows.sin + (takes_partners ? partner_ : cos_at));
   }
 
+  // That of the run in the second half, where the two have the same angles.
+  CAKE_DEVICE Rotation of_partner() const {
+    Rotation second = *this;
+    second.is_second_ = true;
+    return second;
+  }
+
+  // Columns 2i and 2i + 1 of a rotated run. `other` is the run that it pairs with.
+  CAKE_DEVICE FloatPair pair(int i, const Run<kDtype, kCols>& own,
+                             const Run<kDtype, kCols>& other) const {
+    const FloatPair x = own.pair(i), partner = config::interleaved ? swapped(x) : other.pair(i);
+    return fused_multiply_add(x, cos(i), partner * sin(i));
+  }
+
   CAKE_DEVICE Floats apply(const Chunk& own) const {
     Chunk other = own;
 #pragma unroll
@@ -31,16 +47,14 @@ class Rotation {
       other.word[i] = __shfl_sync(~0u, own.word[i], partner_ / kRunCols, blockDim.x);
     Floats result;
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const FloatPair x = own.pair(i), partner = config::interleaved ? swapped(x) : other.pair(i);
-      result.set_pair(i, is_rotated_ ? fused_multiply_add(x, cos(i), partner * sin(i)) : x);
-    }
+    for (int i = 0; i < kPairs; ++i)
+      result.set_pair(i, is_rotated_ ? pair(i, own, other) : own.pair(i));
     return result;
   }
 
  private:
   static constexpr bool kSharesAngles = config::interleaved && !config::per_column;
-  static constexpr int kAngles = kSharesAngles ? kPairs : kRunCols;
+  static constexpr int kAngles = kSharesAngles ? kCols / 2 : kCols;
   using Angles = Run<kAngleDtype, kAngles>;
 
   static CAKE_DEVICE FloatPair swapped(FloatPair x) { return {x.high, x.low}; }
@@ -67,8 +81,8 @@ class Rotation {
     return (config::backward ? swapped(sines) : sines) * signs;
   }
 
-  const bool is_second_, is_rotated_, exists_;
-  const u32 partner_;  // the first column of the run that it pairs with
+  bool is_second_, is_rotated_, exists_;
+  u32 partner_;  // the first column of the run that it pairs with
   Angles cos_, sin_;
 };
 

@@ -8,6 +8,20 @@
 namespace cake::rope {
 
 using CacheEncoder = GeneralEncoder<kCacheFormat, kDtype, __CUDA_ARCH__>;
+constexpr u64 kEvictedCols =
+    (u64(config::evict_first_mib) << 20) / sizeof(Element) / (1 + kForm.differentiates_norm());
+
+// Loaded with no branch and checked later, so that the two indices do not wait for each other.
+struct Index {
+  u32 low, high;
+
+  CAKE_DEVICE Index(const Indices& indices, u32 token, bool exists) {
+    const u32* const words = indices.words_of(token);
+    low = ptx::load_if<Access::kReadOnly, 4>(exists, words).word[0];
+    high = ptx::load_if<Access::kReadOnly, 4>(exists && indices.are_wide, words + 1).word[0];
+  }
+  CAKE_DEVICE u32 checked(const Indices& indices) const { return indices.checked(low, high); }
+};
 
 class HeadTeam {
  public:
@@ -25,7 +39,7 @@ class HeadTeam {
     load(stream_.in, evicts, heads);
     const WeightChunk weight = load_weight();
     const float scale = cache_scale(stream_);
-    const Rotation rotation = load_rotation();
+    const auto rotation = load_rotation();
     if (!is_copied_) {
 #pragma unroll
       for (int h = 0; config::norms && h < kHeads; ++h) heads[h] = normalized(heads[h], weight);
@@ -53,7 +67,7 @@ class HeadTeam {
     Chunk heads[kHeads], grads[kHeads];
     load(stream_.in, evicts, heads);
     load(stream_.grad, evicts, grads);
-    const Rotation rotation = load_rotation();
+    const auto rotation = load_rotation();
     const WeightChunk weight = load_weight();
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
@@ -78,24 +92,10 @@ class HeadTeam {
 
  private:
   static constexpr int kHeads = config::heads_per_thread, kHeld = kHeads * kRunCols;
-  static constexpr u64 kEvictedCols =
-      (u64(config::evict_first_mib) << 20) / sizeof(Element) / (1 + kForm.differentiates_norm());
 
   using Memory = GlobalMemory<Fit::kAligned, Access::kReadWrite>;
   using Step = Norm<GpuMath<kDtype>>;
   using WeightChunk = Run<kWeightDtype, kRunCols>;
-
-  // Loaded with no branch and checked later, so that the two indices do not wait for each other.
-  struct Index {
-    u32 low, high;
-
-    CAKE_DEVICE Index(const Indices& indices, u32 token, bool exists) {
-      const u32* const words = indices.words_of(token);
-      low = ptx::load_if<Access::kReadOnly, 4>(exists, words).word[0];
-      high = ptx::load_if<Access::kReadOnly, 4>(exists && indices.are_wide, words + 1).word[0];
-    }
-    CAKE_DEVICE u32 checked(const Indices& indices) const { return indices.checked(low, high); }
-  };
 
   CAKE_DEVICE bool has(int h) const {
     return place_.outer < args_.tokens && col_ < args_.cols && first_head_ + h < stream_.heads;
@@ -112,7 +112,7 @@ class HeadTeam {
       into[h] = Memory::load_or_zero<kDtype, kRunCols>(at(from, h), has(h), policy);
   }
 
-  CAKE_DEVICE Rotation load_rotation() const {
+  CAKE_DEVICE Rotation<kRunCols> load_rotation() const {
     return {AngleRows::of(args_, position_.checked(args_.positions), token_, 0),
             is_copied_ ? 0 : args_.pairs, col_};
   }

@@ -10,6 +10,7 @@ from support import SHIPPED, assert_same_values, relative_error
 
 from cake_jit import add_layer_norm, layer_norm, reference, rms_norm
 from cake_jit.families.rms_norm.workloads import workload
+from cake_jit.jit.program import Program
 from cake_jit.tuning.race import Judge
 
 FORMS = [
@@ -27,6 +28,30 @@ def test_seeded_programs_give_the_references_results(form, device):
             )
             case = workload(form, (rows, width), device, **program.options)
             assert Judge(case, case.reference()).accepts(program, device), (program, rows, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("form", "options", "threads", "chunks", "rows", "more"),
+    [
+        ("fwd", {}, 16, 1, 4, {}),
+        ("gated_fwd", {"gate_first": True}, 8, 2, 2, {"row_ahead": True}),
+        ("layer_fwd", {"weight": "fp32"}, 64, 1, 8, {"persistent": True}),
+        ("add_layer_fwd", {"dtype": "fp32"}, 128, 4, 2, {"persistent": True, "cluster": 4}),
+        ("grouped_fwd", {"dtype": "fp16"}, 256, 8, 1, {"late_weight": True}),
+    ],
+)
+def test_tiles_give_the_references_bits(form, options, threads, chunks, rows, more):
+    device, cluster = torch.device("cuda", 0), more.get("cluster", 1)
+    if cluster > 1 and torch.cuda.get_device_capability(device) < (9, 0):
+        pytest.skip("needs clusters")
+    form = f"rms_norm.{form}"
+    tile = {"tile_threads": threads, "tile_chunks": chunks, "tile_rows": rows, "tile_resident": 512}
+    program = Program(SHIPPED.family_of(form), form, "cuda", options, tile | more)
+    widest = 8 * threads * chunks * cluster
+    for shape in (1, widest), (7, 8), (2**23 // widest + 6, widest - 24), (6, widest + 8):
+        case = workload(form, shape, device, **options)
+        assert Judge(case, case.reference()).accepts(program, device), shape
 
 
 @pytest.mark.parametrize("width", [40, 431, 4096, 32768])

@@ -9,6 +9,7 @@ from support import SHIPPED, Guarded, as_bits, assert_same_values, relative_erro
 
 from cake_jit import norm_rope, reference, rms_norm, rope
 from cake_jit.families.rope.workloads import partly_rotated
+from cake_jit.jit.program import Program
 from cake_jit.tuning.race import Judge
 
 FP8 = torch.float8_e4m3fn
@@ -33,6 +34,25 @@ def test_seeded_programs_give_the_references_results(form, device):
             shape = (pick([1, 16, 35, 1030 if width < 200 else 3]), pick([1, 4, 7]), pick([1, 2]))
             case = partly_rotated(form, (*shape, width), pairs, device, program.options)
             assert Judge(case, case.reference()).accepts(program, device), (program, shape, width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", SHIPPED.family_of("rope.fwd").forms)
+@pytest.mark.parametrize(
+    ("options", "width", "heads", "ahead"),
+    [
+        ({"per_column": True}, 128, 2, "l2"),
+        ({"interleaved": True, "angles": "fp32"}, 64, 1, "registers"),
+        ({"dtype": "fp32"}, 256, 4, "none"),
+    ],
+)
+def test_tiles_give_the_references_results(form, options, width, heads, ahead):
+    device = torch.device("cuda", 0)
+    tile = {"tile_cols": width, "tile_heads": heads, "tile_ahead": ahead}
+    program = Program(SHIPPED.family_of(form), form, "cuda", options, tile)
+    for shape in (1, 1, 1), (35, 7, 2), (4100, 5, 3):
+        case = partly_rotated(form, (*shape, width), width // 2, device, options)
+        assert Judge(case, case.reference()).accepts(program, device), shape
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -27,8 +27,17 @@ class RowChunks {
   // What lies past the end is zero.
   CAKE_DEVICE Run<kDtype, kChunkCols> load(StridedRows rows, u32 step) const {
     const Element* const values = rows.at<Element, kNested>(index_, col(step));
-    return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step),
-                                                             policy<(kEvictedCols > 0)>());
+    return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step), load_policy());
+  }
+
+  // Neighbouring rows may share one's policy.
+  template <class Policy>
+  CAKE_DEVICE Run<kDtype, kChunkCols> load(StridedRows rows, u32 step, Policy policy) const {
+    const Element* const values = rows.at<Element, kNested>(index_, col(step));
+    return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step), policy);
+  }
+  CAKE_DEVICE ptx::CachePolicy<(kEvictedCols > 0)> load_policy() const {
+    return policy<(kEvictedCols > 0)>();
   }
 
   // The row's first N values, for every thread.
