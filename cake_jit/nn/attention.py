@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from cake_jit.families.rms_norm.call import dtype_of
 from cake_jit.families.rope import op
@@ -17,6 +18,7 @@ from cake_jit.nn.normalizing import beside
 from cake_jit.nn.plain import why_not_beside, why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.refusal import Refusal
+from cake_jit.nn.repeats import Prepared, repeat
 from cake_jit.nn.rewrite import (
     RewrittenPatch,
     Source,
@@ -42,6 +44,10 @@ class AttentionPatch(RewrittenPatch):
         """`function` is what the site's name means now, and `args` are its tensors."""
         assert self.found is not None
         site = self.found[index]
+        if function is site.function and not is_dynamo_compiling():
+            norms = [attention._modules.get(each.name) for each in site.norms]
+            if results := repeat(_prepare_rotation, site, norms, args):
+                return site.returned(results)
         heads, angles = args[: site.tensors], args[site.tensors :]
         cause = "its function for RoPE was exchanged" if function is not site.function else None
         found = cause or _cos_and_sin(heads, angles, site.rotating)
@@ -84,21 +90,13 @@ class AttentionPatch(RewrittenPatch):
             if found is None or not _can_join(found) or (norm.is_transposed and each.dim() < 4):
                 return None
             fitted.append(found)
-        first, last, by = fitted[0], fitted[-1], fitted[0].normalizing
-        if not _are_alike(first, last):
+        if not _are_alike(fitted[0], fitted[-1]) or (x.dtype, cos.dtype) in rotating.widened:
             return None
-        if (x.dtype, cos.dtype) in rotating.widened:
+        if cause := _why_not_built(rotating, heads, cos, fitted):
+            self.fall_back(cause, _APART)
             return None
-        if forbids_compiling():
-            backward = any_requires_grad(*heads, first.weight, last.weight)
-            uses = _uses(rotating, x.dtype, cos.dtype, first, backward)
-            if cause := why_not_prebuilt(x.device, uses):
-                self.fall_back(cause, _APART)
-                return None
         weights = _pair([beside(x, each.weight) for each in fitted])
-        settings = NormSettings(
-            *_settings(rotating, x), by.eps, by.weight_offset, by.round_before_weight
-        )
+        settings = _norm_settings(rotating, x, fitted[0])
 
         def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
             angles = beside(x, cos), beside(x, sin), None
@@ -114,16 +112,57 @@ def _rotate(
     if (heads[0].dtype, cos.dtype) in rotating.widened:
         heads = [each.float() for each in heads]
     x = heads[0]
-    if forbids_compiling():
-        uses = _uses(rotating, x.dtype, cos.dtype, None, any_requires_grad(*heads))
-        if cause := why_not_prebuilt(x.device, uses):
-            return cause
+    if cause := _why_not_built(rotating, heads, cos, ()):
+        return cause
 
     def rotate(heads: Sequence[Tensor], cos: Tensor, sin: Tensor) -> Sequence[Tensor]:
         angles = beside(x, cos), beside(x, sin), None
         return op.ROPE(*_pair(heads), *angles, _settings(rotating, x))[: len(heads)]
 
     return rotating.apply(heads, cos, sin, rotate)
+
+
+def _prepare_rotation(
+    site: Site, norms: Sequence[Fitted], tensors: Sequence[Tensor]
+) -> Prepared | None:
+    """For Q and K that the kernel takes whole, with angles that need no cast."""
+    rotating, (q, k, *angles) = site.rotating, tensors
+    if site.tensors != 2 or not rotating.keeps_columns:
+        return None
+    found = _cos_and_sin((q, k), angles, rotating)
+    if isinstance(found, str) or (q.dtype, found[0].dtype) in rotating.widened:
+        return None
+    if _why_not_built(rotating, (q, k), found[0], norms):
+        return None
+    if not norms:
+        run = op.ROPE.prepare(q, k, *found, None, _settings(rotating, q))
+    elif q.dim() == 4 and all(map(_can_join, norms)) and _are_alike(*norms):
+        weights, settings = [each.weight for each in norms], _norm_settings(rotating, q, norms[0])
+        run = op.NORM_ROPE.prepare(q, k, *found, None, *weights, settings)
+    else:
+        return None
+    count = len(angles)
+
+    def rotate(q: Tensor, k: Tensor, *rest: Any) -> Sequence[Tensor]:
+        cos_and_sin: Any = rotating.cos_and_sin(q, rest[:count])
+        return run(q, k, *cos_and_sin, None, *rest[count::2])  # the norms have no biases
+
+    return rotate
+
+
+def _why_not_built(
+    rotating: Rotating, heads: Sequence[Tensor], cos: Tensor, norms: Sequence[Fitted]
+) -> str | None:
+    if not forbids_compiling():
+        return None
+    x, backward = heads[0], any_requires_grad(*heads, *[each.weight for each in norms])
+    uses = _uses(rotating, x.dtype, cos.dtype, norms[0] if norms else None, backward)
+    return why_not_prebuilt(x.device, uses)
+
+
+def _norm_settings(rotating: Rotating, x: Tensor, norm: Fitted) -> NormSettings:
+    by = norm.normalizing
+    return NormSettings(*_settings(rotating, x), by.eps, by.weight_offset, by.round_before_weight)
 
 
 def _settings(rotating: Rotating, x: Tensor) -> Settings:

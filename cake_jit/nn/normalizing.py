@@ -1,5 +1,6 @@
 """What a norm computes."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,16 +68,21 @@ class Normalizing:
             x, residual, weight, self.eps, weight_offset=offset, round_before_weight=rounds
         )
 
+    def prepare_added(self, *tensors: Tensor | None) -> Callable[..., Sequence[Tensor]]:
+        """`added`, as `Op.prepare` gives it, for vectors that need no cast."""
+        run = (layer_norms if self.centers else rms_norms).NORM.prepare(*tensors, self._settings())
+
+        def added(*tensors: Tensor | None) -> tuple[Tensor, Tensor]:
+            results = run(*tensors)
+            return results[0], results[-1]
+
+        return added
+
     def forked(
         self, x: Tensor, weight: Tensor | None, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The norm of `x`, and `x` for a residual, whose gradient joins the norm's backward."""
-        settings: layer_norms.Settings | rms_norms.Settings
-        if self.centers:
-            settings = layer_norms.Settings(self.eps, self.weight_offset)
-        else:
-            settings = rms_norms.Settings(self.eps, self.weight_offset, self.round_before_weight)
-        return fork(x, beside(x, weight), beside(x, bias), settings)
+        return fork(x, beside(x, weight), beside(x, bias), self._settings())
 
     def uses(
         self,
@@ -131,6 +137,11 @@ class Normalizing:
         if gate is not None and not self.gate_first:
             y = y * F.silu(gate.to(wide))
         return y if self.widens else y.to(x.dtype)
+
+    def _settings(self) -> layer_norms.Settings | rms_norms.Settings:
+        if self.centers:
+            return layer_norms.Settings(self.eps, self.weight_offset)
+        return rms_norms.Settings(self.eps, self.weight_offset, self.round_before_weight)
 
     def _rounds_then_widens(self, has_weight: bool) -> bool:
         return self.widens and self.round_before_weight and has_weight

@@ -1,5 +1,6 @@
 """Joins a layer's residual additions to its norms, in forward and in backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from cake_jit.nn.install import patches_of
 from cake_jit.nn.norm_patch import Fitted, NormPatch, fit_to_join, patch_of, runs_only_our_forward
 from cake_jit.nn.plain import why_watched
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
+from cake_jit.nn.repeats import Prepared, repeat
 from cake_jit.nn.residual_sites import Joins, has_additions, replace_additions
 from cake_jit.nn.rewrite import (
     RewrittenPatch,
@@ -36,6 +38,8 @@ class ResidualPatch(RewrittenPatch):
 
     def add_and_norm(self, norm: nn.Module, a: Any, b: Any) -> tuple[Any, Any]:
         """`norm(a + b)` and `a + b`."""
+        if results := _repeat_addition(norm, a, b):
+            return results
         if not _are_alike(a, b):
             return self.fork(norm, a + b)
         fitted = fit_to_join(norm, a, self, _APART)
@@ -57,27 +61,38 @@ class ResidualPatch(RewrittenPatch):
     def add_last(self, layer: nn.Module, a: Any, b: Any) -> Any:
         """`a + b`. If all is plain up to the next norm, that is computed too, and left for it."""
         norm = _next_norm(layer)
-        patch = patch_of(norm)
-        if norm is None or patch is None or not _are_alike(a, b):
-            return a + b
-        fitted = patch.fit(norm, a)
-        if isinstance(fitted, str) or not fitted.normalizing.can_join:
-            return a + b
-        if fitted.weight is not None and fitted.weight.device != a.device:
-            return a + b
-        if not self._is_built(fitted, a, b):
+        if norm is None:
             return a + b
         if torch.is_inference_mode_enabled():  # whose tensors would not show a change in place
             with torch.inference_mode(False), torch.no_grad():
-                result, total = fitted.normalizing.added(a, b, fitted.weight, fitted.bias)
+                results = self._add_ahead(norm, a, b)
         else:
-            result, total = fitted.normalizing.added(a, b, fitted.weight, fitted.bias)
+            results = self._add_ahead(norm, a, b)
+        if results is None:
+            return a + b
+        result, total = results
         handover.leave(norm, total, result)
         return total
 
     def uses(self, layer: nn.Module, plan: Expected) -> list[Use]:
         names = () if self.found is None else (*self.found.norms, self.found.first_norm)
         return [use for name in names for use in _joined_uses(layer, name, plan)]
+
+    def _add_ahead(self, norm: nn.Module, a: Any, b: Any) -> tuple[Tensor, Tensor] | None:
+        """As `add_and_norm`, for a norm that need not be the next to run. None if it cannot."""
+        if results := _repeat_addition(norm, a, b):
+            return results
+        patch = patch_of(norm)
+        if patch is None or not _are_alike(a, b):
+            return None
+        fitted = patch.fit(norm, a)
+        if isinstance(fitted, str) or not fitted.normalizing.can_join:
+            return None
+        if fitted.weight is not None and fitted.weight.device != a.device:
+            return None
+        if not self._is_built(fitted, a, b):
+            return None
+        return fitted.normalizing.added(a, b, fitted.weight, fitted.bias)
 
     def _is_built(self, fitted: Fitted, x: Tensor, *others: Tensor) -> bool:
         if not forbids_compiling():
@@ -99,6 +114,18 @@ def _joined_uses(parent: nn.Module, name: str | None, plan: Expected) -> list[Us
     norm = parent._modules.get(name or "")
     patch = patch_of(norm)
     return [] if norm is None or patch is None else patch.uses(norm, plan, adds=True)
+
+
+def _repeat_addition(norm: nn.Module, a: Any, b: Any) -> tuple[Tensor, Tensor] | None:
+    results: tuple[Tensor, Tensor] | None = repeat(_prepare_addition, None, (norm,), (a, b))
+    return results
+
+
+def _prepare_addition(_: None, norms: Sequence[Fitted], terms: Sequence[Tensor]) -> Prepared | None:
+    (norm,), (a, b) = norms, terms
+    if forbids_compiling() and why_not_prebuilt(a.device, norm.uses(a, b, adds=True)):
+        return None
+    return norm.normalizing.prepare_added(a, b, norm.weight, norm.bias)
 
 
 def _are_alike(a: Any, b: Any) -> bool:

@@ -32,13 +32,16 @@ class Gradient:
                 return tuple(map(self._backward(ctx, *grads).get, names))
         return (None,) * len(names)
 
-    def eager(
-        self, run: Callable[..., Sequence[Any]], names: list[str]
-    ) -> Callable[..., Sequence[Any]]:
-        """`run` as an autograd function, which takes a fraction of the torch op's host time."""
+    def eager(self, names: list[str]) -> Callable[..., Sequence[Any]]:
+        """An autograd function, which takes a fraction of the torch op's host time.
 
-        def forward(ctx: Any, *args: Any) -> tuple[Any, ...]:
-            results = tuple(run(*args))
+        It is called as `apply(*args, run)`, and `run(args)` gives the results.
+        """
+        names = [*names, "run"]
+
+        def forward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+            args = given[:-1]
+            results = tuple(given[-1](args))
             self.save(ctx, args, results)
             return results
 

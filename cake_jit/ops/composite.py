@@ -33,44 +33,46 @@ class CompositeOp:
         self.name, self.run, self._signature = name, run, Signature(run)
         arguments, self._returns = self._signature.schema(), returns_of(run)
         self._names = names_in(arguments)
+        self._flatten = self._signature.flattener(self._names)
+        self._tensors_of = self._signature.flattener(
+            [self._signature.names[i] for i in self._signature.tensors]
+        )
+        self._args_of = self._signature.unflattener(self._names)
         gradient = Gradient(name, save, backward) if save and backward else None
-        self._apply = None if gradient is None else gradient.eager(run, self._signature.names)
+        self._apply = None if gradient is None else gradient.eager(self._signature.names)
         self._op = library.define(
             f"{name}({arguments}) -> {self._returns}",
             self._kernel,
-            lambda *arguments: self._returned(fake(*self._args_of(arguments)), is_real=False),
+            lambda *arguments: self._returned(fake(*self._args_of(*arguments)), is_real=False),
             gradient is not None,
         )
         if gradient is not None:
             self._set_gradient(gradient)
 
     def __call__(self, *args: Any) -> Any:
-        tensors = tuple([args[i] for i in self._signature.tensors])
+        tensors = self._tensors_of(*args)
         direct = library.is_direct(tensors)
         if self._apply is not None:
             refuse_tangents(self.name, tensors)
             if direct and any_requires_grad(*tensors):
-                return self._apply(*args)
-        if direct:
-            return self.run(*args)
-        named = self._signature.by_name(args)
-        return self._op(*[named[name] for name in self._names])
+                return self._apply(*args, self._run_on)
+        return self.run(*args) if direct else self._op(*self._flatten(*args))
+
+    def _run_on(self, args: Sequence[Any]) -> Any:
+        return self.run(*args)
 
     def _kernel(self, *arguments: Any) -> Any:
-        return self._returned(self.run(*self._args_of(arguments)), is_real=True)
+        return self._returned(self.run(*self._args_of(*arguments)), is_real=True)
 
     def _set_gradient(self, gradient: Gradient) -> None:
         def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-            gradient.save(ctx, self._args_of(inputs), output)
+            gradient.save(ctx, self._args_of(*inputs), output)
 
         def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
             each = grads[0] if self._returns == "Tensor[]" else grads
             return gradient.backward(ctx, each, self._names)
 
-        library.set_gradient(self._op, self._kernel, save, backward)
-
-    def _args_of(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        return self._signature.from_names(dict(zip(self._names, arguments, strict=True)))
+        library.set_gradient(self._op, save, backward)
 
     def _returned(self, results: Any, is_real: bool) -> Any:
         if self._returns == "Tensor":

@@ -1,20 +1,24 @@
 """Runs a planned op on real tensors. After the first call of a kind, only the binding checks."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _increment_version
 from torch._prims_common import make_contiguous_strides_for
+from torch.autograd import forward_ad
 
 from cake_jit.ops import views
 from cake_jit.ops.launch import Buffers, Launch, Output, Planner
+from cake_jit.ops.library import is_direct
 from cake_jit.routing.dispatch import load
 
 _MAX_PLANS = 4096
+Kept = TypeVar("Kept")
 
 
 class Plan:
@@ -27,9 +31,38 @@ class Plan:
         self.allocators = [_allocator(each, device) for each in launch.outputs]
         self.workspace = launch.workspace and _allocator(launch.workspace(), device)
         self.written = [i for i, each in enumerate(launch.outputs) if each and each.is_written]
+        self.reads_views = False  # it has been seen to take its strided inputs as they are
 
 
-_plans: dict[tuple[object, ...], Plan] = {}
+# Each kind of call's `Plan`, or what a caller has prepared for it.
+_plans: dict[tuple[object, ...], Any] = {}
+
+
+def recall(key: tuple[object, ...]) -> Any:
+    return _plans.get(key)
+
+
+def remember(key: tuple[object, ...], value: Kept) -> Kept:
+    if len(_plans) >= _MAX_PLANS:
+        _plans.clear()
+    _plans[key] = value
+    return value
+
+
+def kind_of(tensors: tuple[Any, ...]) -> tuple[object, ...] | None:
+    """All that a check or a plan can see of a call, but for its settings. None if not direct."""
+    if not is_direct(tensors) or forward_ad._current_level >= 0:
+        return None
+    autocast = torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
+    kind: list[object] = [torch.is_grad_enabled(), autocast]
+    for x in tensors:
+        if x is None:
+            kind.append(None)
+        elif x.is_nested or x.layout is not torch.strided or x.is_neg():
+            return None
+        else:
+            kind += x.shape, x.stride(), x.dtype, x.device, x.requires_grad
+    return tuple(kind)
 
 
 def _allocator(output: Output | None, device: torch.device) -> Callable[[], Any]:
@@ -66,8 +99,10 @@ class Eager:
                     key.append(None)
                 else:
                     key += tensor.shape, tensor.dtype
-                    is_dense = is_dense and tensor.is_contiguous() and not tensor.is_neg()
-            plan = _plans.get(tuple(key)) or self._new_plan(tuple(key), args, out)
+                    if not tensor.is_contiguous() or tensor.is_neg():
+                        key += tensor.stride(), tensor.is_neg()
+                        is_dense = False
+            plan = _plans.get(tuple(key)) or remember(tuple(key), self._new_plan(args, out))
 
             if plan.gpu is None:
                 torch.get_num_threads()  # applies `torch.set_num_threads` to a new thread
@@ -81,8 +116,9 @@ class Eager:
                 copied = self._set_aside(plan, inputs, out, results) if self._buffer_levels else ()
             else:
                 results = [allocate() for allocate in plan.allocators]
-            if not is_dense:
+            if not is_dense and (out or not plan.reads_views):
                 inputs = self._readable(inputs, results)
+                plan.reads_views = all(map(operator.is_, inputs, args))
             scalars = plan.scalars if plan.workspace is None else (*plan.scalars, plan.workspace())
             plan.binding(*inputs, *scalars, *results)
         except Exception:
@@ -96,12 +132,27 @@ class Eager:
                 results[i] = buffer.copy_(results[i])
         return results
 
-    def _new_plan(self, key: tuple[object, ...], args: tuple[Any, ...], out: Buffers) -> Plan:
-        launch = self._plan(args, out)
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
-        plan = _plans[key] = Plan(launch, args[0].device)
-        return plan
+    def prepare(self, args: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], list[Any]]:
+        """`run`, for these settings and tensors of this `kind_of`. It looks nothing up."""
+        plan, count = self._new_plan(args), self._count
+        binding, scalars, allocators, gpu = plan.binding, plan.scalars, plan.allocators, plan.gpu
+        is_copied = any(map(operator.is_not, self._readable(args[:count], []), args))
+        if is_copied or plan.workspace or plan.after:
+            return self.run
+
+        def run(args: tuple[Any, ...]) -> list[Any]:
+            if gpu is None:
+                torch.get_num_threads()
+            elif gpu != torch._C._cuda_getDevice():
+                return self.run(args)
+            results = [allocate() for allocate in allocators]
+            binding(*args[:count], *scalars, *results)
+            return results
+
+        return run
+
+    def _new_plan(self, args: tuple[Any, ...], out: Buffers = ()) -> Plan:
+        return Plan(self._plan(args, out), args[0].device)
 
     def _set_aside(
         self, plan: Plan, inputs: Sequence[Any], out: Buffers, results: list[Any]

@@ -71,14 +71,9 @@ class Planner:
         self._plan, self.signature = plan, Signature(plan)
 
     def __call__(self, args: Sequence[Any], out: Buffers = ()) -> Launch:
-        return self._launch(self.signature.checked(args), out)
+        return self.of_checked(self.signature.checked(*args), out)
 
-    def with_names(self, args: Sequence[Any], out: Buffers = ()) -> tuple[Launch, dict[str, Any]]:
-        """Also the arguments for a torch op."""
-        args = self.signature.checked(args)
-        return self._launch(args, out), self.signature.by_name(args)
-
-    def _launch(self, args: Sequence[Any], out: Buffers) -> Launch:
+    def of_checked(self, args: Sequence[Any], out: Buffers = ()) -> Launch:
         launch = self._plan(*args)
         for output, buffer in zip(launch.outputs, out, strict=False):
             if output is not None and buffer is not None:

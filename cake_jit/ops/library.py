@@ -1,14 +1,16 @@
 """`torch.ops.cake_jit`, and when a call has to go through it."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import (
     DispatchKey,
-    _after_autograd_keyset,
+    DispatchKeySet,
     _are_functorch_transforms_active,
+    _dispatch_tls_local_include_set,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -17,9 +19,12 @@ from torch._C._autograd import _profiler_enabled
 from torch._library.autograd import Info, make_autograd_impl
 from torch.compiler import is_dynamo_compiling
 
+from cake_jit.ops.guards import skip_own_guards
+
 _LIBRARY = torch.library.Library("cake_jit", "FRAGMENT")
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
-_BACKENDS = (DispatchKey.CUDA, DispatchKey.CPU)
+# What a thread adds to every call. Any other key stands for a tracer or for functionalization.
+_USUAL_KEYS = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView).raw_repr()
 
 
 def define(
@@ -34,25 +39,36 @@ def define(
     # Fake tensors use the Meta kernel. `register_fake` would also search every loaded module for
     # this file, which takes a tenth of a warm first call.
     _LIBRARY.impl(name, fake, "Meta")
-    return getattr(torch.ops.cake_jit, name).default
+    op = getattr(torch.ops.cake_jit, name).default
+    op._op = _with_shortcut(op._op, op._schema, kernel)
+    return op
 
 
-def set_gradient(
-    op: Any, kernel: Callable[..., Any], save: Callable[..., None], backward: Callable[..., Any]
-) -> None:
-    """As `register_autograd`, but a compiled graph's calls are dispatched only once."""
-    recorded = make_autograd_impl(op, Info(backward, save))
-
-    def dispatch(keys: Any, *arguments: Any, **keywords: Any) -> Any:
-        if torch.is_grad_enabled() or not _leads_to_kernel(keys):
-            return recorded(keys, *arguments, **keywords)
-        return kernel(*arguments, **keywords)
-
-    _LIBRARY.impl(op, dispatch, "Autograd", with_keyset=True)
+def set_gradient(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    _LIBRARY.impl(op, make_autograd_impl(op, Info(backward, save)), "Autograd", with_keyset=True)
 
 
-def _leads_to_kernel(keys: Any) -> bool:
-    return (keys & _after_autograd_keyset).highestPriorityTypeId() in _BACKENDS
+def _with_shortcut(
+    dispatch: Callable[..., Any], schema: torch.FunctionSchema, kernel: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Inductor's code calls the op, and the dispatcher would only box and unbox the arguments.
+
+    That code stays as it is, so its caches and exported programs need nothing more than the op.
+    """
+    positional = [each for each in schema.arguments if not each.kwarg_only]
+    is_tensor = ["Tensor" in str(each.type) for each in positional]
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if (
+            not (torch.is_grad_enabled() or keywords)
+            and len(arguments) == len(is_tensor)
+            and is_direct(tuple(compress(arguments, is_tensor)))
+            and not _dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS
+        ):
+            return kernel(*arguments)
+        return dispatch(*arguments, **keywords)
+
+    return call
 
 
 def is_direct(tensors: tuple[Any, ...], hide_from_profiler: bool = False) -> bool:
@@ -60,9 +76,11 @@ def is_direct(tensors: tuple[Any, ...], hide_from_profiler: bool = False) -> boo
 
     It cannot if a tracer, a mode or a subclass must see the op, or the first tensor has no data.
     """
+    if is_dynamo_compiling():
+        skip_own_guards()
+        return False
     return not (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
+        _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()

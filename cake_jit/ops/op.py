@@ -45,12 +45,13 @@ class Op:
         self.name, self.plan = name, Planner(plan)
         signature, buffers = self.plan.signature, [each.removesuffix("?") for each in out]
         self._tensor_count = len(signature.tensors)
-        self.run = Eager(self.plan, strided, buffers).run
+        self._eager = Eager(self.plan, strided, buffers)
+        self.run = self._eager.run
 
         gradient = self._apply = None
         if save and backward:
             gradient = Gradient(name, save, backward)
-            self._apply = gradient.eager(lambda *args: self.run(args), signature.names)
+            self._apply = gradient.eager(signature.names)
         self.arguments = schema.arguments or signature.schema(optional=in_place.values())
         schema = schema._replace(arguments=self.arguments)
         self._functional = Functional(name, schema, self.plan, self.run, gradient)
@@ -72,7 +73,15 @@ class Op:
                         f"{option} cannot be used when a tensor requires grad; use torch.no_grad()"
                     )
                 if direct:
-                    return self._apply(*args)
+                    return self._apply(*args, self.run)
         if direct:
             return self.run(args, out)
         return self._mutating(args, out) if out else self._functional(args)
+
+    def prepare(self, *args: Any) -> Callable[..., Sequence[Tensor]]:
+        """This call as a function of its tensors alone, for others of their `kind_of`."""
+        run, apply = self._eager.prepare(args), self._apply
+        settings = args[self._tensor_count :]
+        if apply is not None and any_requires_grad(*args[: self._tensor_count]):
+            return lambda *tensors: apply(*tensors, *settings, run)
+        return lambda *tensors: run(tensors + settings)

@@ -43,29 +43,32 @@ class Functional:
     def __init__(
         self, name: str, schema: Schema, plan: Planner, run: Run, gradient: Gradient | None
     ) -> None:
-        self._plan, self._run, self._keywords = plan, run, dict(schema.keywords)
+        self._plan, self._run, self._keywords = plan, run, tuple(schema.keywords)
         self._names, self._returns = names_in(schema.arguments), schema.returns
+        self._flatten = plan.signature.flattener([*self._keywords, *self._names])
+        self._args_of = plan.signature.unflattener(self._names, schema.keywords)
         text = f"{name}({schema.with_keywords(schema.arguments)}) -> {schema.returns}"
         self._op = library.define(text, self._kernel, self._fake, gradient is not None)
         if gradient is not None:
             self._set_gradient(gradient)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
-        launch, named = self._plan.with_names(args)
-        keywords = {name: named[name] for name in self._keywords}
-        returned = self._op(*[named.get(name) for name in self._names], **keywords)
+        args = self._plan.signature.checked(*args)
+        launch, flat = self._plan.of_checked(args), self._flatten(*args)
+        keywords = dict(zip(self._keywords, flat, strict=False))
+        returned = self._op(*flat[len(keywords) :], **keywords)
         return self._padded(launch.outputs, returned)
 
     def _kernel(self, *arguments: Any, **keywords: int) -> Any:
-        return self._returned(self._run(self._args_of(arguments, **keywords)))
+        return self._returned(self._run(self._args_of(*arguments, **keywords)))
 
     def _fake(self, *arguments: Any, **keywords: int) -> Any:
-        args = self._args_of(arguments, **keywords)
+        args = self._args_of(*arguments, **keywords)
         return self._returned([each and each.new(args[0]) for each in self._plan(args).outputs])
 
     def _set_gradient(self, gradient: Gradient) -> None:
         def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-            args = self._args_of(inputs)
+            args = self._args_of(*inputs)
             ctx.outputs = self._plan(args).outputs
             gradient.save(ctx, args, self._padded(ctx.outputs, output))
 
@@ -73,11 +76,7 @@ class Functional:
             padded = self._padded(ctx.outputs, grads if len(grads) > 1 else grads[0])
             return gradient.backward(ctx, padded, self._names)
 
-        library.set_gradient(self._op, self._kernel, save, backward)
-
-    def _args_of(self, arguments: Sequence[Any], **keywords: int) -> tuple[Any, ...]:
-        named = dict(zip(self._names, arguments, strict=True)) | self._keywords | keywords
-        return self._plan.signature.from_names(named)
+        library.set_gradient(self._op, save, backward)
 
     def _returned(self, results: list[Any]) -> Any:
         found = [each for each in results if each is not None]
@@ -104,18 +103,23 @@ class Mutating:
         in_place: Mapping[str, str],
     ) -> None:
         self._plan, self._run, self._implied = plan, run, schema.implied
-        self._keywords = dict(schema.keywords)
+        self._keywords = tuple(schema.keywords)
         arguments = schema.out_arguments or schema.arguments
         buffers = [each.removesuffix("?") for each in out]
         self._names, self._buffer_count = names_in(arguments), len(out)
-        self._in_place = [(buffers.index(buffer), input) for buffer, input in in_place.items()]
+        self._flatten = plan.signature.flattener([*self._names, *self._keywords])
+        self._args_of = plan.signature.unflattener(self._names, schema.keywords)
+        self._in_place = [
+            (buffers.index(buffer), self._names.index(input)) for buffer, input in in_place.items()
+        ]
         for alias, buffer, declared in zip(string.ascii_lowercase, buffers, out, strict=False):
             arguments += f", Tensor({alias}!){declared.removeprefix(buffer)} {buffer}"
         text = f"{name}({schema.with_keywords(arguments)}) -> ()"
         self._op = library.define(text, self._kernel, self._fake)
 
     def __call__(self, args: Sequence[Any], out: Buffers) -> list[Any]:
-        launch, named = self._plan.with_names(args, out)
+        args = self._plan.signature.checked(*args)
+        launch, flat = self._plan.of_checked(args, out), list(self._flatten(*args))
         given = [*out, *[None] * (len(launch.outputs) - len(out))]
         results: list[Any] = []
         written = []
@@ -125,10 +129,11 @@ class Mutating:
             results.append(buffer)
             written.append(buffer if output is not None and output.is_written else None)
         for i, input in self._in_place:
-            if named[input] is given[i]:
-                named[input] = None
-        arguments = [*[named.get(name) for name in self._names], *written[: self._buffer_count]]
-        self._op(*arguments, **{name: named[name] for name in self._keywords})
+            if flat[input] is given[i]:
+                flat[input] = None
+        count = len(self._names)
+        keywords = dict(zip(self._keywords, flat[count:], strict=True))
+        self._op(*flat[:count], *written[: self._buffer_count], **keywords)
         for i, output in enumerate(launch.outputs):
             if given[i] is None and output is not None and output.dtype in BYTES_WILL_DO:
                 results[i] = results[i].view(output.dtype)
@@ -143,10 +148,8 @@ class Mutating:
     def _call_of(
         self, arguments: Sequence[Any], **keywords: int
     ) -> tuple[tuple[Any, ...], Buffers]:
-        out = arguments[len(self._names) :]
-        named = dict(zip(self._names, arguments, strict=False)) | self._implied(out)
-        named |= self._keywords | keywords
+        flat, out = list(arguments[: len(self._names)]), arguments[len(self._names) :]
         for i, input in self._in_place:
-            if named[input] is None:
-                named[input] = out[i]
-        return self._plan.signature.from_names(named), out
+            if flat[input] is None:
+                flat[input] = out[i]
+        return self._args_of(*flat, **self._implied(out), **keywords), out
