@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cake_jit
 from cake_jit import reference
+from cake_jit.formats import E4M3
 
 EXAMPLES = examples()
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -38,6 +39,11 @@ def path(request):
 
 def tensors_in(arguments):
     return {name: value for name, value in arguments.items() if torch.is_tensor(value)}
+
+
+def every_tensor(arguments):
+    """With those in pairs of codes and scales."""
+    return [each for each in tree_leaves(arguments) if torch.is_tensor(each)]
 
 
 def leaves_of(example, arguments):
@@ -81,7 +87,7 @@ def test_every_op_has_an_example():
 def test_it_gives_the_references_results_and_leaves_its_inputs(example, tokens, device, path):
     arguments, untouched = (example.arguments(Tensors(device, tokens)) for _ in range(2))
     assert_agree(example(arguments), example(untouched, reference), example.tolerance)
-    assert_agree(tensors_in(arguments).values(), tensors_in(untouched).values())
+    assert_agree(every_tensor(arguments), every_tensor(untouched))
 
 
 @over_examples(lambda example: example.differentiable)
@@ -175,7 +181,13 @@ class Recorder(TorchDispatchMode):
 
 
 @over_examples()
-def test_its_torch_ops_pass_opcheck(example, device):
+def test_its_torch_ops_pass_opcheck(example, device, monkeypatch):
+    allclose = torch.allclose  # with which it looks for mutations, but which takes no FP8
+
+    def widened(*pair, **keywords):
+        return allclose(*(t.float() if t.dtype == E4M3 else t for t in pair), **keywords)
+
+    monkeypatch.setattr(torch, "allclose", widened)
     arguments = example.arguments(Tensors(device))
     with Recorder() as recorder:
         with_gradients(example, arguments)
@@ -221,8 +233,8 @@ def test_a_cuda_graph_replays_on_new_values(example):
         results = with_gradients(example, arguments)
     for seed in (1, 2):
         fresh = example.arguments(Tensors("cuda", seed=seed))
-        for name, tensor in tensors_in(arguments).items():
-            tensor.data.copy_(fresh[name])
+        for tensor, values in zip(every_tensor(arguments), every_tensor(fresh), strict=True):
+            tensor.data.copy_(values)
         graph.replay()
         assert_agree(results, with_gradients(example, fresh))
 
@@ -240,8 +252,9 @@ def test_between_kernels_with_programmatic_dependent_launch(example):
     copies = [each.new_empty_strided(each.shape, each.stride()) for each in expected[0]]
 
     def chain():
-        for name, tensor in reversed(tensors_in(arguments).items()):
-            copy(staged[name], tensor, delay=20000)
+        pairs = zip(every_tensor(staged), every_tensor(arguments), strict=True)
+        for source, tensor in reversed(list(pairs)):
+            copy(source, tensor, delay=20000)
         for result, target in zip(example(arguments), copies, strict=True):
             copy(result, target, delay=0)
 
@@ -249,7 +262,7 @@ def test_between_kernels_with_programmatic_dependent_launch(example):
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         chain()
     for i in range(40):
-        for name, tensor in tensors_in(staged).items():
-            tensor.copy_(draws[i % 2][name])
+        for tensor, values in zip(every_tensor(staged), every_tensor(draws[i % 2]), strict=True):
+            tensor.copy_(values)
         graph.replay() if i % 4 < 2 else chain()
         assert_agree(copies, expected[i % 2])

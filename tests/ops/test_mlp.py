@@ -231,6 +231,7 @@ def test_the_real_fp8_product_agrees_with_the_dequantized_one(monkeypatch, dtype
     tensors = tensors_of("cuda", (tokens,), 640, 896, dtype)
     ours = functools.partial(gated_mlp, precision="fp8")
     real, recipe = results(ours, tensors), recipes.recipe_for(tensors["x"].device)
+    monkeypatch.setattr(fp8, "_has_kernels", lambda *_: False)
     monkeypatch.setattr(
         recipes, "recipe_for", lambda _: recipe._replace(gemm=recipes.dequantized_gemm)
     )

@@ -9,7 +9,6 @@ from torch import Tensor
 from cake_jit.formats import E4M3, ceil_div
 from cake_jit.ops.arguments import (
     FLOATS,
-    any_requires_grad,
     autocast,
     expect_device,
     expect_rows,
@@ -104,7 +103,7 @@ def _check_quantized(codes: Tensor, scales: Tensor) -> None:
 
 
 def _refuse_gradient(name: str, codes: Tensor, scales: Tensor) -> None:
-    if any_requires_grad(codes, scales):
+    if (codes.requires_grad or scales.requires_grad) and torch.is_grad_enabled():
         part = "codes" if codes.requires_grad else "scales"
         raise ValueError(
             f"the {part} of {name} must not require grad, as FP8 has none; detach them, or use "

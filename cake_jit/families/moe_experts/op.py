@@ -62,17 +62,17 @@ def moe_experts(
     settings = Settings(
         as_activation(activation), bool(gated), bool(interleaved), bool(match_eager)
     )
-    x, *tensors = autocast((x, gate_up_weight, down_weight, gate_up_bias, down_bias))
+    x, gate_up, down, *biases = autocast((x, gate_up_weight, down_weight, gate_up_bias, down_bias))
     expect_rows("x", x)
-    op, scales = fp8_ops.TRAINING if precision == "fp8" else _NATIVE, []
-    for i, name in enumerate(("gate_up_weight", "down_weight")):
-        if isinstance(gate_up_weight, (tuple, list)):
-            op, pair = fp8_ops.FROZEN, checked_weight(name, tensors[i], 3, x.device)
-            tensors[i] = pair.codes
-            scales.append(pair.scales)
-        else:
-            expect_device(name, expect_tensor(name, tensors[i], x.dtype), x.device)
-    stacks = Stacks(*tensors)
+    if isinstance(gate_up, (tuple, list)):
+        gate_up, gate_up_scales = checked_weight("gate_up_weight", gate_up, 3, x.device)
+        down, down_scales = checked_weight("down_weight", down, 3, x.device)
+        op, scales = fp8_ops.FROZEN, [gate_up_scales, down_scales]
+    else:
+        for name, stack in ("gate_up_weight", gate_up), ("down_weight", down):
+            expect_device(name, expect_tensor(name, stack, x.dtype), x.device)
+        op, scales = fp8_ops.TRAINING if precision == "fp8" else _NATIVE, []
+    stacks = Stacks(gate_up, down, *biases)
     check(x, stacks, ids, weights, settings)
 
     tokens, (_, hidden, width) = as_matrix(x), stacks.down_weight.shape

@@ -30,14 +30,14 @@ from cake_jit.ops.workload import (
     normals,
 )
 
-_QWEN3, _MIXTRAL, _GPT_OSS = (2048, 768, 128), (4096, 14336, 8), (2880, 2880, 32)
+QWEN3, _MIXTRAL, _GPT_OSS = (2048, 768, 128), (4096, 14336, 8), (2880, 2880, 32)
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
     if device.type != "cuda":
         return [(16, 256, 128, 8)]
-    few = [(1, 2048, 768, 8), (1, *_QWEN3), (16, *_QWEN3)] if "grad" not in form else []
-    return [*few, (512, *_QWEN3), (1024, *_GPT_OSS)]
+    few = [(1, 2048, 768, 8), (1, *QWEN3), (16, *QWEN3)] if "grad" not in form else []
+    return [*few, (512, *QWEN3), (1024, *_GPT_OSS)]
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
@@ -249,19 +249,19 @@ def _unread(gate_up_weight: Tensor, down_weight: Tensor, ids: Tensor, **_: Tenso
     return unchosen * (gate_up_weight[0].nbytes + down_weight[0].nbytes)
 
 
-_LAYER = Benchmark(
+LAYER = Benchmark(
     moe_experts,
     _inputs,
-    [(8192, *_QWEN3, 8), (8192, *_MIXTRAL, 2), (8192, *_GPT_OSS, 4)],
+    [(8192, *QWEN3, 8), (8192, *_MIXTRAL, 2), (8192, *_GPT_OSS, 4)],
     [FORWARD, BOTH],
     peers=peers.TRAINING,
     flops=lambda tokens, hidden, width, experts, top_k: 6 * tokens * top_k * hidden * width,
     unread=_unread,
 )
-_FEW: list[Shape] = [(tokens, *_QWEN3, 8) for tokens in (1, 16, 256)]
+_FEW: list[Shape] = [(tokens, *QWEN3, 8) for tokens in (1, 16, 256)]
 _FEW += [(tokens, *each) for each in ((*_MIXTRAL, 2), (*_GPT_OSS, 4)) for tokens in (1, 256)]
 BENCHMARKS = [
-    _LAYER._replace(shapes=[*_FEW, *_LAYER.shapes], passes=[FORWARD], peers=peers.ALL),
-    _LAYER._replace(passes=[BOTH]),
-    _LAYER._replace(inputs=_skewed, shapes=_LAYER.shapes[:1], case="skewed"),
+    LAYER._replace(shapes=[*_FEW, *LAYER.shapes], passes=[FORWARD], peers=peers.ALL),
+    LAYER._replace(passes=[BOTH]),
+    LAYER._replace(inputs=_skewed, shapes=LAYER.shapes[:1], case="skewed"),
 ]
