@@ -3,6 +3,7 @@
 A table is declared in its page's marker. CONTRIBUTING.md has the syntax.
 """
 
+import csv
 import itertools
 import re
 import shlex
@@ -52,7 +53,16 @@ def label(field, text):
     return f"`{text}`" if field == "options" and text else text
 
 
+def markdown(rows, labels):
+    """The first row is the header, and the first `labels` columns are not figures."""
+    header, *rest = rows
+    text = [header, ["---"] * labels + ["---:"] * (len(header) - labels), *rest]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in text)
+
+
 def table(lines, declaration):
+    if match := re.fullmatch(r"\s*csv=(\S+)\s*", declaration):
+        return markdown(csv.reader((ROOT / "docs" / match[1]).read_text().splitlines()), 1)
     chosen = []
     for selection in declaration.strip().splitlines():
         globs = DEFAULTS | dict(word.split("=", 1) for word in shlex.split(selection))
@@ -69,9 +79,8 @@ def table(lines, declaration):
     for line in chosen:
         rows.setdefault(tuple(label(f, line[f]) for f in down), {})[line[across]] = line["cell"]
     text = [[*map(str.capitalize, down), *(label(across, each) for each in columns)]]
-    text += [["---"] * len(down) + ["---:"] * len(columns)]
     text += [[*row, *(cells.get(each, "") for each in columns)] for row, cells in rows.items()]
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in text)
+    return markdown(text, len(down))
 
 
 def generated():
@@ -86,7 +95,7 @@ def generated():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         try:
             yield page, re.sub(MARKER, lambda m: m[1] + table(lines, m[2]) + m[3], page.read_text())
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, FileNotFoundError) as error:
             sys.exit(f"{page} has a bad marker: {error}")
     contest = ("NVIDIA H100 80GB HBM3", "gated_act.mxfp8_fwd_row")
     plotted = [each for each in standings if each.record.contest[:2] == contest]

@@ -34,7 +34,7 @@ from cake_jit.routing.usage import Use
 _EAGER = ("eager", None)
 _CALL_APPLY_GATE = ("auto", "batched_mm", "grouped_mm", "deepgemm", IMPLEMENTATION)
 _NEVER_WAIT = ("auto", "batched_mm")  # in decode, so they may be under a CUDA graph
-_TAKEN_OVER = (*_EAGER, *_NEVER_WAIT, "grouped_mm", IMPLEMENTATION)
+TAKEN_OVER = (*_EAGER, *_NEVER_WAIT, "grouped_mm", IMPLEMENTATION)
 
 
 class GatePatch(TensorPatch):
@@ -79,8 +79,8 @@ class FusedExpertsPatch(ExpertsPatch):
 
     def call(self, experts: Any, /, *args: Any, **kwargs: Any) -> Any:
         implementation = experts.config._experts_implementation
-        if implementation in _TAKEN_OVER:
-            inputs = _in_order(experts, args, kwargs) if kwargs else args
+        if implementation in TAKEN_OVER:
+            inputs = in_order(experts, args, kwargs) if kwargs else args
             cause = as_in_forward(self, self._why_not(experts, implementation, inputs))
             if cause is None:
                 return self.stacked.run(experts, *inputs)
@@ -100,7 +100,7 @@ class FusedExpertsPatch(ExpertsPatch):
         return cause
 
 
-def _in_order(experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def in_order(experts: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     names = parameters(experts)[len(args) :]
     return (*args, *map(kwargs.get, names)) if kwargs.keys() == set(names) else ()
 
@@ -152,7 +152,7 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     patches = {patch.method: patch for _, patch in plan.patches} if plan else {}
     fused = FusedExpertsPatch(stacked)
     fused.replaces_loop = getattr(patches.get("forward"), "replaces_loop", False)
-    how, dropped = dropped_settings(str(stacked), context)
+    how, dropped = dropped_settings(str(stacked), context, takes_fp8=True)
     return Plan(
         how, tuple((module, each) for each in (patches | {"forward": fused}).values()), dropped
     )
@@ -171,13 +171,17 @@ def describe(module: Any, context: Context) -> Stacked:
         raise Refusal("its experts have no gate and no act_fn")
     gating = replace(gating, match_eager=context.options.match_eager)
     bypassed = Bypassed(module, called=("parametrizations",))
-    return Stacked(gating, module.has_gate, module.is_transposed, module.has_bias, bypassed)
+    layout = module.has_gate, module.is_transposed, module.has_bias
+    return Stacked(gating, *layout, bypassed, context.options.precision)
 
 
-def dropped_settings(how: str, context: Context) -> tuple[str, Dropped | None]:
-    if settings := " or ".join(context.options.fused_mlp_settings()):
-        dropped = Dropped("experts have no such setting", f"it runs without {settings}")
-        return f"{how}; precision and recompute do not apply", dropped
+def dropped_settings(
+    how: str, context: Context, takes_fp8: bool = False
+) -> tuple[str, Dropped | None]:
+    lacking = [s for s in context.options.fused_mlp_settings() if not (takes_fp8 and s == "fp8")]
+    if settings := " or ".join(lacking):
+        dropped = Dropped("its experts have no such setting", f"it runs without {settings}")
+        return f"{how}; without {settings}", dropped
     return how, None
 
 

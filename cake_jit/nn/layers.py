@@ -10,6 +10,7 @@ from cake_jit.families.gated_mlp.recipes import BLOCKS, recipe_for
 from cake_jit.nn import sharding
 from cake_jit.nn.base import Expected
 from cake_jit.nn.fallbacks import Reporter
+from cake_jit.nn.fp8 import forms
 from cake_jit.nn.gating import Gating, why_no_gated_act
 from cake_jit.nn.options import Options
 from cake_jit.nn.plain import parameter, why_called, why_not_plain, why_watched
@@ -74,6 +75,7 @@ def uses_of(module: nn.Module, anatomy: Anatomy, options: Options, plan: Expecte
             for side in sides
         ),
         *(Use(f"gated_act.{recipe.weight_format}_quantize_{side}", plain) for side in sides[:2]),
+        *(forms.of_mlp(gating, dtype) if recipe is BLOCKS else ()),
         *gating.uses(dtype, plan.backward)[1:],  # for the gradients of biases
     ]
 

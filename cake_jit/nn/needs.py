@@ -3,7 +3,9 @@
 import torch
 from torch import nn
 
+from cake_jit.formats import E4M3
 from cake_jit.nn.base import Expected
+from cake_jit.nn.fp8.weights import SCALES
 from cake_jit.nn.install import patches_of
 from cake_jit.ops.arguments import FLOATS, dtype_named, expect_flags
 from cake_jit.routing.usage import Use
@@ -22,9 +24,13 @@ def uses_by_device(
     found: dict[torch.device, list[Use]] = {}
 
     def visit(module: nn.Module, like: torch.Tensor | None) -> None:
-        weights = [each for each in module.parameters() if each.dtype in FLOATS]
+        weights = _weights(module)
         if like is None or any(each.dim() > 1 for each in weights):
             like = max(weights, key=torch.Tensor.dim, default=like)
+        codes = [each for each in module.parameters() if each.dtype == E4M3]
+        if codes and (like is None or like.device != codes[0].device):
+            dtype = torch.bfloat16 if like is None else like.dtype
+            like = torch.empty(0, dtype=dtype, device=codes[0].device)
         if like is not None:
             dtypes = tuple(dict.fromkeys([like.dtype, autocast or like.dtype]))
             plan = Expected(like.device, dtypes, autocast is not None, backward)
@@ -40,3 +46,9 @@ def uses_by_device(
     if not any(found.values()):
         raise ValueError("model has no module that runs cake_jit's kernels; patch it first")
     return {device: uses for device, uses in found.items() if uses}
+
+
+def _weights(module: nn.Module) -> list[torch.Tensor]:
+    """Those that show the dtype of activations, as an FP8 weight and its scales do not."""
+    named = module.named_parameters()
+    return [each for name, each in named if each.dtype in FLOATS and not name.endswith(SCALES)]

@@ -20,6 +20,10 @@ from cake_jit.nn import norm as rms_norm
 from cake_jit.nn.base import Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.fallbacks import Fallbacks, Reporter
+from cake_jit.nn.fp8 import experts as fp8_experts
+from cake_jit.nn.fp8 import linear as fp8_linear
+from cake_jit.nn.fp8 import mlp as fp8_mlp
+from cake_jit.nn.fp8 import norms as fp8_norms
 from cake_jit.nn.hub import keep_beside_hub_kernels
 from cake_jit.nn.install import install, lifted, patches_of, uninstall
 from cake_jit.nn.isolation import in_own_thread
@@ -39,6 +43,7 @@ def patch(
     norm: bool = True,
     rope: bool = True,
     experts: bool = True,
+    fp8_weights: bool = True,
     loss: bool = False,
     reproducible: bool = False,
     precision: str = "native",
@@ -55,10 +60,11 @@ def patch(
         rope: Patch attention's rotary embedding, together with any norms of Q and K.
         experts: With `mlp`, fuse the whole of a layer of experts and its router, rather than just
             their activation.
+        fp8_weights: Run the layers of an FP8 checkpoint on our GEMMs, and not on the hub's.
         loss: In training mode, compute a causal language model's loss without its logits. The
             output's `logits` is then None.
         reproducible: Run linear layers on `reproducible_linear`, which is for inference.
-        precision: `"native"`, or `"fp8"` for the GEMMs of the MLPs.
+        precision: `"native"`, or `"fp8"` for the GEMMs of MLPs and experts.
         recompute: Keep only an MLP's input for backward.
         match_eager: Round inside the activation wherever eager PyTorch would, rather than once.
         strict: Raise `CakeJitError` in place of any fallback: here if it is already certain, and
@@ -66,7 +72,7 @@ def patch(
     """
     _expect_module(model)
     expect_flags(mlp=mlp, norm=norm, rope=rope, experts=experts, loss=loss)
-    expect_flags(reproducible=reproducible, strict=strict)
+    expect_flags(fp8_weights=fp8_weights, reproducible=reproducible, strict=strict)
     options = Options(precision, recompute, match_eager)
     if reproducible:
         _expect_inference(loss, options)
@@ -74,15 +80,19 @@ def patch(
     wanted: dict[Recognizer, bool] = {
         causal_lm.recognize: loss,
         attention.recognize: rope,
+        fp8_mlp.recognize: mlp and fp8_weights,
         gated_mlp.recognize: mlp,
         weighted_inputs.recognize: fuses_experts,
         routers.recognize: fuses_experts,
+        fp8_experts.recognize: fuses_experts and fp8_weights,
         stacked_experts.recognize: mlp,
         ungated.recognize: mlp,
         rms_norm.recognize: norm,
+        fp8_norms.recognize: norm and fp8_weights,
         residual.recognize: norm,
         residual.recognize_stack: norm,
         linear.recognize: reproducible,
+        fp8_linear.recognize: fp8_weights,
     }
     recognizers = [each for each, is_wanted in wanted.items() if is_wanted]
     modules = dict(model.named_modules())

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cake_jit.families.moe_experts.op import moe_experts
 from cake_jit.jit.family import Value
+from cake_jit.nn.fp8 import forms
 from cake_jit.nn.gating import Gating
 from cake_jit.nn.plain import Bypassed, device_type, parameter, why_not_beside, why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
@@ -31,6 +32,7 @@ class Stacked:
     is_transposed: bool
     has_bias: bool
     bypassed: Bypassed
+    precision: str = "native"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -40,7 +42,7 @@ class Stacked:
         return first, "down_proj", *biases
 
     def run(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        first, down, first_bias, down_bias = self._tensors(module)
+        first, down, first_bias, down_bias = self.tensors(module)
         result = moe_experts(
             x,
             first,
@@ -53,12 +55,13 @@ class Stacked:
             gated=self.has_gate,
             interleaved=self.gating.interleaved,
             match_eager=self.gating.match_eager,
+            precision=self.precision,
         )
         return result.to(x.dtype)
 
     def in_pytorch(self, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """What `run` computes, for a few tokens."""
-        first, down, *biases = self._tensors(module)
+        first, down, *biases = self.tensors(module)
         result = torch.zeros_like(x)
         for token, choice in torch.ones_like(ids).nonzero().tolist():
             e = ids[token, choice]
@@ -75,39 +78,51 @@ class Stacked:
             return cause
         if choices and (cause := why_not_beside(choices[1], "routing")):
             return cause
-        dtype = _dtype_in_gemms(x)
+        dtype = dtype_in_gemms(x)
         for name in self.names:
             # An adapter's parametrization would merge its weight just to be asked.
             stack = module._parameters.get(name)
             if stack is not None and (cause := why_not_beside(stack, name)):
                 return cause
-            if stack is not None and _dtype_in_gemms(stack) != dtype:
+            if stack is not None and dtype_in_gemms(stack) != dtype:
                 return f"its {name} and its input differ in dtype"
-        if forbids_compiling():
-            return why_not_prebuilt(x.device, self.uses(dtype, torch.is_grad_enabled()))
-        return None
+        if not forbids_compiling():
+            return None
+        if self.precision == "fp8":
+            return why_not_prebuilt(x.device, forms.of_experts_linear(dtype))
+        return why_not_prebuilt(x.device, self.uses(dtype, torch.is_grad_enabled()))
 
     def uses(self, dtype: torch.dtype, backward: bool) -> list[Use]:
+        if self.precision == "fp8":
+            found = forms.of_trained_experts(self.gating, self.has_gate, dtype, backward)
+            return found + self.backward_uses(dtype) if backward else found
+        return self._uses(_FORWARD + _BACKWARD if backward else _FORWARD, dtype)
+
+    def backward_uses(self, dtype: torch.dtype) -> list[Use]:
+        return self._uses(_BACKWARD, dtype)
+
+    def _uses(self, names: tuple[str, ...], dtype: torch.dtype) -> list[Use]:
         shared: dict[str, Value] = {"dtype": FLOATS[dtype], "transposed": self.is_transposed}
         layout = {"gated": self.has_gate, "interleaved": self.gating.interleaved}
         activating = shared | self.gating.options(dtype) | layout
         return [
             Use(f"moe_experts.{form}", activating if form in ("gate_up", "gates_grad") else shared)
-            for form in (_FORWARD + _BACKWARD if backward else _FORWARD)
+            for form in names
         ]
 
-    def _tensors(self, module: nn.Module) -> list[Any]:
+    def tensors(self, module: nn.Module) -> list[Any]:
         first, down, *biases = (parameter(module, name) for name in self.names)
         weights = [first.mT, down.mT] if self.is_transposed else [first, down]
         return [*weights, *(biases or [None, None])]
 
     def __str__(self) -> str:
-        return f"moe_experts, {self.gating}" + ("" if self.has_gate else ", with no gate")
+        words = [f"moe_experts, {self.gating}", *([] if self.has_gate else ["with no gate"])]
+        return ", ".join(words if self.precision == "native" else [*words, self.precision])
 
 
 def why_waits(x: Tensor) -> str | None:
     """Where PyTorch has no grouped kernel, it reads the experts' counts back from the GPU."""
-    if x.is_cuda and not _has_grouped_kernel(x.device, _dtype_in_gemms(x)):
+    if x.is_cuda and not _has_grouped_kernel(x.device, dtype_in_gemms(x)):
         return "grouped GEMMs would wait for this GPU in this dtype"
     return None
 
@@ -129,6 +144,6 @@ def _major(device: torch.device) -> int:
 vars(_has_grouped_kernel)["_dynamo_marked_constant"] = True
 
 
-def _dtype_in_gemms(tensor: Tensor) -> torch.dtype:
+def dtype_in_gemms(tensor: Tensor) -> torch.dtype:
     kind = device_type(tensor)
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype

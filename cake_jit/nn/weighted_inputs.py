@@ -87,12 +87,14 @@ def recognize(module: Any, context: Context) -> Plan | None:
         raise Refusal("its experts have no act_fn, or more than that")
     gating = fit_activation(module.experts.act_fn, context)
     gating = replace(gating, match_eager=context.options.match_eager)
-    stacked = Stacked(gating, True, True, False, Bypassed(module.experts))
+    stacked = Stacked(
+        gating, True, True, False, Bypassed(module.experts), context.options.precision
+    )
     key = type(module), str(gating), *map(settings_of, (module, module.router, module.experts))
     if key not in context.fits:
         _confirm(module, stacked, experts, hidden)
         context.fits[key] = stacked
-    how, dropped = dropped_settings(f"{stacked}, and moe_route", context)
+    how, dropped = dropped_settings(f"{stacked}, and moe_route", context, takes_fp8=True)
     return Plan(how, ((module, BlockPatch(module, stacked)),), dropped, covers="experts")
 
 

@@ -55,6 +55,19 @@ def test_bf16_is_as_close_to_fp32_as_eager_is(family, device):
     assert patched.mean() <= eager.mean() + (eager.max() - eager.min())
 
 
+def test_experts_learn_in_fp8_as_in_bf16(device, launches):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "initializer_range": 0.02}
+    eager, patched = pair("qwen3_moe", device, torch.bfloat16, **sizes)
+    in_fp8 = copy.deepcopy(eager)
+    report = cake_jit.patch(in_fp8, precision="fp8", strict=True)
+    assert report.patched["model.layers.0.mlp.experts"] == f"{ROUTED}, fp8"
+    expected, *found = (train(each, steps=16) for each in (eager, patched, in_fp8))
+    assert expected[-1] < expected[0] / 4
+    for losses in found:
+        torch.testing.assert_close(losses, expected, rtol=0, atol=(expected[0] - expected[-1]) / 30)
+    assert launches["gated_act.fp8_block_2d_quantize_both"] == 2 * 16
+
+
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("whole", [False, True])

@@ -379,8 +379,10 @@ def test_ddp_fsdp2_and_tensor_parallelism():
 @pytest.mark.slow
 def test_the_benchmark(tmp_path):
     script = [sys.executable, ROOT / "scripts/bench_model.py", "--tiny", "--rounds=1"]
+    script += ["--table", tmp_path / "losses.csv"]
     output = run(*script, "--ledger", tmp_path / "l.jsonl", env={"OMP_NUM_THREADS": 1}).stdout
-    assert output.count("mean loss") == 3
+    assert output.count("mean loss") == 6
+    assert (tmp_path / "losses.csv").read_text().startswith("Steps,BF16,patched,FP8\n1 to 1,")
     assert (tmp_path / "l.jsonl").read_text().count('"speedup"') == 4
 
 

@@ -9,6 +9,7 @@ from nn.test_whole_layers import two_layers
 
 import cake_jit
 from cake_jit.families.cross_entropy import kernels as loss_kernels
+from cake_jit.families.fp8_gemm import steps as fp8_steps
 from cake_jit.families.gated_mlp import kernels as mlp_kernels
 from cake_jit.jit import cache
 from cake_jit.routing.selection import select, units_of
@@ -25,6 +26,7 @@ def recorded(tmp_path, monkeypatch):
     monkeypatch.setattr("cake_jit.ops.eager._plans", {})
     loss_kernels._binding.cache_clear()
     mlp_kernels._find.cache_clear()
+    fp8_steps.kernel_for.cache_clear()
     return tmp_path / "ran.txt"
 
 
@@ -36,6 +38,7 @@ def recorded(tmp_path, monkeypatch):
         ("gpt2", torch.bfloat16, {}),
         ("gpt_oss", None, {}),
         ("llama", None, {"precision": "fp8"}),
+        ("gpt_oss", None, {"precision": "fp8"}),
     ],
 )
 def test_it_names_all_that_a_step_runs(family, autocast, settings, device, recorded, tmp_path):
