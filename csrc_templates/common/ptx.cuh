@@ -135,11 +135,13 @@ CAKE_DEVICE u32 round_to_e4m3x4(bf16x2 first, bf16x2 second) {
 #endif
 }
 
-CAKE_DEVICE float widen_e4m3(u32 code) {  // from sm_89
+CAKE_DEVICE u32 widen_e4m3x2_to_f16x2(u16 codes) {  // from sm_89
   u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(code)));
-  return widen_f16(halves);
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return halves;
 }
+
+CAKE_DEVICE float widen_e4m3(u32 code) { return widen_f16(widen_e4m3x2_to_f16x2(code)); }
 
 // Four codes in the low half, the first in the lowest bits. Blackwell and later.
 CAKE_DEVICE u32 round_to_e2m1x4(float a, float b, float c, float d) {

@@ -9,6 +9,17 @@ CAKE_DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_s
 
 // Threads
 
+// Lane 0's value. The compiler then knows that the warp agrees, and may use a uniform register.
+CAKE_DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+
+// True in one lane of a whole warp, and always the same one.
+CAKE_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
 CAKE_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
@@ -145,14 +156,51 @@ CAKE_DEVICE void cp_async(u32 shared_address, const void* from, bool live) {
       : "memory");
 }
 
+// Starts to copy a float.
+CAKE_DEVICE void cp_async(float& shared, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&shared)), "l"(from)
+               : "memory");
+}
+
+// Lets TMA read what this thread has written to shared memory.
+CAKE_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Starts to copy a box out. What lies outside the matrix is left out.
+CAKE_DEVICE void tma_store(const TensorMap& map, Corner at, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.col), "r"(at.row), "r"(at.layer), "r"(shared_address(from))
+      : "memory");
+}
+
+CAKE_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until all but the last of this thread's bulk groups have read their shared memory.
+template <int kGroupsLeft>
+CAKE_DEVICE void bulk_wait_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Writes four 8 x 8 matrices of 16-bit values to shared memory. Lane 8m + r gives the address of
+// row r of matrix m. Lane 4r + q holds columns 2q and 2q + 1 of row r, one word a matrix.
+CAKE_DEVICE void stmatrix_x4(void* row, Words<4> v) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+      : "memory");
+}
+
 // wgmma
+
+// The high half of a descriptor: the 128-byte swizzle, and the bytes of eight rows in sixteens.
+constexpr u64 kSwizzledRows = 1ull << 62 | 8ull * 128 / 16 << 32;
 
 // A matrix in shared memory whose rows are 128 swizzled bytes. A transposed one may go on in
 // further boxes, `box_bytes` apart.
 CAKE_DEVICE u64 make_smem_desc(const void* start, u32 box_bytes = 16) {
-  constexpr u64 kSwizzle128 = 1ull << 62, kEightRows = 8 * 128;
-  return kSwizzle128 | kEightRows / 16 << 32 | box_bytes / 16 << 16 |
-         (shared_address(start) & 0x3FFFF) / 16;
+  return kSwizzledRows | box_bytes / 16 << 16 | (shared_address(start) & 0x3FFFF) / 16;
 }
 
 CAKE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -167,9 +215,10 @@ CAKE_DEVICE void wgmma_wait() {
 CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
 
 // clang-format off
-#define CAKE_REGS_128 \
-  "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18" \
-  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34" \
+#define CAKE_REGS_32 "%3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18"
+#define CAKE_REGS_64 CAKE_REGS_32 \
+  ", %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34"
+#define CAKE_REGS_128 CAKE_REGS_64 \
   ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
   ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 #define CAKE_REGS_192 CAKE_REGS_128 \
@@ -180,7 +229,9 @@ CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memor
   ", %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127, %128, %129, %130"
 #define CAKE_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define CAKE_SIXTEEN(i) CAKE_FOUR(i), CAKE_FOUR(i + 4), CAKE_FOUR(i + 8), CAKE_FOUR(i + 12)
-#define CAKE_OPERANDS_128 CAKE_SIXTEEN(0), CAKE_SIXTEEN(16), CAKE_SIXTEEN(32), CAKE_SIXTEEN(48)
+#define CAKE_OPERANDS_32 CAKE_SIXTEEN(0)
+#define CAKE_OPERANDS_64 CAKE_OPERANDS_32, CAKE_SIXTEEN(16)
+#define CAKE_OPERANDS_128 CAKE_OPERANDS_64, CAKE_SIXTEEN(32), CAKE_SIXTEEN(48)
 #define CAKE_OPERANDS_192 CAKE_OPERANDS_128, CAKE_SIXTEEN(64), CAKE_SIXTEEN(80)
 #define CAKE_OPERANDS_256 CAKE_OPERANDS_192, CAKE_SIXTEEN(96), CAKE_SIXTEEN(112)
 #define CAKE_WGMMA(n, type, transposed_operands)                                       \
@@ -193,6 +244,11 @@ CAKE_DEVICE void fence_operand(float& sum) { asm volatile("" : "+f"(sum)::"memor
   if constexpr (N == 64) CAKE_WGMMA(128, type, "%67, %68");    \
   if constexpr (N == 96) CAKE_WGMMA(192, type, "%99, %100");   \
   if constexpr (N == 128) CAKE_WGMMA(256, type, "%131, %132");
+#define CAKE_WGMMA_E4M3(n)                                                \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"              \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3" \
+               " {" CAKE_REGS_##n "}, %0, %1, add, 1, 1; }"               \
+               : "+l"(a), "+l"(b), "+r"(add), CAKE_OPERANDS_##n)
 // clang-format on
 
 // Starts sums = a * b, or with `add` sums += a * b, of 64 x 16 by 16 x 2N. Warp w has rows from 16w
@@ -204,6 +260,15 @@ CAKE_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, u32 add = true) {
   } else {
     CAKE_WGMMA_OF("f16")
   }
+}
+
+// The same for codes, of 64 x 32 by 32 x 2N. Its sums keep about 14 bits.
+template <int N>
+CAKE_DEVICE void wgmma_e4m3(float (&sums)[N], u64 a, u64 b, u32 add) {
+  static_assert(N == 16 || N == 32 || N == 64);
+  if constexpr (N == 16) CAKE_WGMMA_E4M3(32);
+  if constexpr (N == 32) CAKE_WGMMA_E4M3(64);
+  if constexpr (N == 64) CAKE_WGMMA_E4M3(128);
 }
 
 }  // namespace cake::ptx

@@ -34,30 +34,15 @@ class CudaLauncher {
 
   void launch(const Args& args) const {
     if (streamed_) {
-      streamed_->launch({share_.grid(args.mlp).x, most_strips(args.order, share_.tokens())}, args);
+      streamed_->launch({share_.grid(args.mlp).x, args.order.most_strips(share_.tokens())}, args);
+    } else if (form_.makes_weight_grad()) {
+      launch_over_depth(args);
     } else {
-      form_.makes_weight_grad() ? launch_over_depth(args) : launch_over_rows(args);
+      tiled_->launch_grouped(args, form_.gathers());
     }
   }
 
  private:
-  // Each expert may end in a strip of one row.
-  static u64 most_strips(const Order& order, u32 strip_rows) {
-    const u32 used = min(order.experts, order.rows);
-    return used + (order.rows - used) / strip_rows;
-  }
-
-  void launch_over_rows(const Args& args) const {
-    const gemm::Tiling& tiling = tiled_->tiling();
-    const u64 strips = most_strips(args.order, tiling.cluster * tiling.tile_m());
-    const u64 tiles = strips * ceil_div(args.size.n, tiling.tile_n());
-    tiled_->launch(args, tiles, [&](gemm::Operands& operands) {
-      if (!form_.gathers())
-        operands.a = gemm::map_of(args.mlp.x, args.size.m, args.size.k, tiling.tile_m());
-      tiled_->map_b(operands, args.mlp.weight, args.size, args.order.experts, args.expert_stride);
-    });
-  }
-
   void launch_over_depth(const Args& args) const {
     const u64 tiles = args.order.experts * tiled_->tiles(args.size);
     tiled_->launch(args, tiles, [&](gemm::Operands& operands) {

@@ -1,9 +1,10 @@
 // The grouped GEMMs of a layer of experts: on the Hopper GEMM or, for few tokens, streamed.
-#include "common/gemm/gated_epilogues.cuh"
+#include "common/gemm/grouped_producers.cuh"
 #include "common/gemm/hopper.cuh"
 #include "common/gemm/streaming.cuh"
+#include "common/gemm/weighted_backward.cuh"
 #include "config.h"
-#include "moe_experts/producers.cuh"
+#include "moe_experts/problem.h"
 
 namespace cake::moe_experts {
 
@@ -21,52 +22,11 @@ using Activation = GatedActivation<GpuMath<kDtype>, activation_named(config::act
                                    config::adjusted, config::match_eager>;
 
 struct GateUp : gemm::GatedForward<kDtype, Activation, kCols, kForm.gates()> {
-  CAKE_DEVICE GateUp(const Args& args, const ExpertTile& tile)
+  CAKE_DEVICE GateUp(const Args& args, const gemm::ExpertTile& tile)
       : GatedForward(args.mlp, tile, tile.end, tile.expert * args.bias_stride) {}
 };
 
-// The routing weights of a lane's two rows, which are loaded before the main loop.
-class RoutingWeights {
- public:
-  static constexpr bool kExist = true;
-
-  CAKE_DEVICE RoutingWeights(const Args& args, const ExpertTile& tile) : args_(args), n_(tile.n) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      slots_[i] = args.order.slot_of(tile.m + threadIdx.x % kWarpSize / 4 + 8 * i, tile.end);
-      weights_[i] = slots_[i] < args.order.rows ? args.weights[slots_[i]] : 0;
-    }
-  }
-
-  CAKE_DEVICE float of(int which) const { return weights_[which]; }
-
-  CAKE_DEVICE void store_grads(u32 col, float (&grads)[2]) const {
-    const u32 part = (n_ + col) / kWeightGradCols;
-    const u32 parts = ceil_div(args_.mlp.features, kWeightGradCols);
-    Lanes<4>::reduce(Plus(), grads[0], grads[1]);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      ptx::store_if(threadIdx.x % 4 == 0 && slots_[i] < args_.order.rows && part < parts,
-                    args_.weights_grad + u64(slots_[i]) * parts + part,
-                    Words<1>{bits_of(grads[i])});
-    }
-  }
-
- private:
-  const Args& args_;
-  const u32 n_;
-  u32 slots_[2];
-  float weights_[2];
-};
-
-struct GatesGrad : gemm::GatedBackward<kDtype, Activation, kCols, kForm.gates()> {
-  const RoutingWeights weights;
-
-  CAKE_DEVICE GatesGrad(const Args& args, const ExpertTile& tile)
-      : GatedBackward(args.mlp, tile, tile.end), weights(args, tile) {}
-
-  CAKE_DEVICE void run(const float* grads) const { GatedBackward::run(grads, weights); }
-};
+using GatesGrad = gemm::WeightedBackward<kDtype, Activation, kCols, kForm.gates()>;
 
 // The product itself, with any bias: among the sorted rows, or as one expert's gradient.
 struct Store : gemm::Fragment<kDtype> {
@@ -74,7 +34,7 @@ struct Store : gemm::Fragment<kDtype> {
   const Args& args;
   const u32 expert;
 
-  CAKE_DEVICE Store(const Args& args, const ExpertTile& tile)
+  CAKE_DEVICE Store(const Args& args, const gemm::ExpertTile& tile)
       : Fragment(tile, kIsWeightGrad ? args.size.m : tile.end, args.size.n),
         args(args),
         expert(tile.expert) {}
@@ -95,24 +55,16 @@ struct Store : gemm::Fragment<kDtype> {
 
 using Epilogue = If<kForm.stage == Stage::kGateUp, GateUp,
                     If<kForm.stage == Stage::kGatesGrad, GatesGrad, Store>>;
-using Producer = If<kForm.makes_weight_grad(), DepthProducer<kTiling>,
-                    If<kForm.gathers(), GatheringProducer<kTiling>, SortedProducer<kTiling>>>;
+using Producer =
+    If<kForm.makes_weight_grad(), gemm::DepthProducer<kTiling>,
+       If<kForm.gathers(), gemm::GatheringProducer<kTiling>, gemm::SortedProducer<kTiling>>>;
 
-// A CTA takes some features of one strip of rows. The grid has room for the most strips.
 CAKE_DEVICE void stream(const Args& args) {
-  constexpr int kRows = kShare.tokens();
-  const Strips<kRows> strips(args.order);
-  if (blockIdx.y >= strips.total()) return;
-  const auto owner = strips.owner_of(blockIdx.y);
-  Projection own = args.mlp;
-  own.tokens = owner.end;
-#pragma unroll
-  for (Rows& weight : own.weight) weight.data += owner.expert * args.expert_stride;
-  const u32 top = owner.start + (blockIdx.y - owner.first_strip) * kRows;
   using Gemm = gemm::StreamingGemm<kShare, kDtype, Activation, config::loads>;
-  Gemm(own, top, owner.expert * args.bias_stride).run([&](u32 row) {
-    return kForm.gathers() ? min(args.order.token_of(row, owner.end), args.order.tokens - 1) : row;
-  });
+  gemm::on_own_strip<kShare.tokens(), kForm.gathers()>(
+      args, [&](const Projection& mlp, u32 expert, u32 top, auto source) {
+        Gemm(mlp, top, expert * args.bias_stride).run(source);
+      });
 }
 
 constexpr BlockShape kBlock = config::streams ? kShare.block() : kTiling.block();

@@ -8,12 +8,11 @@
 //   x_grad:      (x [R, N], weight [E, N, H], ends, out [R, H])
 //   gate_up_weight_grad:  (x [T, H], sorted [R, N], ends, slots, out [E, N, H])
 //   down_weight_grad:     (x [T, H], sorted [R, I], ends, slots, out [E, H, I])
-// `ends` is [E + 1], as moe_rows.sort gives it: its last entry is a zero that a launch counts with.
 // A bias, gate_up's `projected` and gates_grad's `out` may be None. Widths are multiples of 8.
 // Stacks have dense rows or, with `transposed`, dense columns; all else is contiguous.
 #pragma once
 
-#include "common/binding/call.h"
+#include "common/binding/grouped.h"
 #include "moe_experts/problem.h"
 
 namespace cake::moe_experts {
@@ -61,8 +60,8 @@ class Reader {
     split(input(projected, rows(), n), mlp_.projected);
     args_.weights = call_.dense_input<float>(weights, {kFloat32}, rows());
     mlp_.adjustments = call_.next_adjustments();
-    args_.weights_grad = call_.dense_output<float>(call_.next("weights_grad"), {kFloat32},
-                                                   {rows(), ceil_div(width, kWeightGradCols)});
+    args_.weights_grad = call_.dense_output<float>(
+        call_.next("weights_grad"), {kFloat32}, {rows(), ceil_div(width, gemm::kWeightGradCols)});
     split(output(call_.next("projected_grad"), rows(), n), mlp_.gradient);
     if (const Argument out = call_.next("out"); out.given()) mlp_.out = output(out, rows(), width);
   }
@@ -80,7 +79,8 @@ class Reader {
     call_.expect_count(5);
     const Tensor sorted = call_.next("sorted");
     const i64 hidden = mlp_.depth, n = expect_width(sorted, sorted.expect_at_most(30, 20).width());
-    set_experts(call_.peek("ends"), Tensor(call_.peek("ends")).width() - 1);
+    const Tensor ends = call_.peek("ends");
+    args_.order.experts = gemm::expect_experts(ends, ends.width() - 1);
     read_order();
     mlp_.weight[0] = input(sorted, rows(), n);
     args_.size = {u32(hidden), u32(n), rows()};
@@ -93,7 +93,7 @@ class Reader {
   // Backward sums over a weight's rows, and forward over its columns.
   Tensor read_weight(bool is_backward) {
     const Tensor weight = call_.next("weight");
-    set_experts(weight, weight.expect_min_rank(3).size(0));
+    args_.order.experts = gemm::expect_experts(weight, weight.expect_min_rank(3).size(0));
     const i64 n = expect_width(weight, weight.size(is_backward ? 2 : 1)), k = mlp_.depth;
     call_.input(weight, {dtype_}, {args_.order.experts, is_backward ? Dims(k, n) : Dims(n, k)});
     mlp_.weight[0] = first_of_stack(weight);
@@ -107,26 +107,7 @@ class Reader {
       mlp_.bias[0] = call_.dense_input<u16>(bias, {dtype_}, {args_.order.experts, width});
   }
 
-  void read_order() {
-    Order& order = args_.order;
-    order.ends = call_.dense_input<int>(call_.next("ends"), {kInt32}, order.experts + 1);
-    args_.counter = reinterpret_cast<u32*>(const_cast<int*>(order.ends)) + order.experts;
-    order.rows = order.tokens;
-    if (form_.gathers()) {
-      const Tensor slots = call_.next("slots");
-      order.rows = slots.expect_at_most(30, 30).width();
-      order.slots = call_.dense_input<int>(slots, {kInt32}, order.rows);
-    }
-    if (order.tokens == 0 || order.rows == 0 || order.rows % order.tokens)
-      fail("ValueError", "x must have rows, and slots one or more for each of them");
-    order.per_token = FastDivisor::of(order.rows / order.tokens);
-    mlp_.tokens = args_.size.m = order.rows;
-  }
-
-  void set_experts(const Tensor& tensor, i64 experts) {
-    if (experts < 1 || experts > kMaxExperts) tensor.refuse_shape("1 to 4096 experts");
-    args_.order.experts = experts;
-  }
+  void read_order() { gemm::read_order(call_, form_.gathers(), args_); }
 
   static u32 expect_width(const Tensor& tensor, i64 width) {
     if (width < 8 || width % 8 || width > 1 << 20)

@@ -1,6 +1,6 @@
 """The forms, each on the kernel that its route names, if that can address the tensors.
 
-The decode kernels quantize as they load, and the GEMM's epilogue quantizes as it stores. So a step
+The decode kernels can quantize as they load, and the GEMM's epilogue quantizes as it stores. So a step
 takes `Tokens` of either kind, and launches a quantizer only for a kernel that needs one.
 """
 
@@ -20,6 +20,9 @@ from cake_jit.jit.load import Binding
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.dispatch import find
 
+# Each CTA of a decode kernel quantizes its tokens again. Beyond these, a launch costs less.
+_FEW_TOKENS, _FEW_ROWS = 2, 16
+
 Optionals = tuple[Tensor | None, Tensor | None]  # gate's and up's
 
 
@@ -31,6 +34,7 @@ class Gating(NamedTuple):
 class Kernel(NamedTuple):
     launch: Binding
     is_decode: bool
+    quantizes: bool  # whether it is given 16-bit tokens as they are
 
 
 def linear(x: Tokens, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
@@ -118,7 +122,10 @@ def kernel_for(
     options = {} if gating is None else activation_options(*gating, dtype.itemsize)
     size, all_rows = (rows, None) if experts is None else (ceil_div(rows, experts), rows)
     found = find(form, device, size, rows=all_rows, dtype=FLOATS[dtype], **options)
-    return None if found is None else Kernel(found[1], found[0].startswith("fp8_decode."))
+    if found is None:
+        return None
+    is_decode = found[0].startswith("fp8_decode.")
+    return Kernel(found[1], is_decode, is_decode and rows <= (_FEW_TOKENS if experts is None else _FEW_ROWS))
 
 
 def can_address(codes: Tensor, row_multiple: int = 8) -> bool:
@@ -135,7 +142,7 @@ def can_address(codes: Tensor, row_multiple: int = 8) -> bool:
 
 def _input(kernel: Kernel, x: Tokens, for_gather: bool = False) -> Tokens:
     values, scales = x
-    if scales is None and not kernel.is_decode:
+    if scales is None and not kernel.quantizes:
         return quantized(x, for_gather)
     if values.is_contiguous() and values.data_ptr() % 16 == 0 and not values.is_neg():
         return x

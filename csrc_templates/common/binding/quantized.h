@@ -18,7 +18,7 @@ struct Quantization {
   // Takes (scale_layout, amax_floor, pow2_scales), each of which may be None.
   Quantization(Format format, Call& call)
       : format(format), layout(layout_of(call.next("scale_layout"))) {
-    const double floor = call.next("amax_floor").value_or(1e-10);
+    const double floor = call.next("amax_floor").value_or(ScaleRule::kUsualFloor);
     const bool pow2 = call.next("pow2_scales").value_or(false);
     if (!(floor >= ScaleRule::kLeastFloor && floor <= ScaleRule::kGreatestFloor)) {
       fail("ValueError", "amax_floor must be from 1e-30 to 1e30, got %g", floor);

@@ -34,8 +34,10 @@ struct MxScale {
 struct ScaleRule {
   static constexpr double kLeastFloor = 1e-30, kGreatestFloor = 1e30;  // so that scales are normal
 
-  float amax_floor;
-  u32 dropped_bits;  // the mantissa's, for powers of two
+  static constexpr double kUsualFloor = 1e-10;
+
+  float amax_floor = kUsualFloor;
+  u32 dropped_bits = 0;  // the mantissa's, for powers of two
 
   // `Math::reciprocal` is correctly rounded wherever its argument and its result are normal.
   template <class Math>

@@ -44,6 +44,16 @@ class Launcher {
     });
   }
 
+  // A grouped one, whose experts share out the rows. `args` is a `GroupedArgs`.
+  void launch_grouped(const Args& args, bool gathers) const {
+    const Shape shape = args.shape();
+    const u64 strips = args.order.most_strips(tiling_.cluster * tiling_.tile_m());
+    launch(args, strips * ceil_div(shape.n, tiling_.tile_n()), [&](Operands& operands) {
+      if (!gathers) operands.a = map_of(args.mlp.x, shape.m, shape.k, tiling_.tile_m());
+      map_b(operands, args.mlp.weight, shape, args.order.experts, args.expert_stride);
+    });
+  }
+
   // `describe` fills in `args.operands`. The kernel may find fewer tiles than `most_tiles`.
   template <class Describe>
   void launch(Args args, u64 most_tiles, Describe describe) const {
@@ -67,6 +77,12 @@ class Launcher {
       operands.b[i] = map_of(b[i], is_kn ? shape.k : shape.n, is_kn ? shape.n : shape.k,
                              tiling_.b_box_rows(), layers, layer_stride);
     }
+  }
+
+  void map_out(Operands& operands, Rows out, Shape shape) const {
+    if (tiling_.store_boxes == 0) return;
+    const CudaDevice::Selected selected(device_);
+    operands.out = map_of(out, shape.m, shape.n, kWarpRows);
   }
 
  private:

@@ -15,6 +15,18 @@ struct Stage {
   u16 b[kBoxes][kBoxRows][kBoxCols];
 };
 
+// Of a block-scaled stage: one for each row of A, and for each 128 rows of B.
+template <const Tiling& kTiling>
+struct alignas(8) StageScales {
+  float a[kTiling.tile_m()], b[2];
+};
+
+// The stages, and after them any boxes of results.
+CAKE_DEVICE u8* dynamic_shared_memory() {
+  extern __shared__ __align__(kStageAlignment) u8 memory[];
+  return memory;
+}
+
 // One role's place in the pipeline.
 template <const Tiling& kTiling>
 class Pipeline {
@@ -37,10 +49,13 @@ class Pipeline {
     index_ %= kStages;
   }
 
+  CAKE_DEVICE u32 index() const { return index_; }
   CAKE_DEVICE Stage& stage() const {
-    extern __shared__ u8 memory[];
-    return reinterpret_cast<Stage*>(memory +
-                                    -ptx::shared_address(memory) % kStageAlignment)[index_];
+    return reinterpret_cast<Stage*>(dynamic_shared_memory())[index_];
+  }
+  CAKE_DEVICE StageScales<kTiling>& scales() const {
+    __shared__ StageScales<kTiling> all[kStages];
+    return all[index_];
   }
 
   // For the producer.

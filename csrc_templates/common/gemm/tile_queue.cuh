@@ -9,7 +9,18 @@ namespace cake::gemm {
 
 template <const Tiling& kTiling>
 class TileQueue {
+  // The producer is no more tiles ahead than there are stages, so no entry is reused too soon.
+  static constexpr int kCluster = kTiling.cluster, kEntries = 16;
+  static_assert(kTiling.stages + 4 <= kEntries);
+
+  struct Entry {
+    ptx::Mbarrier ready;
+    u32 index;
+  };
+
  public:
+  static constexpr int kBytes = kEntries * sizeof(Entry);
+
   static CAKE_DEVICE void init() {
 #pragma unroll
     for (int i = 0; i < kEntries; ++i) entry(i).ready.init(1);
@@ -41,15 +52,6 @@ class TileQueue {
   }
 
  private:
-  // The producer is no more tiles ahead than there are stages, so no entry is reused too soon.
-  static constexpr int kCluster = kTiling.cluster, kEntries = 16;
-  static_assert(kTiling.stages + 4 <= kEntries);
-
-  struct Entry {
-    ptx::Mbarrier ready;
-    u32 index;
-  };
-
   static CAKE_DEVICE Entry& entry(u32 turn) {
     __shared__ Entry entries[kEntries];
     return entries[turn % kEntries];

@@ -2,76 +2,77 @@
 // cannot gather, so the tokens' rows come by `cp_async`, from all threads of the warpgroup.
 #pragma once
 
+#include "common/gemm/grouped_schedulers.cuh"
 #include "common/gemm/producers.cuh"
-#include "moe_experts/schedulers.cuh"
 
-namespace cake::moe_experts {
-
-using gemm::kBoxCols;
+namespace cake::gemm {
 
 // A thread's part in a gather: the same 16 bytes of every 16th row of some boxes.
 struct Gather {
-  static constexpr int kRowsApart = gemm::kWarpgroup / 8;
+  static constexpr int kRowsApart = kWarpgroup / 8;
 
   static CAKE_DEVICE u32 row(int i) { return threadIdx.x / 8 + i * kRowsApart; }
 
   // Row i of this thread, from the 64 columns of the token that start at `left`.
-  static CAKE_DEVICE void copy(const Args& args, void* boxes, int i, u32 token, u32 left,
+  static CAKE_DEVICE void copy(const GroupedArgs& args, void* boxes, int i, u32 token, u32 left,
                                u32 cols) {
     const u32 chunk = threadIdx.x % 8, swizzled = chunk ^ row(0) % 8, col = left + 8 * chunk;
-    const u16* const from = args.mlp.x.data + col + u64(token) * cols;
-    ptx::cp_async(ptx::shared_address(boxes) + row(i) * gemm::kBoxBytes + 16 * swizzled, from,
+    const u16* const from = args.mlp.x.data + col + u64(token) * u32(args.mlp.x.stride);
+    ptx::cp_async(ptx::shared_address(boxes) + row(i) * kBoxBytes + 16 * swizzled, from,
                   token < args.order.tokens && col < cols);
   }
 };
 
-template <const gemm::Tiling& kTiling>
+template <const Tiling& kTiling>
 struct SortedProducer {
   using Scheduler = RowScheduler<kTiling>;
-  static constexpr int kRegisters = 40, kCopyingThreads = 0;
+  static constexpr int kRegisters = 40, kCopyingThreads = ScaleCopier<kTiling>::kThreads;
 
+  template <class Args>
   static CAKE_DEVICE void run(const Args& args) {
-    if (threadIdx.x >= kWarpSize) return;
+    if (ptx::uniform(threadIdx.x) >= max(kCopyingThreads, 1)) return;
     const Scheduler scheduler(args);
-    gemm::Pipeline<kTiling> pipeline;
+    Pipeline<kTiling> pipeline;
     for (u32 turn = 0; scheduler.begin(turn); ++turn) {
       const ExpertTile tile = scheduler.tile(turn);
-      for (u32 k = 0; threadIdx.x == 0 && k < args.size.k; k += kBoxCols, pipeline.advance()) {
-        pipeline.acquire();
-        pipeline.full().arrive_expect_tx(sizeof pipeline.stage());
-        gemm::load_b(pipeline, args.operands, tile.expert, tile.n, k);
-        ptx::tma_load<1>(pipeline.stage().a, args.operands.a, {0, tile.m, k}, pipeline.full());
-      }
+      load_tile(pipeline, args, tile, tile.expert);
     }
   }
 };
 
 // A's rows are tokens, so a tile's steps all gather the same ones.
-template <const gemm::Tiling& kTiling>
+template <const Tiling& kTiling>
 struct GatheringProducer {
   using Scheduler = RowScheduler<kTiling>;
   static constexpr int kOwnRows = kTiling.tile_m() / Gather::kRowsApart;
-  static constexpr int kRegisters = kOwnRows > 8 ? 56 : 40, kCopyingThreads = gemm::kWarpgroup;
+  static constexpr int kRegisters = kOwnRows > 8 || kTiling.block_scaled ? 56 : 40,
+                       kCopyingThreads = kWarpgroup;
 
+  template <class Args>
   static CAKE_DEVICE void run(const Args& args) {
     const Scheduler scheduler(args);
-    gemm::Pipeline<kTiling> pipeline;
+    const bool is_first_warp = ptx::uniform(threadIdx.x) == 0;
+    Pipeline<kTiling> pipeline;
     for (u32 turn = 0; scheduler.begin(turn); ++turn) {
       const ExpertTile tile = scheduler.tile(turn);
       u32 tokens[kOwnRows];
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i)
         tokens[i] = args.order.token_of(tile.m + Gather::row(i), tile.end);
+      ScaleCopier<kTiling> scales(args, tile, tile.expert, [&](u32 row) {
+        return min(args.order.token_of(row, tile.end), args.order.tokens - 1);
+      });
 #pragma unroll 1
       for (u32 k = 0; k < args.size.k; k += kBoxCols, pipeline.advance()) {
         pipeline.acquire();
-        if (threadIdx.x == 0) {
+        if (is_first_warp && ptx::elect_one()) {
           pipeline.full().arrive_expect_tx(sizeof pipeline.stage().b);
-          gemm::load_b(pipeline, args.operands, tile.expert, tile.n, k);
+          load_b(pipeline, args.operands, tile.expert, tile.n, k);
         }
 #pragma unroll
         for (int i = 0; i < kOwnRows; ++i)
           Gather::copy(args, pipeline.stage().a, i, tokens[i], k, args.size.k);
+        scales.copy(pipeline);
         pipeline.full().arrive_after_cp_async();
       }
     }
@@ -80,15 +81,15 @@ struct GatheringProducer {
 
 // The sum goes over tokens, so each step gathers others. The first step is the short one: both
 // operands are zero above the expert's first row.
-template <const gemm::Tiling& kTiling>
+template <const Tiling& kTiling>
 class DepthProducer {
  public:
   using Scheduler = DepthScheduler<kTiling>;
-  static constexpr int kRegisters = 56, kCopyingThreads = gemm::kWarpgroup;
+  static constexpr int kRegisters = 56, kCopyingThreads = kWarpgroup;
 
-  static CAKE_DEVICE void run(const Args& args) {
+  static CAKE_DEVICE void run(const GroupedArgs& args) {
     const Scheduler scheduler(args);
-    gemm::Pipeline<kTiling> pipeline;
+    Pipeline<kTiling> pipeline;
     for (u32 turn = 0; scheduler.has(turn); ++turn) {
       const ExpertTile tile = scheduler.tile(turn);
       const int end = tile.end;
@@ -128,13 +129,13 @@ class DepthProducer {
     return slots;
   }
 
-  static CAKE_DEVICE void load(const Args& args, const gemm::Pipeline<kTiling>& pipeline,
+  static CAKE_DEVICE void load(const GroupedArgs& args, const Pipeline<kTiling>& pipeline,
                                const ExpertTile& tile, int top, const Batch& tokens, int step) {
     pipeline.acquire();
     if (threadIdx.x == 0) {
       const int start = tile.start;
       pipeline.full().arrive_expect_tx(sizeof pipeline.stage().b);
-      gemm::load_b(pipeline, args.operands, max(top, start), tile.n, min(top - start, 0));
+      load_b(pipeline, args.operands, max(top, start), tile.n, min(top - start, 0));
     }
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
@@ -147,4 +148,4 @@ class DepthProducer {
   }
 };
 
-}  // namespace cake::moe_experts
+}  // namespace cake::gemm

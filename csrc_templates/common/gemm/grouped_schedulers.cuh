@@ -1,14 +1,14 @@
 // Tiles of a grouped GEMM. Only the device knows how many rows each expert has.
 #pragma once
 
+#include "common/gemm/grouped.h"
 #include "common/gemm/scheduler.cuh"
 #include "common/gemm/tile_queue.cuh"
 #include "common/rows/reduce.cuh"
-#include "moe_experts/problem.h"
 
-namespace cake::moe_experts {
+namespace cake::gemm {
 
-struct ExpertTile : gemm::Tile {
+struct ExpertTile : Tile {
   u32 expert, start, end;  // and its rows
 };
 
@@ -53,25 +53,42 @@ class Strips {
   u32 so_far_;  // the strips of this lane's experts, and of those before them
 };
 
+// For a streaming kernel, whose grid has room along y for the most strips of kRows. If this CTA has
+// one, it calls `body(mlp, expert, top, source)` with what `StreamingGemm` takes.
+template <int kRows, bool kGathers, class Body>
+CAKE_DEVICE void on_own_strip(const GroupedArgs& args, Body body) {
+  const Order& order = args.order;
+  const Strips<kRows> strips(order);
+  if (blockIdx.y >= strips.total()) return;
+  const auto owner = strips.owner_of(blockIdx.y);
+  Projection mlp = args.mlp;
+  mlp.tokens = owner.end;
+#pragma unroll
+  for (Rows& weight : mlp.weight) weight.data += owner.expert * args.expert_stride;
+  body(mlp, owner.expert, owner.start + (blockIdx.y - owner.first_strip) * kRows, [&](u32 row) {
+    return kGathers ? min(order.token_of(row, owner.end), order.tokens - 1) : row;
+  });
+}
+
 // A load from global memory returns only after the gathers before it, so the experts' ends are kept
 // in the shared memory that the stages leave, if they fit.
-template <const gemm::Tiling& kTiling>
+template <const Tiling& kTiling>
 class SharedEnds {
  public:
-  static CAKE_DEVICE void prepare(const Args& args) {
+  static CAKE_DEVICE void prepare(const GroupedArgs& args) {
     for (u32 e = threadIdx.x; e < min(args.order.experts, kRoom); e += blockDim.x)
       ends()[e] = args.order.ends[e];
     __syncthreads();
   }
 
-  static CAKE_DEVICE Order order_of(const Args& args) {
+  static CAKE_DEVICE Order order_of(const GroupedArgs& args) {
     Order order = args.order;
     if (order.experts <= kRoom) order.ends = ends();
     return order;
   }
 
  private:
-  static constexpr u32 kSpareBytes = (227 << 10) - kTiling.block().shared_bytes - 512;
+  static constexpr u32 kSpareBytes = kTiling.spare_bytes() - TileQueue<kTiling>::kBytes;
   static constexpr u32 kRoom = min<u32>(kSpareBytes / sizeof(int), 1024);
 
   static CAKE_DEVICE int* ends() {
@@ -81,14 +98,14 @@ class SharedEnds {
 };
 
 // The experts share out M, one after another.
-template <const gemm::Tiling& kTiling>
+template <const Tiling& kTiling>
 class RowScheduler : public SharedEnds<kTiling> {
-  using Queue = gemm::TileQueue<kTiling>;
+  using Queue = TileQueue<kTiling>;
 
  public:
   static constexpr bool kHasShortTiles = true;
 
-  CAKE_DEVICE explicit RowScheduler(const Args& args)
+  CAKE_DEVICE explicit RowScheduler(const GroupedArgs& args)
       : args_(args), strips_(this->order_of(args)) {}
 
   static CAKE_DEVICE void init() { Queue::init(); }
@@ -105,14 +122,14 @@ class RowScheduler : public SharedEnds<kTiling> {
   CAKE_DEVICE bool has(u32 turn) const {
     return Queue::index_of(turn) < strips_.total() * across();
   }
-  CAKE_DEVICE u32 steps(u32) const { return ceil_div(args_.size.k, gemm::kBoxCols); }
+  CAKE_DEVICE u32 steps(u32) const { return ceil_div(args_.size.k, kBoxCols); }
   static CAKE_DEVICE int live_rows(const ExpertTile& tile) { return tile.end - tile.m; }
 
   CAKE_DEVICE ExpertTile tile(u32 turn) const {
     const u32 index = Queue::index_of(turn);
     const auto [expert, start, end, first_strip] = strips_.owner_of(index / across());
-    const gemm::Tile tile = gemm::tile_in_bands<kTiling>(index - first_strip * across(),
-                                                         strips_.count(start, end), across());
+    const Tile tile =
+        tile_in_bands<kTiling>(index - first_strip * across(), strips_.count(start, end), across());
     return {{start + tile.m, tile.n}, expert, start, end};
   }
 
@@ -121,32 +138,32 @@ class RowScheduler : public SharedEnds<kTiling> {
 
   CAKE_DEVICE u32 across() const { return ceil_div(args_.size.n, kTileN); }
 
-  const Args& args_;
+  const GroupedArgs& args_;
   const Strips<kTiling.cluster * kTiling.tile_m()> strips_;
 };
 
 // The experts share out K, and each has a whole result. With no rows, that is one step of zeros.
-template <const gemm::Tiling& kTiling>
+template <const Tiling& kTiling>
 class DepthScheduler : public SharedEnds<kTiling> {
  public:
   static constexpr bool kHasShortTiles = false;
 
-  CAKE_DEVICE explicit DepthScheduler(const Args& args) : args_(args) {}
+  CAKE_DEVICE explicit DepthScheduler(const GroupedArgs& args) : args_(args) {}
 
   static CAKE_DEVICE void init() {}
 
   CAKE_DEVICE bool has(u32 turn) const {
-    return gemm::index_of<kTiling>(turn) < args_.order.experts * down() * across();
+    return index_of<kTiling>(turn) < args_.order.experts * down() * across();
   }
 
   CAKE_DEVICE u32 steps(u32 turn) const {
     const int rows = order().end_of(expert(turn)) - order().start_of(expert(turn));
-    return __shfl_sync(~0u, ceil_div(max(rows, 1), gemm::kBoxCols), 0);
+    return __shfl_sync(~0u, ceil_div(max(rows, 1), kBoxCols), 0);
   }
 
   CAKE_DEVICE ExpertTile tile(u32 turn) const {
-    const u32 e = expert(turn), index = gemm::index_of<kTiling>(turn) - e * down() * across();
-    return {gemm::tile_in_bands<kTiling>(index, down(), across()), e, order().start_of(e),
+    const u32 e = expert(turn), index = index_of<kTiling>(turn) - e * down() * across();
+    return {tile_in_bands<kTiling>(index, down(), across()), e, order().start_of(e),
             order().end_of(e)};
   }
 
@@ -157,10 +174,10 @@ class DepthScheduler : public SharedEnds<kTiling> {
   CAKE_DEVICE u32 down() const { return ceil_div(args_.size.m, kClusterRows); }
   CAKE_DEVICE u32 across() const { return ceil_div(args_.size.n, kTileN); }
   CAKE_DEVICE u32 expert(u32 turn) const {
-    return min(gemm::index_of<kTiling>(turn) / (down() * across()), args_.order.experts - 1);
+    return min(index_of<kTiling>(turn) / (down() * across()), args_.order.experts - 1);
   }
 
-  const Args& args_;
+  const GroupedArgs& args_;
 };
 
-}  // namespace cake::moe_experts
+}  // namespace cake::gemm
