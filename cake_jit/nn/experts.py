@@ -132,6 +132,8 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
         raise Refusal("its experts have no _apply_gate to replace")
     if may_fuse and is_replaced(module, "forward"):
         if module.config._experts_implementation == IMPLEMENTATION:  # type: ignore[union-attr]
+            if context.options.precision == "fp8" and "down_proj_scale_inv" not in shapes:
+                raise Refusal(f'as the "{IMPLEMENTATION}" implementation, it runs without fp8')
             return None
         raise Refusal(
             "its forward was already replaced; under expert parallelism, use "

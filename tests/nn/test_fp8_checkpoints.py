@@ -1,6 +1,7 @@
 """Models whose layers are transformers' FP8Linear and FP8Experts."""
 
 import copy
+import functools
 import io
 
 import pytest
@@ -15,7 +16,7 @@ from nn.fp8_models import (
     script,
     unpatched,
 )
-from nn.models import attributes, batches, outcome, transformers
+from nn.models import attributes, batches, build, outcome, transformers
 from nn.test_compiled_layers import compile_each_layer
 from nn.test_warmup import programs_in, recorded  # noqa: F401
 from support import needs
@@ -298,6 +299,13 @@ def test_other_quantizations_are_skipped(name, change, why):
     assert ("quantizes" in report.patched[LAYER]) == (name == EXPERTS)
 
 
+def test_wrapped_experts_say_that_they_do_not_train_in_fp8():
+    model = build("qwen3_moe", num_hidden_layers=2)
+    wrapped, model.config._experts_implementation = model.get_submodule(EXPERTS), "cake_jit"
+    wrapped.forward = functools.partial(wrapped.forward)  # as expert parallelism does
+    assert cake_jit.patch(model, precision="fp8").skipped[EXPERTS].endswith("runs without fp8")
+
+
 def test_a_grouped_linear_layer_is_skipped():
     layer = finegrained_fp8.FP8GroupedLinear(128, 256, 2, (128, 128))
     assert "just one GEMM" in cake_jit.patch(layer).skipped[""]
@@ -388,9 +396,10 @@ def test_a_checkpoint_of_a_real_model_keeps_its_perplexity(device, ops, launches
     tokens = tokenizer(script["python_reference"]()[:50_000], verbose=False).input_ids
     windows, model = script["windows_of"](tokens, 2, 256), script["through_checkpoint"](name)
     assert not cake_jit.patch(model, strict=True).skipped
-    found, expected = (
-        script["perplexity"](each.to(device), windows.to(device)) for each in (model, original)
-    )
-    assert found < 1.05 * expected
+    perplexity = functools.partial(script["perplexity"], windows=windows.to(device))
+    found = perplexity(model.to(device))
     assert ops == {"fp8_linear": 2 * 30 * 4, "gated_mlp": 2 * 30}
     assert sum(quantizing_norms(launches)) == 2 * 30 * 2
+    assert found < 1.03 * unpatched(model, perplexity)
+    # transformers 5.17 writes a worse checkpoint, as it rounds to FP8 before it scales too.
+    assert found < 1.1 * perplexity(original.to(device))
