@@ -40,6 +40,10 @@ def why_not_plain(x: Tensor, name: str = "input") -> str | None:
     return why_no_kernels(x) if type(x) in _PLAIN else f"its {name} is a {type(x).__name__}"
 
 
+def why_subclass(x: Tensor, name: str) -> str | None:
+    return None if type(x) in _PLAIN else f"its {name} is a {type(x).__name__}"
+
+
 def why_not_beside(x: Tensor, name: str) -> str | None:
     """For a tensor that goes with one that has passed `why_not_plain`."""
     if type(x) not in _PLAIN:

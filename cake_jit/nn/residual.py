@@ -40,7 +40,7 @@ class ResidualPatch(RewrittenPatch):
         """`norm(a + b)` and `a + b`."""
         if results := _repeat_addition(norm, a, b):
             return results
-        if not _are_alike(a, b):
+        if not are_alike(a, b):
             return self.fork(norm, a + b)
         fitted = fit_to_join(norm, a, self, _APART)
         if fitted is not None and self._is_built(fitted, a, b):
@@ -60,7 +60,7 @@ class ResidualPatch(RewrittenPatch):
 
     def add_last(self, layer: nn.Module, a: Any, b: Any) -> Any:
         """`a + b`. If all is plain up to the next norm, that is computed too, and left for it."""
-        norm = _next_norm(layer)
+        norm = next_norm(layer)
         if norm is None:
             return a + b
         if torch.is_inference_mode_enabled():  # whose tensors would not show a change in place
@@ -83,7 +83,7 @@ class ResidualPatch(RewrittenPatch):
         if results := _repeat_addition(norm, a, b):
             return results
         patch = patch_of(norm)
-        if patch is None or not _are_alike(a, b):
+        if patch is None or not are_alike(a, b):
             return None
         fitted = patch.fit(norm, a)
         if isinstance(fitted, str) or not fitted.normalizing.can_join:
@@ -128,14 +128,14 @@ def _prepare_addition(_: None, norms: Sequence[Fitted], terms: Sequence[Tensor])
     return norm.normalizing.prepare_added(a, b, norm.weight, norm.bias)
 
 
-def _are_alike(a: Any, b: Any) -> bool:
+def are_alike(a: Any, b: Any) -> bool:
     """Fitting the norm to one then fits it to both."""
     if type(a) is not type(b) or not isinstance(a, Tensor) or a.is_nested or b.is_nested:
         return False
     return bool(a.shape == b.shape and a.dtype == b.dtype and a.device == b.device)
 
 
-def _next_norm(layer: nn.Module) -> nn.Module | None:
+def next_norm(layer: nn.Module) -> nn.Module | None:
     """Unless some hook or wrapper lies between the two, as those of FSDP and offloading do."""
     following = handover.following(layer)
     if (

@@ -15,7 +15,7 @@ from cake_jit.nn.fp8.linear import Fp8LinearPatch, bias_of
 from cake_jit.nn.install import patches_of
 from cake_jit.nn.layers import Anatomy, run_each
 from cake_jit.nn.norm_patch import runs_only_our_forward
-from cake_jit.nn.plain import Bypassed, why_no_kernels, why_watched
+from cake_jit.nn.plain import Bypassed, why_no_kernels, why_subclass, why_watched
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.recomputation import as_in_forward
 from cake_jit.nn.stacks import dtype_in_gemms
@@ -52,7 +52,7 @@ class Fp8MlpPatch(TakesCodes, LeafPatch):
         return forms.of_frozen_mlp(self.anatomy.gating, plan.dtypes[-1], plan.backward)
 
     def _why_unfused(self, module: nn.Module, x: Tensor) -> str | None:
-        cause = self._why_called(module) or why_watched() or weights.why_subclass(x, "input")
+        cause = self._why_called(module) or why_watched() or why_subclass(x, "input")
         if cause is None and forbids_compiling():
             return why_not_prebuilt(x.device, forms.of_linear(dtype_in_gemms(x)))
         return cause

@@ -19,7 +19,7 @@ from cake_jit.nn.norm_patch import Fitted, patch_of, runs_only_our_forward
 from cake_jit.nn.normalizing import beside
 from cake_jit.nn.plain import why_watched
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
-from cake_jit.nn.residual import ResidualPatch, _are_alike, _next_norm
+from cake_jit.nn.residual import ResidualPatch, are_alike, next_norm
 from cake_jit.nn.residual_sites import Joins
 from cake_jit.nn.rewrite import PATCH, Source
 from cake_jit.nn.stacks import dtype_in_gemms
@@ -75,7 +75,7 @@ class QuantizingPatch(ResidualPatch):
         """The codes are left for the next layer, not for its norm, which anyone may call."""
         following: Any = handover.following(layer)
         patch = None if following is None else patches_of(following).get("forward")
-        if not isinstance(patch, QuantizingPatch) or _next_norm(layer) is None:
+        if not isinstance(patch, QuantizingPatch) or next_norm(layer) is None:
             return super().add_last(layer, a, b)
         assert patch.found is not None
         name = patch.found.first_norm
@@ -93,7 +93,7 @@ class QuantizingPatch(ResidualPatch):
         patch = patch_of(norm)
         if patch is None or not runs_only_our_forward(norm) or why_watched():
             return None
-        if not isinstance(x, Tensor) or not all(_are_alike(x, each) for each in added):
+        if not isinstance(x, Tensor) or not all(are_alike(x, each) for each in added):
             return None
         fitted = patch.fit(norm, x)
         if isinstance(fitted, str) or not _can_quantize(fitted) or x.dim() < 2:

@@ -10,7 +10,7 @@ from cake_jit.families.fp8_gemm.blocks import dequantized
 from cake_jit.families.fp8_gemm.call import BLOCK, Pair, Weight
 from cake_jit.formats import E4M3, ceil_div
 from cake_jit.nn.context import Context
-from cake_jit.nn.plain import _PLAIN, parameter, why_no_kernels, why_unsupported
+from cake_jit.nn.plain import parameter, why_no_kernels, why_subclass, why_unsupported
 from cake_jit.nn.prebuilt import why_not_prebuilt
 from cake_jit.nn.refusal import Refusal
 from cake_jit.ops.arguments import FLOATS
@@ -67,10 +67,6 @@ def pair(module: nn.Module, name: str) -> Pair:
     if torch.is_grad_enabled():
         codes, scales = codes.detach(), scales.detach()
     return codes, scales if scales.dtype == torch.float32 else scales.float()
-
-
-def why_subclass(x: Tensor, name: str) -> str | None:
-    return None if type(x) in _PLAIN else f"its {name} is a {type(x).__name__}"
 
 
 def why_not_fp8(module: nn.Module, name: str) -> str | None:
