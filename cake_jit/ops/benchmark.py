@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from cake_jit.ops.workload import Function, Shape
 
@@ -17,7 +16,7 @@ class Benchmark(NamedTuple):
     """`op(**inputs(normal, *shape), **options)`, with all its launches."""
 
     op: Function
-    inputs: Callable[..., Mapping[str, Tensor]]  # `normal(*size)` draws BF16 on the device
+    inputs: Callable[..., Mapping[str, Any]]  # tensors or tuples; `normal(*size)` draws BF16
     shapes: Sequence[Shape]  # the cheapest first
     passes: Sequence[str] = (FORWARD,)
     options: Mapping[str, Any] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._functorch import config as autograd_compiler
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from cake_jit.jit.family import Value
 from cake_jit.ops.benchmark import BACKWARD, BOTH, FORWARD, Benchmark
@@ -75,12 +75,13 @@ class _Pass:
     """Runs one pass of a function, on its own copy of the inputs."""
 
     def __init__(
-        self, name: str, inputs: Mapping[str, Tensor], constants: Sequence[str], function: Function
+        self, name: str, inputs: Mapping[str, Any], constants: Sequence[str], function: Function
     ) -> None:
         self._name, self._function = name, function
-        self._inputs = [each.clone() for each in inputs.values()]
+        self._inputs = tree_map(torch.clone, list(inputs.values()))
         given = zip(inputs, self._inputs, strict=True)
-        floats = [each for key, each in given if each.is_floating_point() and key not in constants]
+        tensors = [each for key, each in given if torch.is_tensor(each) and key not in constants]
+        floats = [each for each in tensors if each.is_floating_point()]
         self._leaves = [] if name == FORWARD else [each.requires_grad_() for each in floats]
         self._outputs = self.forward()
         # The gradient of a loss is 1.
@@ -101,7 +102,7 @@ class _Pass:
     def bytes_moved(self) -> int:
         """Each input, output and gradient once."""
         outputs = self._outputs if self._name == BOTH else []
-        tensors = [*self._inputs, *outputs, *self._grads, *self()]
+        tensors = tree_leaves([self._inputs, outputs, self._grads, self()])
         return sum(each.nbytes for each in tensors if each is not None)
 
 

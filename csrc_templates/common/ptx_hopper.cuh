@@ -129,9 +129,18 @@ struct Corner {
 
 // Copies a box to the same place in each of the first kCtas CTAs of the cluster, or to this CTA
 // alone. Its bytes count towards each one's barrier.
-template <int kCtas>
+template <int kCtas, bool kEvictFirst = false>
 CAKE_DEVICE void tma_load(void* to, const TensorMap& map, Corner at, const Mbarrier& barrier) {
-  if constexpr (kCtas == 1) {
+  if constexpr (kEvictFirst) {
+    static_assert(kCtas == 1);
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
+        "hint "
+        "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+        "l"(&map), "r"(at.col), "r"(at.row), "r"(at.layer), "r"(barrier.address()),
+        "l"(evict_first_if(true).bits)
+        : "memory");
+  } else if constexpr (kCtas == 1) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, "
         "{%2, %3, %4}], [%5];" ::"r"(shared_address(to)),

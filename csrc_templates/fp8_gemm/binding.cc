@@ -11,14 +11,21 @@ std::optional<Args> read(const gemm::Fp8Form& form, Call& call) {
   return gemm::Fp8Reader(form, call, false).read();
 }
 
+gemm::Tiling tiling_of(const Program& program, const gemm::Fp8Form& form) {
+  gemm::Tiling tiling{form.b_layout(),
+                      program.flag("ping_pong"),
+                      program.number("consumer_rows"),
+                      program.number("tile_cols"),
+                      program.number("stages"),
+                      program.number("cluster")};
+  tiling.store_boxes = program.number("store_boxes");
+  return tiling;
+}
+
 class CudaLauncher {
  public:
   CudaLauncher(const Program& program, const gemm::Fp8Form& form)
-      : form_(form),
-        kernel_(program, "fp8_gemm_kernel",
-                {form.b_layout(), program.flag("ping_pong"), program.number("consumer_rows"),
-                 program.number("tile_cols"), program.number("stages"), program.number("cluster"),
-                 program.number("band"), false, true, program.number("store_boxes")}) {}
+      : form_(form), kernel_(program, "fp8_gemm_kernel", tiling_of(program, form)) {}
 
   void launch(Args args) const {
     kernel_.map_out(args.operands, args.mlp.out, args.size);

@@ -12,10 +12,15 @@ using Args = gemm::Fp8Args;
 
 constexpr Dtype kDtype = dtype_named(config::dtype);
 constexpr gemm::Fp8Form kForm{gemm::fp8_stage_named(config::stage), config::grouped, kDtype};
-constexpr gemm::Tiling kTiling{
-    kForm.b_layout(),       config::ping_pong,     config::consumer_rows, config::tile_cols,
-    config::stages,         config::cluster,       config::band,
-    /*transposed_a=*/false, /*block_scaled=*/true, config::store_boxes,   config::unroll};
+
+CAKE_INLINE constexpr gemm::Tiling tiling() {
+  gemm::Tiling tiling{kForm.b_layout(), config::ping_pong, config::consumer_rows, config::tile_cols,
+                      config::stages,   config::cluster,   config::band};
+  tiling.reads_b_once = config::evict_first, tiling.block_scaled = true;
+  tiling.store_boxes = config::store_boxes, tiling.unroll = config::unroll;
+  return tiling;
+}
+constexpr gemm::Tiling kTiling = tiling();
 
 using Activation = GatedActivation<GpuMath<kDtype>, activation_named(config::activation),
                                    config::adjusted, config::match_eager>;

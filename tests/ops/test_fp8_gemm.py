@@ -59,7 +59,8 @@ def count(family, names):
 @pytest.mark.parametrize("tokens", sorted({*first_sizes("linear", "gate_up"), 13, 1300}))
 def test_every_dense_route_with_partial_blocks(tokens, hopper):
     draw = Draw(hopper)
-    assert_near(fp8_linear, exact_linear, draw.linear(tokens, 1040, 4104), ONE_GEMM)
+    for width in (4104, 8200, 17000):  # routes also go by it
+        assert_near(fp8_linear, exact_linear, draw.linear(tokens, 1040, width), ONE_GEMM)
     arguments = draw.mlp(tokens, 1040, 2064)
     found = assert_near(gated_mlp, exact_mlp, arguments, TWO_GEMMS)
     for _ in range(3):  # in inference, and on every run

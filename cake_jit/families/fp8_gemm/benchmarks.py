@@ -13,59 +13,33 @@ from cake_jit.families.gated_mlp.op import gated_mlp
 from cake_jit.families.moe_experts import workloads as moe
 from cake_jit.ops.benchmark import BOTH, FORWARD, Benchmark
 from cake_jit.ops.workload import Function
-from cake_jit.quantized import Quantized
-
-
-class _Input(tuple[Tensor, ...]):
-    """Tensors that a benchmark copies and counts as one input, with no gradient."""
-
-    def clone(self) -> Any:
-        return type(self)(*(each.clone() for each in self))
-
-    def is_floating_point(self) -> bool:
-        return False
-
-    @property
-    def nbytes(self) -> int:
-        return sum(each.nbytes for each in self)
-
-
-class _Weight(Weight, _Input):
-    pass
-
-
-class _Quantized(Quantized, _Input):
-    pass
-
-
-def _weight(normal: Function, *shape: int) -> _Weight:
-    return _Weight(*normal_weight(normal, *shape))
 
 
 def _linear(normal: Function, tokens: int, width: int, depth: int) -> dict[str, Any]:
     x = quantize(normal(tokens, depth), format="fp8_block")
-    return {"x": _Quantized(*x), "weight": _weight(normal, width, depth)}
+    return {"x": x, "weight": normal_weight(normal, width, depth)}
 
 
 def _mlp(normal: Function, tokens: int, hidden: int, width: int) -> dict[str, Any]:
     return {
         "x": normal(tokens, hidden),
-        "gate_weight": _weight(normal, width, hidden),
-        "up_weight": _weight(normal, width, hidden),
-        "down_weight": _weight(normal, hidden, width),
+        "gate_weight": normal_weight(normal, width, hidden),
+        "up_weight": normal_weight(normal, width, hidden),
+        "down_weight": normal_weight(normal, hidden, width),
     }
 
 
 def _experts(normal: Function, *shape: int) -> dict[str, Any]:
     inputs = dict(moe.LAYER.inputs(normal, *shape))
     return inputs | {
-        n: _weight(normal, *t.shape) for n, t in inputs.items() if n.endswith("weight")
+        n: normal_weight(normal, *t.shape) for n, t in inputs.items() if n.endswith("weight")
     }
 
 
-def _unread(gate_up_weight: _Weight, down_weight: _Weight, ids: Tensor, **_: Tensor) -> int:
+def _unread(gate_up_weight: Weight, down_weight: Weight, ids: Tensor, **_: Tensor) -> int:
     experts = len(down_weight.codes)
-    return (experts - len(ids.unique())) * (gate_up_weight.nbytes + down_weight.nbytes) // experts
+    total = sum(each.nbytes for each in (*gate_up_weight, *down_weight))
+    return (experts - len(ids.unique())) * total // experts
 
 
 BENCHMARKS = [

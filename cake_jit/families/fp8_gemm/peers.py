@@ -85,7 +85,7 @@ def vllm_experts(x: Tensor, gate_up: Pair, down: Pair, ids: Tensor, weights: Ten
 
 def _deep_gemm_nt(x: Pair, weight: Pair) -> Tensor:
     out = x[0].new_empty(len(x[0]), len(weight[0]), dtype=torch.bfloat16)
-    _deep_gemm().fp8_gemm_nt(x, weight, out, compiled_dims="nk")
+    _deep_gemm().fp8_gemm_nt(tuple(x), tuple(weight), out, compiled_dims="nk")
     return out
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.activation import adjustments
-from cake_jit.families.fp8_gemm import blocks, general
+from cake_jit.families.fp8_gemm import blocks, general, steps
 from cake_jit.families.fp8_gemm.call import BLOCK, Tokens, Weight
 from cake_jit.families.gated_act import plan, reference
 from cake_jit.families.gated_mlp.workloads import gating
@@ -65,6 +65,10 @@ class Problem:
         self.stack = () if ids is None else (experts,)
         self.rows, self.depth, self.width = tokens if ids is None else ids.numel(), depth, width
         self.gathers = self.name.startswith("experts_gate")
+        # The exact ones try both kernels of a decode program.
+        self.takes_values = (
+            self.is_decode and has_bias if exact else steps.takes_values(form, self.rows)
+        )
         self.x = self._tokens(tokens if self.gathers else self.rows)
 
     def workload(self) -> Workload:
@@ -72,7 +76,7 @@ class Problem:
         inputs, outputs, expected, tolerance, fallback = make()
         flops = 2 * self.rows * self.depth * self.width * (2 if "gate_up" in self.name else 1)
         size = ceil_div(self.rows, self.stack[0]) if self.stack else self.rows
-        rows = self.rows if self.stack else None
+        rows = self.rows if self.stack else self.width
         kind = _NoScales if self.is_decode and "gate_up" in self.name else Workload
         inputs = [*self.x, *inputs]
         return kind(size, inputs, outputs, expected, tolerance, fallback, flops=flops, rows=rows)
@@ -142,16 +146,15 @@ class Problem:
         return [*inputs, *adjustments(self.by)], outputs, expected, GATED_TOLERANCE, fallback
 
     def _tokens(self, count: int) -> Tokens:
-        """As the ops give them: 16-bit values to the decode kernels, and codes to the others."""
         if self.exact:
             codes = self._integers(count, self.depth)
             if self.is_decode:  # so that quantizing them finds these scales again
                 codes[:, 5::BLOCK] = 448
             scales = self._powers(count, ceil_div(self.depth, BLOCK))
             x = Tokens(codes.to(E4M3), scales)
-            return Tokens(blocks.dequantized_tokens(x, self.dtype)) if self.is_decode else x
+            return Tokens(blocks.dequantized_tokens(x, self.dtype)) if self.takes_values else x
         values = self.normal(count, self.depth)
-        if self.is_decode:
+        if self.takes_values:
             return Tokens(values)
         layout = "linear" if self.gathers else "column_major"
         return Tokens(*reference.quantize(values, format="fp8_block", scale_layout=layout)[::2])

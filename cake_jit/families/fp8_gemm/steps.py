@@ -20,9 +20,6 @@ from cake_jit.jit.load import Binding
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.dispatch import find
 
-# Each CTA of a decode kernel quantizes its tokens again. Beyond these, a launch costs less.
-_FEW_TOKENS, _FEW_ROWS = 2, 16
-
 Optionals = tuple[Tensor | None, Tensor | None]  # gate's and up's
 
 
@@ -34,11 +31,11 @@ class Gating(NamedTuple):
 class Kernel(NamedTuple):
     launch: Binding
     is_decode: bool
-    quantizes: bool  # whether it is given 16-bit tokens as they are
+    takes_values: bool  # 16-bit tokens, as they are
 
 
 def linear(x: Tokens, weight: Weight, bias: Tensor | None, out: Tensor) -> None:
-    kernel = kernel_for("fp8_decode.linear", out.device, out.dtype, out.shape[0])
+    kernel = kernel_for("fp8_decode.linear", out.device, out.dtype, *out.shape)
     if kernel is None or not can_address(weight.codes):
         general.linear(x, weight, bias, out)
     else:
@@ -55,11 +52,11 @@ def gate_up(
     dtype: torch.dtype,
 ) -> Tokens | None:
     """The activation, or None if it takes `linear` and an activation kernel. Fills `kept` too."""
-    tokens = x.values.shape[0]
-    kernel = kernel_for("fp8_decode.gate_up", x.values.device, dtype, tokens, None, gating)
+    tokens, width = x.values.shape[0], gate.codes.shape[0]
+    kernel = kernel_for("fp8_decode.gate_up", x.values.device, dtype, tokens, width, gating)
     if kernel is None or not (can_address(gate.codes, 16) and can_address(up.codes, 16)):
         return None
-    hidden = _new_hidden(kernel, x.values, tokens, gate.codes.shape[0], dtype)
+    hidden = _new_hidden(kernel, x.values, tokens, width, dtype)
     by = adjustments(gating.activation)
     kernel.launch(*_input(kernel, x), *gate, *up, *map(_dense, biases), *by, *kept, *hidden)
     return hidden
@@ -114,18 +111,23 @@ def kernel_for(
     device: torch.device,
     dtype: torch.dtype,
     rows: int,
-    experts: int | None = None,
+    weights: int,
     gating: Gating | None = None,
 ) -> Kernel | None:
+    """`weights` counts the experts or, for a dense form, the rows of its weight."""
     if rows == 0:
         return None
     options = {} if gating is None else activation_options(*gating, dtype.itemsize)
-    size, all_rows = (rows, None) if experts is None else (ceil_div(rows, experts), rows)
-    found = find(form, device, size, rows=all_rows, dtype=FLOATS[dtype], **options)
+    sizes = (ceil_div(rows, weights), rows) if "experts" in form else (rows, weights)
+    found = find(form, device, sizes[0], rows=sizes[1], dtype=FLOATS[dtype], **options)
     if found is None:
         return None
-    is_decode = found[0].startswith("fp8_decode.")
-    return Kernel(found[1], is_decode, is_decode and rows <= (_FEW_TOKENS if experts is None else _FEW_ROWS))
+    return Kernel(found[1], found[0].startswith("fp8_decode."), takes_values(found[0], rows))
+
+
+def takes_values(form: str, rows: int) -> bool:
+    """Each CTA of a decode kernel quantizes its tokens again. For more, a launch costs less."""
+    return form.startswith("fp8_decode.") and rows <= (16 if "experts" in form else 4)
 
 
 def can_address(codes: Tensor, row_multiple: int = 8) -> bool:
@@ -142,7 +144,7 @@ def can_address(codes: Tensor, row_multiple: int = 8) -> bool:
 
 def _input(kernel: Kernel, x: Tokens, for_gather: bool = False) -> Tokens:
     values, scales = x
-    if scales is None and not kernel.quantizes:
+    if scales is None and not kernel.takes_values:
         return quantized(x, for_gather)
     if values.is_contiguous() and values.data_ptr() % 16 == 0 and not values.is_neg():
         return x

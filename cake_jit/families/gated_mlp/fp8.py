@@ -38,7 +38,7 @@ class Fp8Mlp:
         self._has_square_blocks = self._recipe.weight_format == "fp8_block_2d"
         gating = steps.Gating(settings.activation, settings.match_eager)
         self._has_kernels = self._has_square_blocks and _has_kernels(
-            x.device, x.dtype, self._tokens, gating
+            x.device, x.dtype, self._tokens, _whole(self._width), gating
         )
         if self._has_kernels:
             self._recipe = self._recipe._replace(row_multiple=1)
@@ -196,12 +196,13 @@ class Fp8Mlp:
 
 @functools.lru_cache(4096)
 def _has_kernels(
-    device: torch.device, dtype: torch.dtype, tokens: int, gating: steps.Gating
+    device: torch.device, dtype: torch.dtype, tokens: int, width: int, gating: steps.Gating
 ) -> bool:
     """A cache that was built from an older usage record lacks them, and must keep serving."""
     try:
-        gate_up = steps.kernel_for("fp8_decode.gate_up", device, dtype, tokens, None, gating)
-        return bool(gate_up and steps.kernel_for("fp8_decode.linear", device, dtype, tokens))
+        sizes = device, dtype, tokens, width
+        gate_up = steps.kernel_for("fp8_decode.gate_up", *sizes, gating)
+        return bool(gate_up and steps.kernel_for("fp8_decode.linear", *sizes))
     except NotPrebuiltError:
         _warn_not_prebuilt()
         return False

@@ -14,13 +14,13 @@ class BoxStore : Fragment<kDtype> {
   using Base::Base;
 
   // `map` describes `rows` in boxes of 16 x 64. It does not know where a group's rows end, so a
-  // warp with fewer than 16 stores them itself.
+  // warp with fewer than 16 stores them itself. So does one that adds a bias.
   CAKE_DEVICE void store_all(const TensorMap& map, Rows rows, const float* accumulators,
                              Bias bias) const {
     if constexpr (kBoxes > 0) {
       // By a vote, or the compiler would keep the main loop's descriptors out of uniform registers.
       if (!bias.data && __all_sync(~0u, this->row(1) < this->rows_))
-        return store_boxes(map, accumulators, {});
+        return store_boxes(map, accumulators);
     }
     Base::template store_all<kCols>(rows, accumulators, bias);
   }
@@ -37,15 +37,14 @@ class BoxStore : Fragment<kDtype> {
            ptx::uniform((threadIdx.x - kWarpgroup) / kWarpSize) * kBoxes;
   }
 
-  CAKE_DEVICE void store_boxes(const TensorMap& map, const float* accumulators, Bias bias) const {
+  CAKE_DEVICE void store_boxes(const TensorMap& map, const float* accumulators) const {
     Box* const boxes = own_boxes();
     const u32 top = ptx::uniform(this->row_), left = ptx::uniform(this->col_);
 #pragma unroll
     for (int first = 0; first < kCols / kBoxCols; first += kBoxes) {
       typename Base::Group groups[2 * kBoxes];
 #pragma unroll
-      for (int g = 0; g < 2 * kBoxes; ++g)
-        groups[g] = this->rounded(accumulators, 2 * first + g, bias);
+      for (int g = 0; g < 2 * kBoxes; ++g) groups[g] = this->rounded(accumulators, 2 * first + g);
       ptx::bulk_wait_read<0>();
       __syncwarp();
 #pragma unroll

@@ -40,10 +40,10 @@ struct Tiling {
   int consumer_rows, cols;  // of a consumer's accumulators
   int stages, cluster, band;
   bool transposed_a = false;  // whether A is [k, m] in memory
-  bool block_scaled =
-      false;            // whether the operands are E4M3 codes, and the arguments have `scales`
-  int store_boxes = 0;  // of each warp, for `BoxStore`
-  int unroll = 1;       // steps in each pass of a block-scaled main loop
+  bool reads_b_once = false;  // so that the L2 is to evict it first
+  bool block_scaled = false;  // whether the operands are E4M3 codes, with `args.scales`
+  int store_boxes = 0;        // of each warp, for `BoxStore`
+  int unroll = 1;             // steps in each pass of a block-scaled main loop
 
   CAKE_INLINE constexpr bool has_pair() const {
     return b_layout == BLayout::kPairNK || b_layout == BLayout::kPairKN;
