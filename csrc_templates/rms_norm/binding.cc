@@ -23,17 +23,20 @@ std::optional<Args> read(const Form& form, Call& call) {
   return args;
 }
 
+Tile tile_of(const Program& program) {
+  return {program.constant<u32>("tile_threads"),  program.constant<u32>("tile_chunks"),
+          program.constant<u32>("tile_rows"),     program.constant<u32>("cluster"),
+          program.constant<u32>("tile_resident"), program.flag("persistent")};
+}
+
 class CudaLauncher {
  public:
   CudaLauncher(const Program& program, const Form& form)
       : form_(form),
         row_ahead_(program.flag("row_ahead")),
-        persistent_(program.flag("persistent")),
         teams_{form, program.constant<u32>("row_threads"),
                program.constant<u32>("chunks_per_thread")},
-        tile_{program.constant<u32>("tile_threads"), program.constant<u32>("tile_chunks"),
-              program.constant<u32>("tile_rows"), program.constant<u32>("cluster")},
-        tile_resident_(program.number("tile_resident")),
+        tile_(tile_of(program).fitted(form)),
         resident_threads_(program.number("resident_threads")),
         multiprocessors_(CudaDevice(program).multiprocessors()),
         aligned_(program, "rms_norm_aligned", teams_.largest_block()),
@@ -44,21 +47,23 @@ class CudaLauncher {
       clustered_.emplace(program, "rms_norm_cluster", teams_.block_in_cluster(kMaxCols, size),
                          size);
     }
-    if (tile_.threads == 0) return;
+    if (!tile_.exists()) return;
+    const BlockShape largest = tile_.block(form, tile_.max_cols(form));
     if (tile_.ctas == 1) {
-      tiled_.emplace(program, "rms_norm_tile", tile_.block());
+      tiled_.emplace(program, "rms_norm_tile", largest);
     } else {
-      cluster_tiled_.emplace(program, "rms_norm_cluster_tile", tile_.block(), tile_.ctas);
+      cluster_tiled_.emplace(program, "rms_norm_cluster_tile", largest, tile_.ctas);
     }
   }
 
   void launch(Args args) const {
     const PdlKernel<Args>& kernel = kernel_for(args);
-    if (&kernel == &aligned_ && tile_.holds(form_, args.cols)) {
-      const int per_sm = max<int>(tile_resident_ / tile_.cta_threads(), 1);
-      if (tiled_) return launch_tiles(*tiled_, multiprocessors_ * per_sm, args);
+    if (&kernel == &aligned_ && suits_tiles(args)) {
+      const BlockShape block = tile_.block(form_, args.cols);
+      const int per_sm = max<int>(tile_.resident / (block.threads * block.teams), 1);
+      if (tiled_) return launch_tiles(*tiled_, block, multiprocessors_ * per_sm, args);
       if (const int clusters = cluster_tiled_->max_active_clusters())
-        return launch_tiles(*cluster_tiled_, clusters, args);
+        return launch_tiles(*cluster_tiled_, block, clusters, args);
     }
     const bool may_cluster = clustered_ && &kernel == &aligned_ && args.cols > 0;
     if (const int clusters = may_cluster ? clustered_->max_active_clusters() : 0) {
@@ -93,12 +98,21 @@ class CudaLauncher {
     kernel.launch({owners * args.groups * ctas}, block, args);
   }
 
-  void launch_tiles(const PdlKernel<Args>& kernel, u64 resident, Args& args) const {
+  // Rows too few to give every SM a tile, as in decode, are done sooner by a team for each. Not so
+  // in LayerNorm, whose teams wait for the weight and bias after their sums.
+  bool suits_tiles(const Args& args) const {
+    const u64 least_rows = form_.centers() ? 1 : multiprocessors_ * tile_.rows_per_cta();
+    return tile_.exists() && args.cols > 0 && args.cols <= tile_.max_cols(form_) &&
+           u64(args.rows) * args.groups >= least_rows;
+  }
+
+  void launch_tiles(const PdlKernel<Args>& kernel, BlockShape block, u64 resident,
+                    Args& args) const {
     resident = max<u64>(resident / args.groups, 1);
     args.rows_ahead = resident * tile_.rows_per_cta();
     u64 owners = ceil_div(args.rows, tile_.rows_per_cta());
-    if (persistent_) owners = min(owners, resident);
-    if (owners > 0) kernel.launch({owners * args.groups * tile_.ctas}, args);
+    if (tile_.persistent) owners = min(owners, resident);
+    kernel.launch({owners * args.groups * tile_.ctas}, block, args);
   }
 
   const PdlKernel<Args>& kernel_for(const Args& args) const {
@@ -114,10 +128,10 @@ class CudaLauncher {
   }
 
   Form form_;
-  bool row_ahead_, persistent_;
+  bool row_ahead_;
   Teams teams_;
   Tile tile_;
-  int tile_resident_, resident_threads_, multiprocessors_;
+  int resident_threads_, multiprocessors_;
   PdlKernel<Args> aligned_, nested_, any_;
   std::optional<PdlKernel<Args>> tiled_;
   std::optional<ClusterKernel<Args>> clustered_, cluster_tiled_;

@@ -31,15 +31,15 @@ CAKE_DEVICE void run(const Args& args) {
   run_groups<Kernel, Owner::kCtas>(args);
 }
 
-template <int kThreads, int kCtas>
+template <int kCtas>
 CAKE_DEVICE void run_tile(const Args& args) {
-  if constexpr (kThreads > 0 && kCtas == kCluster)
-    run_groups<TileForward<kThreads, kCtas>, kCtas>(args);
+  if constexpr (kTile.exists() && kCtas == kCluster)
+    run_groups<TileForward<kTile.threads, kTile.rows, kCtas>, kCtas>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(kTile.cta_threads(), kTilesResident)
     rms_norm_tile(const Args args) {
-  run_tile<kTile.threads, 1>(args);
+  run_tile<1>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident)
@@ -65,7 +65,7 @@ extern "C" __global__ void __launch_bounds__(kMaxThreads, kResident) __cluster_d
 
 extern "C" __global__ void __launch_bounds__(kTile.cta_threads(), kTilesResident)
     __cluster_dims__(kCluster) rms_norm_cluster_tile(const Args args) {
-  if constexpr (kCluster > 1) run_tile<kTile.threads, kCluster>(args);
+  if constexpr (kCluster > 1) run_tile<kCluster>(args);
 }
 #else
 static_assert(kCluster == 1, "a cluster needs sm_90 or later");

@@ -120,19 +120,43 @@ struct Teams {
   }
 };
 
-// A team of `threads` in each of `ctas` holds `rows` rows, with `chunks` of each in a thread.
+// A team of up to `threads` in each of `ctas` holds `rows` rows, with `chunks` of each in a thread.
+// An SM is to hold `resident` threads.
 struct Tile {
   static constexpr u32 kLeastThreads = 128;
 
-  u32 threads, chunks, rows, ctas;
+  u32 threads, chunks, rows, ctas, resident;
+  bool persistent;
 
+  CAKE_INLINE constexpr bool exists() const { return threads > 0 && rows > 0; }
   CAKE_INLINE constexpr u32 cta_threads() const { return max(threads, kLeastThreads); }
   CAKE_INLINE constexpr u32 teams() const { return cta_threads() / max(threads, 1u); }
   CAKE_INLINE constexpr u32 rows_per_cta() const { return teams() * rows; }
-  CAKE_INLINE constexpr BlockShape block() const { return {int(threads), 0, int(teams())}; }
+  CAKE_INLINE constexpr u32 max_cols(Form form) const {
+    return ctas * threads * chunks * form.chunk_cols();
+  }
 
-  CAKE_INLINE constexpr bool holds(Form form, u32 cols) const {
-    return cols > 0 && cols <= ctas * threads * chunks * form.chunk_cols();
+  // With only the warps that a row needs.
+  CAKE_INLINE constexpr BlockShape block(Form form, u32 cols) const {
+    const u32 needed = round_up(ceil_div(cols, ctas * chunks * form.chunk_cols()), kWarpSize);
+    return {int(min(threads, needed)), 0, int(teams())};
+  }
+
+  CAKE_INLINE constexpr u32 registers() const {
+    return 65536 / max(resident, cta_threads()) / 8 * 8;
+  }
+
+  // With as many of its rows as leave registers for the arithmetic, which may be none.
+  CAKE_INLINE constexpr Tile fitted(Form form) const {
+    const u32 words = chunks * form.chunk_cols() / 4;  // for each byte of an element
+    const u32 inputs = (1 + (form.adds || form.is_gated())) * (1 + persistent);
+    const u32 for_row = inputs * words * bytes_of(form.dtype);
+    const u32 for_vectors = form.vectors() * words * bytes_of(form.weight.dtype);
+    const u32 for_arithmetic = form.kind == Kind::kRms || form.kind == Kind::kGrouped ? 24 : 32;
+    Tile tile = *this;
+    while (tile.rows > 0 && tile.rows * for_row + for_vectors + for_arithmetic > registers())
+      tile.rows /= 2;
+    return tile;
   }
 };
 

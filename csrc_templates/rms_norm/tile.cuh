@@ -1,5 +1,5 @@
-// Forward for rows that fit a team whose shape is fixed at compile time. A thread holds the same
-// columns of several rows, which share its loads of the weight and bias, and every barrier.
+// Forward for rows that fit a team's registers. A thread holds the same columns of several rows,
+// which share its loads of the weight and bias, and every barrier.
 #pragma once
 
 #include "common/rows/tile_sums.cuh"
@@ -7,10 +7,12 @@
 
 namespace cake::rms_norm {
 
-constexpr Tile kTile{config::tile_threads, config::tile_chunks, config::tile_rows, config::cluster};
+constexpr Tile kTile = Tile{config::tile_threads, config::tile_chunks,   config::tile_rows,
+                            config::cluster,      config::tile_resident, config::persistent}
+                           .fitted(kForm);
 
 // A template, so that only the programs that use it compile it.
-template <int kThreads, int kCtas>
+template <int kThreads, int kRows, int kCtas>
 class TileForward {
  public:
   CAKE_DEVICE TileForward(const Args& args, Place place) : args_(args), place_(place) {}
@@ -19,11 +21,9 @@ class TileForward {
     if constexpr (kCtas > 1) Exchange::open();
     u32 first = place_.index * kTile.rows_per_cta();
     Held held = load(first);
-    if constexpr (!config::late_weight) {
 #pragma unroll
-      for (int step = 0; step < kChunks; ++step) vectors_[step] = load_vectors(step);
-    }
-    if constexpr (config::row_ahead) prefetch(first + args_.rows_ahead);
+    for (int step = 0; step < kChunks; ++step) vectors_[step] = load_vectors(step);
+    if constexpr (config::row_ahead && !config::persistent) prefetch(first + args_.rows_ahead);
     issue_loads_now(first);
     if constexpr (kCtas > 1) Exchange::wait_until_open();
 
@@ -34,7 +34,6 @@ class TileForward {
 #pragma unroll 1
       for (; first < args_.rows; first += stride) {
         const Held next = load(first + stride);
-        if constexpr (config::row_ahead) prefetch(first + stride + args_.rows_ahead);
         issue_loads_now(first);
         normalize(first, held);
         held = next;
@@ -43,18 +42,20 @@ class TileForward {
   }
 
  private:
-  static constexpr int kRows = kTile.rows, kChunks = kTile.chunks, kTerms = kRows * kChunks;
+  static constexpr int kChunks = kTile.chunks, kTerms = kRows * kChunks;
   static constexpr int kLanes = min<int>(kThreads, kWarpSize), kWarps = kCtas * kThreads / kLanes;
   static constexpr int kGroups = kWarps * kChunks;  // of normalize.h, if the team is whole warps
-  static constexpr int kRegisters = 65536 / max<int>(config::tile_resident, kTile.cta_threads());
   // The rows stay widened across their sums if that leaves a third of the registers free.
-  static constexpr int kOtherRegisters =
-      (config::late_weight ? 1 : kChunks) * kForm.vectors() * WeightChunk::kWords +
-      (config::persistent ? kTerms * Chunk::kWords : 0);
+  static constexpr int kOtherRegisters = kChunks * kForm.vectors() * WeightChunk::kWords +
+                                         (config::persistent ? kTerms * Chunk::kWords : 0);
   static constexpr bool kHoldsFloats =
-      kGatesFirst || 3 * (kTerms * kChunkCols + kOtherRegisters) <= 2 * kRegisters;
+      kGatesFirst || 3 * (kTerms * kChunkCols + kOtherRegisters) <= 2 * kTile.registers();
 
-  using Owner = Cluster<kCtas, kThreads>;
+  // A warp's chunks are neighbours, so they lie at constant offsets however many warps there are.
+  static constexpr int kStepCols = kLanes * kChunkCols;
+
+  using Owner = Cluster<kCtas, kWarps == 1 ? kThreads : 0>;
+  using Memory = GlobalMemory<Fit::kAligned, kAccess>;
   using Row = rms_norm::Row<Owner, Fit::kAligned, false>;
   using Exchange = ClusterExchange<2>;
   using InWarp = TileSums<kLanes, kRows, kChunks>;
@@ -73,8 +74,20 @@ class TileForward {
     WeightChunk weight, bias;
   };
 
-  CAKE_DEVICE Row row(u32 first, int r) const {
-    return {args_, first + r * kTile.teams() + (kTile.teams() > 1 ? threadIdx.y : 0)};
+  static CAKE_DEVICE u32 warp() { return Owner::thread() / kLanes; }
+  static CAKE_DEVICE u32 first_col() {
+    if (kChunks == 1 || kWarps == 1) return Owner::thread() * kChunkCols;
+    return warp() * kChunks * kStepCols + threadIdx.x % kLanes * kChunkCols;
+  }
+  static CAKE_DEVICE u32 row(u32 first, int r) {
+    return first + r * kTile.teams() + (kTile.teams() > 1 ? threadIdx.y : 0);
+  }
+
+  CAKE_DEVICE bool has(int step) const { return int(args_.cols - first_col()) > step * kStepCols; }
+  CAKE_DEVICE bool has(u32 row, int step) const { return row < args_.rows && has(step); }
+
+  static CAKE_DEVICE Element* at(StridedRows rows, u32 row, int step) {
+    return rows.at<Element, false>(row, first_col()) + step * kStepCols;
   }
 
   CAKE_DEVICE Held load(u32 first) const {
@@ -83,26 +96,34 @@ class TileForward {
 #pragma unroll
     for (int i = 0; i < kTerms; ++i) {
       const int r = i / kChunks, step = i % kChunks;
-      held.at[r][step] = {row(first, r).load(args_.x, step, policy),
-                          kHasOther ? row(first, r).load(args_.other, step, policy) : Chunk{}};
+      const auto chunk_of = [&](StridedRows rows) {
+        return Memory::load_or_zero<kDtype, kChunkCols>(at(rows, row(first, r), step),
+                                                        has(row(first, r), step), policy);
+      };
+      held.at[r][step] = {chunk_of(args_.x), kHasOther ? chunk_of(args_.other) : Chunk{}};
     }
     return held;
   }
 
   CAKE_DEVICE Vectors load_vectors(int step) const {
-    const Row any(args_, 0);
-    return {load_vector<kHasWeight>(args_.weight, any, step),
-            load_vector<kHasBias>(args_.bias, any, step)};
+    const auto chunk_of = [&](const void* vector) {
+      const auto* const first = static_cast<const WeightElement*>(vector) + first_col();
+      return GlobalMemory<Fit::kAligned>::load_or_zero<kWeightDtype, kChunkCols>(
+          first + step * kStepCols, has(step));
+    };
+    return {kHasWeight ? chunk_of(args_.weight) : WeightChunk{},
+            kHasBias ? chunk_of(args_.bias) : WeightChunk{}};
   }
 
   CAKE_DEVICE void prefetch(u32 first) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
+      const Row ahead(args_, row(first, r));
       if (kWarps > 1 && !kHasOther) {
-        row(first, r).prefetch_whole(args_.x);
+        ahead.prefetch_whole(args_.x);
       } else {
-        row(first, r).template prefetch_lines<kChunks>(args_.x);
-        if (kHasOther) row(first, r).template prefetch_lines<kChunks>(args_.other);
+        ahead.template prefetch_lines<kChunks>(args_.x);
+        if (kHasOther) ahead.template prefetch_lines<kChunks>(args_.other);
       }
     }
   }
@@ -121,7 +142,6 @@ class TileForward {
       return fused_multiply_add(x.high, x.high, x.low * x.low);
     };
     const float sum_of_squares = sum_rows(held, centers, squares);
-    if (config::late_weight) vectors_[0] = load_vectors(0);
     const float inverse = Step::inverse_rms(args_, sum_of_squares);
     float inverses[kRows];
 #pragma unroll
@@ -129,8 +149,11 @@ class TileForward {
 
 #pragma unroll
     for (int step = 0; step < kChunks; ++step) {
-      // A step ahead, since no load may pass a store.
-      if (config::late_weight && step + 1 < kChunks) vectors_[step + 1] = load_vectors(step + 1);
+      // Or they would be widened ahead of the loop, into twice the registers.
+      if (config::persistent && kWeightDtype != Dtype::kFp32) {
+        if (kHasWeight) forget(vectors_[step].weight);
+        if (kHasBias) forget(vectors_[step].bias);
+      }
 #pragma unroll
       for (int r = 0; r < kRows; ++r)
         write(row(first, r), step, held.at[r][step], vectors_[step], centers[r], inverses[r]);
@@ -149,7 +172,7 @@ class TileForward {
 #pragma unroll
       for (int i = 0; i < kPairs; ++i) terms[i] = term(Step::centered(in.pair(i), centers[r]));
       sums[j] = sum_pairwise(terms);
-      if (kForm.centers() && Row::col(step) >= args_.cols) sums[j] = 0;
+      if (kForm.centers() && !has(step)) sums[j] = 0;
       if (!kHoldsFloats) forget(in.x);
       if (!kHoldsFloats && config::adds) forget(in.other);
     }
@@ -164,15 +187,18 @@ class TileForward {
   CAKE_DEVICE float add_groups(float group_sum) {
     __shared__ float all_slots[2][kTile.teams()][kRows * kGroups];
     float* const slots = all_slots[round_ % 2][kTile.teams() > 1 ? threadIdx.y : 0];
-    const u32 lane = threadIdx.x % kWarpSize;
-    float* const own = slots + lane % kTerms * kWarps + Owner::thread() / kWarpSize;
+    Words<1> thread{{threadIdx.x}};
+    if (config::persistent) forget(thread);  // or the slots' addresses would stay in registers
+    const u32 lane = thread.word[0] % kWarpSize;
+    const u32 term = lane % kTerms, groups = kCtas * Owner::threads() / kWarpSize * kChunks;
+    float* const own = slots + term / kChunks * kGroups + warp() * kChunks + term % kChunks;
     if constexpr (kCtas > 1) {
 #pragma unroll
       for (u32 ctas = 0; ctas < kCtas; ctas += kWarpSize / kTerms) {
         const u32 cta = ctas + lane / kTerms;
         if (cta < kCtas) Exchange::post(round_, cta, own, {group_sum});
       }
-      Exchange::collect(round_, kRows * kGroups);
+      Exchange::collect(round_, kRows * groups);
     } else {
       if (lane < kTerms) *own = group_sum;
       __syncthreads();
@@ -185,13 +211,13 @@ class TileForward {
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
       for (int group = 0; group < kGroups; group += kWarpSize)
-        sums[r] += first < kGroups ? slots[r * kGroups + group + first] : 0;
+        sums[r] += int(groups - first) > group ? slots[r * kGroups + group + first] : 0;
     }
     return AcrossWarps::of_own_row(sums);
   }
 
-  CAKE_DEVICE void write(const Row& row, int step, const Inputs& in, const Vectors& vectors,
-                         Center center, float inverse) const {
+  CAKE_DEVICE void write(u32 row, int step, const Inputs& in, const Vectors& vectors, Center center,
+                         float inverse) const {
     Chunk y, sum;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -199,8 +225,9 @@ class TileForward {
                                  vectors.weight.pair(i), vectors.bias.pair(i), in.other.pair(i)));
       sum.set_pair(i, Step::plus(in.x.pair(i), in.other.pair(i)));
     }
-    if constexpr (config::adds) row.template store<Element>(args_.other_out, step, sum);
-    row.template store<Element>(args_.out, step, y);
+    if constexpr (config::adds)
+      Memory::store(reinterpret_cast<u8*>(at(args_.other_out, row, step)), sum, has(row, step));
+    Memory::store(reinterpret_cast<u8*>(at(args_.out, row, step)), y, has(row, step));
   }
 
   const Args& args_;

@@ -32,7 +32,6 @@ class CudaLauncher {
         run_cols_(program.number("cols_per_thread")),
         heads_per_team_(program.number("heads_per_thread")),
         tile_cols_(program.number("tile_cols")),
-        tile_heads_(program.number("tile_heads")),
         resident_(CudaDevice(program).multiprocessors() *
                   max(program.number("resident_threads") / threads_, 1)),
         aligned_(program, "rope_aligned", {threads_, 0}),
@@ -45,7 +44,7 @@ class CudaLauncher {
     const bool aligned = is_aligned(args);
     const bool tiled = aligned && args.cols == tile_cols_ && 2 * args.pairs == args.cols;
     const int lane_cols = tiled ? 2 * kTileRunCols : run_cols_;
-    const int team_heads = tiled ? tile_heads_ : aligned ? heads_per_team_ : 1;
+    const int team_heads = aligned ? heads_per_team_ : 1;
     const BlockShape block =
         aligned ? team_block(threads_, args.cols / lane_cols) : general_block(threads_, args.cols);
     if (form_.differentiates_norm())
@@ -62,7 +61,6 @@ class CudaLauncher {
     }
     if (tiled && !form_.differentiates_norm()) {
       args.token_teams = TokenIndex::of(token_teams);
-      args.teams_ahead = resident_ * block.teams;
       ctas = ceil_div(args.tokens * token_teams, block.teams);
     }
     if (ctas > 0) (tiled ? *tiled_ : aligned ? aligned_ : any_).launch({ctas}, block, args);
@@ -92,7 +90,7 @@ class CudaLauncher {
 
   Form form_;
   int threads_, run_cols_, heads_per_team_;
-  u32 tile_cols_, tile_heads_, resident_;
+  u32 tile_cols_, resident_;
   PdlKernel<Args> aligned_, any_;
   std::optional<PdlKernel<Args>> tiled_;
   PdlKernel<PartialSums> weight_grads_;

@@ -87,30 +87,19 @@ template <int kCols>
 CAKE_DEVICE void differentiate_tiles(const Args& args) {
   using Tile = HeadTile<kCols>;
   constexpr u32 kLanes = kCols / 2 / kTileRunCols, kTeams = config::threads / kLanes;
-  constexpr bool kLoadsAhead = same(config::tile_ahead, "registers");
   const int which = args.stream_of(kForm, blockIdx.x);
   const Stream& stream = args.stream[which];
   const u32 teams = args.tokens * stream.teams.inner_size, stride = stream.ctas * kTeams;
-  const auto tile = [&](u32 first) {
-    return Tile(args, which, stream.teams.split(first + threadIdx.y));
-  };
-  const auto load = [&](u32 first) {
-    const u32 token_cols = (args.stream[kQ].heads + args.stream[kK].heads) * kCols;
-    return tile(first).load(u64(args.tokens - stream.teams.split(first).outer) * token_cols <=
-                            kEvictedCols);
-  };
-
-  u32 first = (blockIdx.x - stream.first_cta) * kTeams;
-  typename Tile::Inputs next = kLoadsAhead ? load(first) : typename Tile::Inputs{};
+  const u32 token_cols = (args.stream[kQ].heads + args.stream[kK].heads) * kCols;
   typename Tile::Part own[2]{};
 #pragma unroll 1
-  for (; first < teams; first += stride) {
-    auto in = kLoadsAhead ? next : load(first);
-    const auto weights = tile(first).load_weights();
-    if (kLoadsAhead) next = load(first + stride);
-    if (same(config::tile_ahead, "l2")) tile(first + stride).prefetch();
+  for (u32 first = (blockIdx.x - stream.first_cta) * kTeams; first < teams; first += stride) {
+    const Tile tile(args, which, stream.teams.split(first + threadIdx.y));
+    const u32 tokens_left = args.tokens - stream.teams.split(first).outer;
+    auto in = tile.load(u64(tokens_left) * token_cols <= kEvictedCols);
+    const auto weights = tile.load_weights();
     issue_loads_now(first);
-    tile(first).differentiate(in, weights, own);
+    tile.differentiate(in, weights, own);
   }
   __shared__ typename Tile::Part parts[kTeams][2][kLanes];
   parts[threadIdx.y][0][threadIdx.x] = own[0], parts[threadIdx.y][1][threadIdx.x] = own[1];
@@ -124,11 +113,9 @@ CAKE_DEVICE void run_tiles(const Args& args) {
     if constexpr (kForm.differentiates_norm()) {
       differentiate_tiles<kCols>(args);
     } else {
-      constexpr u32 kCtaCols = config::threads * config::tile_heads * 2 * kTileRunCols;
+      constexpr u32 kCtaCols = config::threads * config::heads_per_thread * 2 * kTileRunCols;
       const bool evicts = gridDim.x - blockIdx.x <= kEvictedCols / kCtaCols;
       const u32 team = blockIdx.x * blockDim.y + threadIdx.y;
-      if (same(config::tile_ahead, "l2"))
-        HeadTile<kCols>::of_team(args, team + args.teams_ahead).prefetch();
       HeadTile<kCols>::of_team(args, team).rotate(evicts);
     }
   }

@@ -99,7 +99,6 @@ struct Args {
   u32 partials;
   Stream stream[3];
   TokenIndex token_teams;  // as a stream's `teams`, but those of all the streams
-  u32 teams_ahead;         // of its own, the team whose heads a tile of forward prefetches
 
   CAKE_INLINE int stream_of(Form form, u32 cta) const {
     return (cta >= stream[kK].first_cta) + (form.caches && cta >= stream[kV].first_cta);

@@ -12,7 +12,7 @@ namespace cake::rope {
 template <int kCols>
 class HeadTile {
  public:
-  static constexpr int kHeads = config::tile_heads;
+  static constexpr int kHeads = config::heads_per_thread;
   using Half = Run<kDtype, kTileRunCols>;
   using Part = Run<Dtype::kFp32, kTileRunCols>;
   using Weight = Run<kWeightDtype, kTileRunCols>;
@@ -65,20 +65,6 @@ class HeadTile {
     const bool exists = !is_copied_ && stream_.heads > 0;
     return {Memory::load_or_zero<kWeightDtype, kTileRunCols>(weight + col(0), exists),
             Memory::load_or_zero<kWeightDtype, kTileRunCols>(weight + col(1), exists)};
-  }
-
-  // Into the L2, with a lane for each line.
-  CAKE_DEVICE void prefetch() const {
-    constexpr int kLineCols = min<int>(128 / sizeof(Element), kCols), kLines = kCols / kLineCols;
-#pragma unroll
-    for (int first = 0; first < kHeads * kLines; first += kLanes) {
-      const u32 line = first + lane(), head = first_head_ + line / kLines;
-      if (line >= kHeads * kLines || !has(line / kLines)) continue;
-      const u32 col = line % kLines * kLineCols;
-      ptx::prefetch_to_l2(stream_.in.template at<Element>(token_, head) + col);
-      if (kForm.differentiates_norm())
-        ptx::prefetch_to_l2(stream_.grad.template at<Element>(token_, head) + col);
-    }
   }
 
   // V goes through the arithmetic too, since a warp may also hold heads of K.

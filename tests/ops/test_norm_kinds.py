@@ -37,8 +37,8 @@ def test_seeded_programs_give_the_references_results(form, device):
         ("fwd", {}, 16, 1, 4, {}),
         ("gated_fwd", {"gate_first": True}, 8, 2, 2, {"row_ahead": True}),
         ("layer_fwd", {"weight": "fp32"}, 64, 1, 8, {"persistent": True}),
-        ("add_layer_fwd", {"dtype": "fp32"}, 128, 4, 2, {"persistent": True, "cluster": 4}),
-        ("grouped_fwd", {"dtype": "fp16"}, 256, 8, 1, {"late_weight": True}),
+        ("add_layer_fwd", {"dtype": "fp32"}, 128, 2, 2, {"persistent": True, "cluster": 4}),
+        ("grouped_fwd", {"dtype": "fp16"}, 256, 8, 1, {"row_ahead": True, "cluster": 2}),
     ],
 )
 def test_tiles_give_the_references_bits(form, options, threads, chunks, rows, more):
@@ -49,7 +49,8 @@ def test_tiles_give_the_references_bits(form, options, threads, chunks, rows, mo
     tile = {"tile_threads": threads, "tile_chunks": chunks, "tile_rows": rows, "tile_resident": 512}
     program = Program(SHIPPED.family_of(form), form, "cuda", options, tile | more)
     widest = 8 * threads * chunks * cluster
-    for shape in (1, widest), (7, 8), (2**23 // widest + 6, widest - 24), (6, widest + 8):
+    many = 2**23 // widest + 6  # a few rows take no tile
+    for shape in (many, widest), (many, 8), (many, widest * 5 // 8 - 8), (many, widest + 8):
         case = workload(form, shape, device, **options)
         assert Judge(case, case.reference()).accepts(program, device), shape
 

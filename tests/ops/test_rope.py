@@ -39,16 +39,16 @@ def test_seeded_programs_give_the_references_results(form, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("form", SHIPPED.family_of("rope.fwd").forms)
 @pytest.mark.parametrize(
-    ("options", "width", "heads", "ahead"),
+    ("options", "width", "heads"),
     [
-        ({"per_column": True}, 128, 2, "l2"),
-        ({"interleaved": True, "angles": "fp32"}, 64, 1, "registers"),
-        ({"dtype": "fp32"}, 256, 4, "none"),
+        ({"per_column": True}, 128, 2),
+        ({"interleaved": True, "angles": "fp32"}, 64, 1),
+        ({"dtype": "fp16"}, 256, 4),
     ],
 )
-def test_tiles_give_the_references_results(form, options, width, heads, ahead):
+def test_tiles_give_the_references_results(form, options, width, heads):
     device = torch.device("cuda", 0)
-    tile = {"tile_cols": width, "tile_heads": heads, "tile_ahead": ahead}
+    tile = {"tile_cols": width, "heads_per_thread": heads}
     program = Program(SHIPPED.family_of(form), form, "cuda", options, tile)
     for shape in (1, 1, 1), (35, 7, 2), (4100, 5, 3):
         case = partly_rotated(form, (*shape, width), width // 2, device, options)

@@ -1,5 +1,6 @@
 """Workloads and candidates of the `rms_norm` family. A shape is rows x width."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -185,7 +186,8 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
         row_threads=[256, 512, 1024], chunks_per_thread=held, resident_threads=[512, 1024]
     )
     hints = every_combination(evict_first_mib=[32, 64], row_ahead=[False, True])
-    if size > 8192 and "fp" not in form and torch.cuda.get_device_capability(device) >= (9, 0):
+    has_clusters = size > 8192 and torch.cuda.get_device_capability(device) >= (9, 0)
+    if has_clusters and "fp" not in form:
         held_by = every_combination(
             row_threads=[256, 512],
             chunks_per_thread=[2, 4],
@@ -193,7 +195,28 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
             resident_threads=[512, 1024],
         )
         shares += held_by
+    if form.endswith("fwd") and "fp" not in form:
+        shares += _tiles(size, [1, 2, 4, 8] if has_clusters else [1])
     return [share | hint for share in shares for hint in hints]
+
+
+def _tiles(width: int, clusters: Sequence[int]) -> list[dict[str, Value]]:
+    """For each way to share a row, the smallest team that holds it."""
+    tiles: list[dict[str, Value]] = []
+    for cluster, chunks in itertools.product(clusters, [1, 2, 4, 8]):
+        threads = max(1 << (-(-width // (8 * chunks * cluster)) - 1).bit_length(), 8)
+        if threads > 1024 or (chunks * cluster > 1 and threads < 128):
+            continue
+        team: dict[str, Value] = {
+            "cluster": cluster,
+            "tile_threads": threads,
+            "tile_chunks": chunks,
+        }
+        depths = [{"tile_rows": rows} for rows in (1, 2, 4) if rows == 1 or rows * chunks <= 4]
+        stays = every_combination(tile_resident=[512], persistent=[False, True])
+        leaves = every_combination(tile_resident=[1024, 1536] if chunks == 1 else [1024])
+        tiles += [team | depth | each for depth in depths for each in stays + leaves]
+    return tiles
 
 
 def _inputs(normal: Function, rows: int, width: int) -> dict[str, Tensor]:

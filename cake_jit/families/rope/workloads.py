@@ -67,6 +67,7 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if device.type == "cpu":
         return [{}]
     return every_combination(
+        tile_cols=[0, size] if size in (64, 128, 256) else [0],
         threads=[128, 256],
         cols_per_thread=[8, 16] if size <= 256 else [16],
         heads_per_thread=[1, 2, 4],

@@ -31,11 +31,6 @@ class RowChunks {
   }
 
   // Neighbouring rows may share one's policy.
-  template <class Policy>
-  CAKE_DEVICE Run<kDtype, kChunkCols> load(StridedRows rows, u32 step, Policy policy) const {
-    const Element* const values = rows.at<Element, kNested>(index_, col(step));
-    return Memory::template load_or_zero<kDtype, kChunkCols>(values, room(step), policy);
-  }
   CAKE_DEVICE ptx::CachePolicy<(kEvictedCols > 0)> load_policy() const {
     return policy<(kEvictedCols > 0)>();
   }
