@@ -1,7 +1,7 @@
 """The forms, each on the kernel that its route names, if that can address the tensors.
 
-The decode kernels can quantize as they load, and the GEMM's epilogue quantizes as it stores. So a step
-takes `Tokens` of either kind, and launches a quantizer only for a kernel that needs one.
+The decode kernels can quantize as they load, and the GEMM's epilogue quantizes as it stores. So a
+step takes `Tokens` of either kind, and launches a quantizer only for a kernel that needs one.
 """
 
 import functools
