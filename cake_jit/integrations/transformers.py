@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from cake_jit.nn.context import Context
@@ -26,7 +26,8 @@ _FALLBACKS = Fallbacks()
 def register() -> None:
     """Lets models take `experts_implementation="cake_jit"`."""
     ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _forward)
-    ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _fp8_forward)
+    if hasattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS"):  # early releases of 5 have none
+        finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _fp8_forward)
 
 
 def _forward(
@@ -51,7 +52,7 @@ def _fp8_forward(
         reporter.fall_back(known, "grouped_mm runs")
     elif (result := known.run(experts, reporter, *inputs)) is not None:
         return result
-    return ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](experts, *inputs)
+    return finegrained_fp8.ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](experts, *inputs)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

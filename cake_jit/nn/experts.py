@@ -139,6 +139,8 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
             "its forward was already replaced; under expert parallelism, use "
             f'experts_implementation="{IMPLEMENTATION}"'
         )
+    if may_fuse and "down_proj_scale_inv" in shapes:  # only `fp8_weights=False` leaves them to us
+        return None
     expect_own(module, "forward", "_apply_gate")
     plan = _plan_activation(module, context) if has_gate else None
     if not may_fuse:

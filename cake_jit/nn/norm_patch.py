@@ -178,11 +178,16 @@ def patch_of(norm: nn.Module | None) -> NormPatch | None:
     return patch if isinstance(patch, NormPatch) else None
 
 
-def runs_only_our_forward(module: nn.Module) -> bool:
-    """Whether no hook, and no one's wrapper, would miss a call of the module."""
+def has_our_forward(module: nn.Module) -> bool:
+    """With no one's wrapper around it, and no weights that ZeRO-3 gathers for the call."""
     forward = module.__dict__.get("forward")
     is_ours = isinstance(forward, MethodType) and forward.__func__.__module__ == install.__name__
-    return is_ours and not has_hooks(module) and not sharding.is_under_zero3(module)
+    return is_ours and not sharding.is_under_zero3(module)
+
+
+def runs_only_our_forward(module: nn.Module) -> bool:
+    """Whether no hook, and no one's wrapper, would miss a call of the module."""
+    return has_our_forward(module) and not has_hooks(module)
 
 
 def fit_to_join(norm: nn.Module, x: Tensor, reporter: Patch, instead: str) -> Fitted | None:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import io
 
 import pytest
@@ -155,6 +156,42 @@ def test_a_norm_that_is_hooked_or_called_alone_returns_a_tensor():
     assert norm(torch.ones(2, 192)).dtype == torch.float32
     norm.register_forward_hook(lambda _, args, result: 2 * result)
     assert_as_unpatched(model)
+
+
+@torch.no_grad()
+def test_recorded_outputs_are_no_fallback(launches):
+    model, _ = patched_fp8_model("qwen3", strict=True)
+    expected = logits_of(model)
+    assert model(batches("cpu")[0], output_hidden_states=True).logits.equal(expected)
+    assert sum(quantizing_norms(launches)) == 8
+    model.model.layers[1].self_attn.register_forward_hook(lambda *_: None, with_kwargs=True)
+    with pytest.raises(cake_jit.CakeJitError, match="its self_attn has a hook"):
+        logits_of(model)
+
+
+@torch.no_grad()
+def test_a_weight_may_be_dequantized_later():
+    model, report = patched_fp8_model("qwen3")
+    layer = model.get_submodule(Q_PROJ)
+    layer.weight = nn.Parameter(layer.weight.float() / 2000)
+    del layer.weight_scale_inv
+    assert_as_unpatched(model)
+    assert report.fallbacks[Q_PROJ].startswith("its weight is now torch.float32")
+
+
+@torch.no_grad()
+def test_without_fp8_weights_experts_stay_as_they_are():
+    assert EXPERTS not in cake_jit.patch(fp8_model("qwen3_moe"), fp8_weights=False).patched
+    model, _ = patched_fp8_model("qwen3_moe")
+    cake_jit.patch(model, fp8_weights=False)
+    assert_as_unpatched(model)
+
+
+def test_it_registers_beside_a_transformers_with_no_fp8_implementations(monkeypatch):
+    integration = pytest.importorskip("cake_jit.integrations.transformers")
+    monkeypatch.delattr(finegrained_fp8, "ALL_FP8_EXPERTS_FUNCTIONS")
+    importlib.reload(integration).register()
+    assert "cake_jit" in integration.ALL_EXPERTS_FUNCTIONS
 
 
 class Changing(nn.Module):

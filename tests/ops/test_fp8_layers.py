@@ -15,7 +15,7 @@ from fp8_weights import (
 )
 from support import relative_error
 
-from cake_jit import NotPrebuiltError, fp8_linear, gated_mlp, moe_experts, quantize
+from cake_jit import NotPrebuiltError, Quantized, fp8_linear, gated_mlp, moe_experts, quantize
 from cake_jit.families.fp8_gemm import general, steps
 from cake_jit.families.gated_mlp import fp8
 
@@ -157,6 +157,7 @@ def test_a_nan_stays_in_its_token(function, drawn, tokens, value, device):
         (lambda c, s: (c.requires_grad_(), s), ValueError, "codes of {} must not require grad"),
         (lambda c, s: (c, s.requires_grad_()), ValueError, "scales of {} must not require grad"),
         (lambda c, s: c.bfloat16(), TypeError, "{} must be a pair"),
+        (lambda c, s: Quantized(c, c, s, s), TypeError, "{} must be a pair, such as .row_output"),
     ],
 )
 def test_a_bad_weight_is_named(function, drawn, change, error, words):
@@ -164,6 +165,28 @@ def test_a_bad_weight_is_named(function, drawn, change, error, words):
     name = "weight" if function is fp8_linear else "down_weight"
     with pytest.raises(error, match=words.format(name)):
         function(**arguments | {name: change(*arguments[name])})
+
+
+@over_layers
+def test_codes_alone_and_16_bit_weights_among_pairs_are_named(function, drawn):
+    arguments = drawn(Draw("cpu"), 2)
+    codes = {name: each[0] for name, each in arguments.items() if isinstance(each, tuple)}
+    first = next(iter(codes))
+    for given in (codes, {first: codes[first].bfloat16()}):
+        with pytest.raises(TypeError, match=f"{first} must be a pair"):
+            function(**arguments | given)
+
+
+@pytest.mark.parametrize("name", ["linear", "mlp"])
+def test_under_autocast_a_result_has_the_dtype_that_was_asked_for(name):
+    function, drawn = LAYERS[name]
+    wide = drawn(Draw("cpu", torch.float32), 5)
+    q = quantize(wide["x"].bfloat16(), format="fp8_block")
+    with torch.autocast("cpu", torch.bfloat16):
+        for arguments in (wide, wide | {"x": q}):
+            assert torch.equal(function(**arguments, dtype=torch.bfloat16), function(**arguments))
+        with pytest.raises(TypeError, match=r"dtype must be None or x's, torch\.bfloat16"):
+            function(**wide, dtype=torch.float32)
 
 
 def test_other_bad_arguments_are_named():

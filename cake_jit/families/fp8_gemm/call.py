@@ -49,27 +49,38 @@ def checked_tokens(
     """x and the biases, cast as autocast asks, and the dtype of the result."""
     if isinstance(x, Quantized):
         _check_quantized(x.row_output, x.row_scales)
+        kind = "cuda" if x.row_output.is_cuda else "cpu"
+        is_autocast = torch.is_autocast_enabled(kind)
         if dtype is None:
-            kind = x.row_output.device.type
-            dtype = torch.bfloat16
-            if kind != "meta" and torch.is_autocast_enabled(kind):
-                dtype, biases = torch.get_autocast_dtype(kind), autocast((x[0], *biases))[1:]
+            dtype = torch.get_autocast_dtype(kind) if is_autocast else torch.bfloat16
         elif not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
             raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype!r}")
+        if is_autocast:
+            biases = [b.to(dtype) if getattr(b, "dtype", None) in FLOATS else b for b in biases]
         return Tokens(x.row_output, x.row_scales), biases, dtype
     values, *biases = autocast((x, *biases))
     expect_rows("x", values)
     if dtype is not None:
-        expect_own_dtype(dtype, x)
+        expect_own_dtype(dtype, values)
     return Tokens(values), biases, values.dtype
 
 
-def expect_own_dtype(dtype: torch.dtype, x: Any) -> None:
+def expect_own_dtype(dtype: torch.dtype, x: Tensor) -> None:
+    """Of `x` after autocast, so that no result has another dtype than was asked for."""
     if dtype != x.dtype:
-        raise TypeError(f"dtype must be None or x's, unless x is a Quantized, got {dtype!r}")
+        raise TypeError(
+            f"dtype must be None or x's, {x.dtype}, unless x is a Quantized, got {dtype!r}"
+        )
+
+
+def is_fp8(weight: object) -> bool:
+    """Codes without their scales count too, so that the error says what they lack."""
+    return isinstance(weight, (tuple, list)) or getattr(weight, "dtype", None) == E4M3
 
 
 def checked_weight(name: str, pair: object, rank: int, device: torch.device) -> Weight:
+    if isinstance(pair, Quantized):
+        raise TypeError(f"{name} must be a pair, such as (row_output, row_scales), got a Quantized")
     if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         got = type(pair).__name__ + (f" of {len(pair)}" if isinstance(pair, (tuple, list)) else "")
         raise TypeError(f"{name} must be a pair of FP8 codes and their scales, got {got}")

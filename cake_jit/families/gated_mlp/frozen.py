@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.fp8_gemm import blocks, steps
-from cake_jit.families.fp8_gemm.call import (
-    DTYPES,
-    Weight,
-    checked_tokens,
-    checked_weight,
-)
+from cake_jit.families.fp8_gemm.call import DTYPES, Weight, checked_tokens, checked_weight
 from cake_jit.families.gated_mlp import fp8_gates, passes
 from cake_jit.families.gated_mlp.call import Needs, Settings, Weights, check_shapes
 from cake_jit.ops.arguments import FLOATS, any_requires_grad, expect_device, expect_tensor

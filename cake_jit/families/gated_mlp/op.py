@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.activation import Activation, as_activation
-from cake_jit.families.fp8_gemm.call import Pair, expect_own_dtype
+from cake_jit.families.fp8_gemm.call import Pair, expect_own_dtype, is_fp8
 from cake_jit.families.gated_mlp import frozen, passes
 from cake_jit.families.gated_mlp.call import Needs, Settings, Weights, check, check_precision
 from cake_jit.ops.arguments import any_requires_grad, autocast, expect_flags
@@ -53,12 +53,12 @@ def gated_mlp(
     expect_flags(match_eager=match_eager, recompute=recompute)
     settings = Settings(as_activation(activation), bool(match_eager), precision, bool(recompute))
     weights, biases = (gate_weight, up_weight, down_weight), (gate_bias, up_bias, down_bias)
-    if isinstance(gate_weight, (tuple, list)):
+    if is_fp8(gate_weight) or is_fp8(down_weight):
         return frozen.gated_mlp(x, weights, biases, settings, dtype)
     values, *tensors = autocast((x, *weights, *biases))
     check(values, Weights(*tensors))
     if dtype is not None:
-        expect_own_dtype(dtype, x)
+        expect_own_dtype(dtype, values)
     keep = not settings.recompute and any_requires_grad(values, *tensors)
     result: Tensor = _FORWARD(values, *tensors, settings, keep)[0]
     return result

@@ -88,13 +88,17 @@ def _training(
 
 
 def _training_fake(x: Tensor, *rest: Any) -> _Results:
-    transposes = []
-    for stack in rest[:2] if rest[-1] else ():
-        experts, rows, cols = stack.shape
-        blocks = experts, ceil_div(cols, BLOCK), ceil_div(rows, BLOCK)
-        transposes.append(x.new_empty(experts, cols, rows, dtype=E4M3))
-        transposes.append(x.new_empty(blocks, dtype=torch.float32))
-    return _Results(*passes.new_results(x, *rest), *transposes)
+    (gate_up, down, *_, keep), results = rest, passes.new_results(x, *rest)
+    if keep:
+        results += (*_new_transpose(gate_up), *_new_transpose(down))
+    return _Results(*results)
+
+
+def _new_transpose(stack: Tensor) -> Weight:
+    experts, rows, cols = stack.shape
+    blocks = experts, ceil_div(cols, BLOCK), ceil_div(rows, BLOCK)
+    codes = stack.new_empty(experts, cols, rows, dtype=E4M3)
+    return Weight(codes, stack.new_empty(blocks, dtype=torch.float32))
 
 
 def _training_gradients(

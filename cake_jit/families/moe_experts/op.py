@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cake_jit.activation import Activation, as_activation
-from cake_jit.families.fp8_gemm.call import Pair, checked_weight
+from cake_jit.families.fp8_gemm.call import Pair, checked_weight, is_fp8
 from cake_jit.families.gated_mlp.call import check_precision
 from cake_jit.families.moe_experts import fp8_ops, passes
 from cake_jit.families.moe_experts.call import Needs, Settings, Stacks, check
@@ -64,7 +64,7 @@ def moe_experts(
     )
     x, gate_up, down, *biases = autocast((x, gate_up_weight, down_weight, gate_up_bias, down_bias))
     expect_rows("x", x)
-    if isinstance(gate_up, (tuple, list)):
+    if is_fp8(gate_up) or is_fp8(down):
         gate_up, gate_up_scales = checked_weight("gate_up_weight", gate_up, 3, x.device)
         down, down_scales = checked_weight("down_weight", down, 3, x.device)
         op, scales = fp8_ops.FROZEN, [gate_up_scales, down_scales]

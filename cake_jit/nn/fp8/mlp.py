@@ -81,7 +81,7 @@ class Fp8MlpPatch(TakesCodes, LeafPatch):
             activation=gating.activation,
             match_eager=gating.match_eager,
             recompute=self.recompute,
-            dtype=dtype,
+            dtype=dtype if isinstance(x, Quantized) else None,
         )
 
     def _scaled(self, result: Tensor) -> Tensor:

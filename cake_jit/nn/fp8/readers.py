@@ -16,7 +16,7 @@ from cake_jit.nn.attention import AttentionPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.fp8.inputs import TakesCodes, is_unhooked
 from cake_jit.nn.install import patches_of
-from cake_jit.nn.norm_patch import runs_only_our_forward
+from cake_jit.nn.norm_patch import has_our_forward, runs_only_our_forward
 from cake_jit.nn.plain import has_hooks
 from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.rewrite import Source, substitute
@@ -64,9 +64,10 @@ class Reader:
             if not (isinstance(patch, TakesCodes) and runs_only_our_forward(child)):
                 return f"its {name} has a hook or a replaced forward"
             return patch.why_needs_tensor(child)
-        is_own = "forward" not in child.__dict__ and not has_hooks(child)
-        is_ours = isinstance(patch, AttentionPatch) and runs_only_our_forward(child)
-        if not (is_own or is_ours) or type(child).forward is not self.forward:
+        is_own = "forward" not in child.__dict__
+        is_ours = isinstance(patch, AttentionPatch) and has_our_forward(child)
+        is_known = (is_own or is_ours) and type(child).forward is self.forward
+        if not is_known or (has_hooks(child) and not self._passes_by_hooks(child)):
             return f"its {name} has a hook or a replaced forward"
         return why_needs_tensor(child, self.readers)
 
@@ -75,6 +76,11 @@ class Reader:
         if self.readers is None:
             return [] if self.cls is type(None) else [self.read.child]
         return [name for each in self.readers for name in each.layers()]
+
+    def _passes_by_hooks(self, child: nn.Module) -> bool:
+        """transformers leaves such hooks on attention for good, once it has recorded any output."""
+        is_keyword = isinstance(self.read.argument, str)
+        return is_keyword and not (child._forward_pre_hooks or child._forward_hooks_with_kwargs)
 
 
 def why_needs_tensor(parent: nn.Module, readers: Sequence[Reader]) -> str | None:

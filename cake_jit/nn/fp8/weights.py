@@ -71,9 +71,10 @@ def pair(module: nn.Module, name: str) -> Pair:
 
 def why_not_fp8(module: nn.Module, name: str) -> str | None:
     """Casts and sharding may come after `patch`."""
-    codes, scales = parameter(module, name), parameter(module, name + SCALES)
-    if codes.dtype != E4M3:
+    codes = parameter(module, name)
+    if codes.dtype != E4M3:  # and its scales may be gone
         return f"its {name} is now {codes.dtype}"
+    scales = parameter(module, name + SCALES)
     return why_subclass(codes, name) or why_subclass(scales, name + SCALES)
 
 
