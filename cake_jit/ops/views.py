@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 ANY_STRIDES = 3
@@ -43,6 +44,13 @@ def as_rows(tensor: Tensor) -> Tensor:
     levels = _row_levels(tensor)
     even = not levels or (len(levels) == 1 and levels[0][1] < 2**32)
     return tensor if even and tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is contiguous and starts at a multiple of 16 bytes, else a copy."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from cake_jit.families.moe_rows.op import Order
 from cake_jit.formats import E4M3, ceil_div
 from cake_jit.jit.load import Binding
 from cake_jit.ops.arguments import FLOATS
+from cake_jit.ops.views import aligned
 from cake_jit.routing.dispatch import find
 
 Optionals = tuple[Tensor | None, Tensor | None]  # gate's and up's
@@ -146,15 +147,11 @@ def _input(kernel: Kernel, x: Tokens, for_gather: bool = False) -> Tokens:
     values, scales = x
     if scales is None and not kernel.takes_values:
         return quantized(x, for_gather)
-    if values.is_contiguous() and values.data_ptr() % 16 == 0 and not values.is_neg():
-        return x
-    return Tokens(values.clone(memory_format=torch.contiguous_format), scales)
+    return Tokens(aligned(values), scales)
 
 
 def _dense(bias: Tensor | None) -> Tensor | None:
-    if bias is None or (bias.is_contiguous() and bias.data_ptr() % 16 == 0 and not bias.is_neg()):
-        return bias
-    return bias.clone(memory_format=torch.contiguous_format)
+    return None if bias is None else aligned(bias)
 
 
 def _new_hidden(kernel: Kernel, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tokens:

@@ -12,6 +12,7 @@ from cake_jit.families.moe_experts.call import Needs, Settings, Stacks, is_trans
 from cake_jit.families.moe_rows.op import Order, combine, sort, sum_experts
 from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.gemm import multiply_into
+from cake_jit.ops.views import aligned
 
 
 def new_results(x: Tensor, gate_up_weight: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -41,7 +42,7 @@ def forward(
             order,
         )
     hidden, projected = steps.gate_up(
-        _dense(x), gate_up_weight, gate_up_bias, order, settings, keep
+        aligned(x), gate_up_weight, gate_up_bias, order, settings, keep
     )
     projected = projected if keep else None
     results = steps.down(hidden, down_weight, down_bias, order)
@@ -65,7 +66,7 @@ def fp8_forward(
     order = sort(ids, experts)
     if ids.numel() == 0:
         return x.new_zeros(x.shape), x.new_empty(0, width) if keep else None, order
-    hidden, projected = fp8.gate_up(_dense(x), gate_up, gate_up_bias, order, settings, keep)
+    hidden, projected = fp8.gate_up(aligned(x), gate_up, gate_up_bias, order, settings, keep)
     results = experts_linear(hidden, down, down_bias, order, x.dtype)
     del hidden
     return combine(results, order, weights), projected, order
@@ -103,7 +104,7 @@ def _backward(
 ) -> dict[str, Tensor]:
     """At least those that are needed. The largest come last, when the least is held."""
     gate_up_weight, down_weight, _, down_bias = _addressable(stacks)
-    grad, weights = _dense(grad), _dense(weights)
+    grad, weights = aligned(grad), aligned(weights)
     rest = projected, weights, order, settings, needs.down_weight
     if transposes is None:
         weights_grad, projected_grad, hidden = steps.gates_grad(grad, down_weight, *rest)
@@ -127,7 +128,7 @@ def _backward(
     del hidden
     if needs.gate_up_weight:
         found["gate_up_weight"] = steps.weight_grad(
-            "gate_up_weight_grad", _dense(x), projected_grad, order, gate_up_weight
+            "gate_up_weight_grad", aligned(x), projected_grad, order, gate_up_weight
         )
     return found
 
@@ -141,15 +142,9 @@ def _through_bias(grad: Tensor, bias: Tensor, order: Order) -> Tensor:
 
 
 def _addressable(stacks: Stacks) -> Stacks:
-    biases = [each if each is None else _dense(each) for each in stacks[2:]]
+    biases = [each if each is None else aligned(each) for each in stacks[2:]]
     return Stacks(_stack(stacks.gate_up_weight), _stack(stacks.down_weight), *biases)
 
 
 def _stack(stack: Tensor) -> Tensor:
-    return _dense(stack.mT).mT if is_transposed(stack) else _dense(stack)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and not tensor.is_neg():
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return aligned(stack.mT).mT if is_transposed(stack) else aligned(stack)
