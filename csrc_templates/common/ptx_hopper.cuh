@@ -65,6 +65,10 @@ class Mbarrier {
         : "memory");
   }
 
+  CAKE_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
   CAKE_DEVICE void arrive_expect_tx(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

@@ -11,10 +11,9 @@ namespace cake::moe_experts {
 constexpr Dtype kDtype = dtype_named(config::dtype);
 constexpr Form kForm{stage_named(config::stage), kDtype, config::transposed, config::gated,
                      config::interleaved};
-constexpr gemm::Tiling kTiling{
-    kForm.b_layout(),   config::ping_pong, config::consumer_rows, config::tile_cols,
-    config::stages,     config::cluster,   config::band,          kForm.makes_weight_grad(),
-    config::evict_first};
+constexpr gemm::Tiling kTiling{kForm.b_layout(),  config::ping_pong,        config::consumer_rows,
+                               config::tile_cols, config::stages,           config::cluster,
+                               config::band,      kForm.makes_weight_grad()};
 constexpr gemm::Share kShare{kForm.stage == Stage::kGateUp, config::row_tiles, config::token_tiles,
                              config::slices, config::warps};
 constexpr int kCols = config::tile_cols;

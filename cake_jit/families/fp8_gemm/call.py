@@ -75,7 +75,9 @@ def expect_own_dtype(dtype: torch.dtype, x: Tensor) -> None:
 
 def is_fp8(weight: object) -> bool:
     """Codes without their scales count too, so that the error says what they lack."""
-    return isinstance(weight, (tuple, list)) or getattr(weight, "dtype", None) == E4M3
+    if isinstance(weight, (tuple, list)):
+        return len(weight) > 1
+    return getattr(weight, "dtype", None) == E4M3
 
 
 def checked_weight(name: str, pair: object, rank: int, device: torch.device) -> Weight:

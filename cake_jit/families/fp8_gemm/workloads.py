@@ -86,4 +86,6 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if size <= 1024:
         tiles += [(64, 128, False, 6), (64, 128, True, 9), (64, 64, True, 12), (64, 32, True, 12)]
     others = every_combination(cluster=[1, 2], store_boxes=[0, 2], unroll=[1, 4])
+    if size <= 128:
+        others = every_combination(evict_first=[False, True])
     return [dict(zip(names, tile, strict=True)) | other for tile in tiles for other in others]

@@ -65,8 +65,11 @@ class Pipeline {
   // For each warp of a consumer.
   CAKE_DEVICE void wait() const { barriers(index_).full.wait(parity_); }
   CAKE_DEVICE void release() const {
-    if (const u32 lane = threadIdx.x % kWarpSize; lane < kCluster)
-      barriers(index_).empty.arrive_in(lane);
+    static_assert(kCluster <= 2);
+    __syncwarp();  // one lane speaks for all, which may have read scales
+    if (threadIdx.x % kWarpSize > 0) return;
+    barriers(index_).empty.arrive();
+    if (kCluster == 2) barriers(index_).empty.arrive_in(1 - blockIdx.x % 2);
   }
 
  private:
