@@ -32,6 +32,9 @@ template <const Tiling& kTiling>
 class Pipeline {
   using Stage = gemm::Stage<kTiling>;
   static constexpr int kStages = kTiling.stages, kCluster = kTiling.cluster;
+  // From each reading warp and its twin in the cluster. Lanes that read scales arrive for
+  // themselves: that costs no time, and compute-sanitizer takes one lane's arrival for a race.
+  static constexpr int kArrivals = (kTiling.block_scaled ? kWarpSize : 1) + kCluster - 1;
 
  public:
   // A stage is empty once the warps that read it have left it, in every CTA of the cluster. It is
@@ -40,7 +43,7 @@ class Pipeline {
     constexpr int kReadingWarps = (kTiling.ping_pong ? 1 : kConsumers) * kWarpgroup / kWarpSize;
 #pragma unroll
     for (int i = 0; i < kStages; ++i)
-      barriers(i).full.init(1 + copying_threads), barriers(i).empty.init(kReadingWarps * kCluster);
+      barriers(i).full.init(1 + copying_threads), barriers(i).empty.init(kReadingWarps * kArrivals);
   }
 
   CAKE_DEVICE void advance(u32 steps = 1) {
@@ -66,10 +69,9 @@ class Pipeline {
   CAKE_DEVICE void wait() const { barriers(index_).full.wait(parity_); }
   CAKE_DEVICE void release() const {
     static_assert(kCluster <= 2);
-    __syncwarp();  // one lane speaks for all, which may have read scales
-    if (threadIdx.x % kWarpSize > 0) return;
-    barriers(index_).empty.arrive();
-    if (kCluster == 2) barriers(index_).empty.arrive_in(1 - blockIdx.x % 2);
+    const bool is_first_lane = threadIdx.x % kWarpSize == 0;
+    if (kTiling.block_scaled || is_first_lane) barriers(index_).empty.arrive();
+    if (kCluster == 2 && is_first_lane) barriers(index_).empty.arrive_in(1 - blockIdx.x % 2);
   }
 
  private:
