@@ -13,7 +13,7 @@ from support import ROOT
 
 import cake_jit
 
-LAYERS = "docs/performance-layers.md"
+LAYERS, FP8 = "docs/performance-layers.md", "docs/performance-fp8.md"
 
 
 def update_docs(root, *arguments, **keywords):
@@ -32,7 +32,7 @@ def test_the_figures_are_the_stored_measurements():
     update_docs(ROOT, "--check")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/performance.md", LAYERS])
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md", LAYERS, FP8])
 def test_no_table_of_figures_is_kept_by_hand(page):
     rest = re.sub(r"(?s)<!-- generated:.*?<!-- end -->", "", (ROOT / page).read_text())
     assert re.findall(r"(?m)^\|.*\d.*", re.sub(r"[A-Z]+\d+", "", rest)) == []  # FP8 is no figure
