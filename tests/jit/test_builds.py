@@ -64,6 +64,7 @@ def test_a_waiter_gives_up_on_a_stuck_builder(quick_cache, compiler):
     assert len(entries(quick_cache)) == 1
 
 
+@pytest.mark.slow
 def test_eight_torchrun_ranks_compile_once(empty_cache, compiler, tmp_path):
     barrier = f"""
 import os, time, torch
@@ -90,6 +91,7 @@ def test_eight_threads_compile_once(quick_cache, compiler):
 
 
 @pytest.mark.parametrize("error", ["ENOLCK", "ENOSYS", "ESTALE", "EOPNOTSUPP"])
+@pytest.mark.slow
 def test_without_flock_each_warns_once_and_builds_privately(quick_cache, compiler, tmp_path, error):
     run("g++", "-shared", "-fPIC", FIXTURES / "broken_flock.cc", "-o", tmp_path / "flock.so")
     env = {"LD_PRELOAD": tmp_path / "flock.so", "FLOCK_ERRNO": getattr(errno, error), "MAX_JOBS": 1}
@@ -170,6 +172,7 @@ def test_a_full_disk_publishes_nothing(quick_cache, compiler, when):
     assert "1 built" in result.stdout
 
 
+@pytest.mark.slow
 def test_max_jobs_bounds_the_compilers(quick_cache, compiler):
     busy = compiler.folder / "busy"
     compiler.first_run(f'mkdir {busy} || exit 1; "$@"; rmdir {busy}; exit')
@@ -179,6 +182,7 @@ def test_max_jobs_bounds_the_compilers(quick_cache, compiler):
 
 
 @pytest.mark.parametrize("name", ["zoë".encode(), "zoë".encode("latin-1")])
+@pytest.mark.slow
 def test_a_cache_whose_path_the_locale_cannot_spell(only_the_binding, tmp_path, name):
     cache = tmp_path / os.fsdecode(name)
     shutil.copytree(only_the_binding, cache)
@@ -190,6 +194,7 @@ def test_a_cache_whose_path_the_locale_cannot_spell(only_the_binding, tmp_path, 
     assert len(entries(cache)) == 4
 
 
+@pytest.mark.slow
 def test_paths_with_special_characters(tmp_path):
     odd = tmp_path / "a b$c:d;e'f\"g#h|i&j(k)*?é\\m`n`"
     odd.mkdir()

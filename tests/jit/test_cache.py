@@ -105,6 +105,7 @@ def test_only_a_change_of_bytes_rebuilds(quick_cache, compiler, tmp_path):
     assert len(compiler.pids) == 2
 
 
+@pytest.mark.slow
 def test_built_as_root_and_used_read_only_by_a_user_with_no_home(quick_cache, only_the_binding):
     run(*CLI, *PREWARM_ONE, umask=0o022)
     shutil.copytree(only_the_binding / "host", quick_cache / "host")
@@ -128,6 +129,7 @@ def test_modes_follow_the_umask_but_never_let_everyone_write(quick_cache, umask,
         assert stat.S_IMODE(path.stat().st_mode) == (mode if executable else mode & 0o666), path
 
 
+@pytest.mark.slow
 def test_a_noexec_mount_is_named_and_nothing_is_rebuilt(quick_cache, compiler):
     quick_cache.mkdir()
     thrice = '"$0" -c "$1"; "$0" -c "$1"; "$0" -m cake_jit doctor'

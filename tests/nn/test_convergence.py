@@ -55,6 +55,7 @@ def test_bf16_is_as_close_to_fp32_as_eager_is(family, device):
     assert patched.mean() <= eager.mean() + (eager.max() - eager.min())
 
 
+@pytest.mark.slow
 def test_experts_learn_in_fp8_as_in_bf16(device, launches):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "initializer_range": 0.02}
     eager, patched = pair("qwen3_moe", device, torch.bfloat16, **sizes)

@@ -69,6 +69,7 @@ def test_the_norms_do_not_copy_the_heads_of_qkv(device):
         assert peak_bytes(call, device) / q.nbytes == pytest.approx(results, abs=0.05)
 
 
+@pytest.mark.slow
 def test_cpu_kernels_run_on_a_stack_of_128_kib():
     """That is musl's default for a thread. FP32 and backward have the largest tiles."""
     forked("""

@@ -85,6 +85,7 @@ def test_out_under_inductor(form, device, v2, allocated):
     assert [q[i].dtype for i in allocated] == [expected[i].dtype for i in allocated]
 
 
+@pytest.mark.slow
 def test_the_first_use_may_be_inside_torch_compile(device, tmp_path):
     python(
         f"""

@@ -19,6 +19,7 @@ DEFAULTS = {"dtype": "bf16", "activation": "silu"} | {flag: flag == "gated" for 
 LINE = f"{FWD_ROW.name} {' '.join(f'{k}={v}'.lower() for k, v in DEFAULTS.items())}\n"
 
 
+@pytest.mark.slow
 def test_prewarm_builds_every_size_route_of_the_default_options():
     result = cake_jit.prewarm("9.0; cpu", SIX_FORMS)
     expected = {

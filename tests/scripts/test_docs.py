@@ -35,7 +35,8 @@ def test_the_figures_are_the_stored_measurements():
 @pytest.mark.parametrize("page", ["README.md", "docs/performance.md", LAYERS, FP8])
 def test_no_table_of_figures_is_kept_by_hand(page):
     rest = re.sub(r"(?s)<!-- generated:.*?<!-- end -->", "", (ROOT / page).read_text())
-    assert re.findall(r"(?m)^\|.*\d.*", re.sub(r"[A-Z]+\d+", "", rest)) == []  # FP8 is no figure
+    rest = re.sub(r"[A-Z]+\d+|fp8\.md", "", rest)  # FP8 is no figure
+    assert re.findall(r"(?m)^\|.*\d.*", rest) == []
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def small(benchmark):
 
 
 def named(op, **options):
-    return next(each for each in BENCHMARKS if each.op is op and each.options == options)
+    plain = (each for each in BENCHMARKS if each.op is op and not each.case)
+    return next(each for each in plain if each.options == options)
 
 
 def test_every_public_op_has_a_benchmark():
