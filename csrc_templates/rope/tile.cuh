@@ -75,7 +75,7 @@ class HeadTile {
     const float scale = cache_scale(stream_);
     issue_loads_now(blockIdx.x);
 
-    float inverse = 1;
+    [[maybe_unused]] float inverse = 1;
     if constexpr (config::norms) inverse = Step::inverse_rms(norm_, sum_squares(in));
     CacheElement* const cached =
         cached_head(args_, stream_, slot.checked(args_.slots), first_head_);
