@@ -11,11 +11,12 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
+from cake_jit.nn import sharding
 from cake_jit.nn.base import Patch
 
 PATCHES = "_cake_jit_patches"
@@ -95,6 +96,14 @@ def is_replaced(module: nn.Module, method: str) -> bool:
     return not (method == "forward" and has_hub_kernel(module))
 
 
+def slot_within_split(module: nn.Module) -> CellType | None:
+    """Where a patch goes if tensor parallelism is all that wraps the module's `forward`."""
+    cell = sharding.local_forward(module)
+    if cell and cell.cell_contents in (_bound(module, "forward"), bind(module, "forward")):
+        return cell
+    return None
+
+
 def has_hub_kernel(module: nn.Module) -> bool:
     """The `kernels` package replaces a `forward` only by one that computes the same."""
     return "_kernel_repo" in module.__dict__
@@ -103,9 +112,12 @@ def has_hub_kernel(module: nn.Module) -> bool:
 def install(module: nn.Module, patch: Patch) -> None:
     uninstall(module, patch.method)
     slot, method = _slot(module, patch.method), bind(module, patch.method)
-    patch.shadowed = vars(module).get(slot)
-    patch.watch = weakref.ref(method, functools.partial(_note_replaced, module, patch))
-    vars(module)[slot] = method
+    if slot == "forward" and (cell := slot_within_split(module)):
+        cell.cell_contents = method  # it stays after `uninstall`, and then calls the class's
+    else:
+        patch.shadowed = vars(module).get(slot)
+        patch.watch = weakref.ref(method, functools.partial(_note_replaced, module, patch))
+        vars(module)[slot] = method
     register(module, patch)
 
 

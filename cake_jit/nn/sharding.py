@@ -1,7 +1,8 @@
-"""What `patch` needs to know of DeepSpeed's ZeRO-3 and of FSDP. It imports neither."""
+"""What `patch` needs to know of ZeRO-3, FSDP and tensor parallelism. It imports none of them."""
 
 from collections import defaultdict
 from collections.abc import Callable
+from types import CellType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from cake_jit.nn.refusal import Refusal
 
 _LEAF = "_z3_leaf"  # as `deepspeed.utils.set_z3_leaf_modules` sets it
 _FLAT = "_flat_param"
+_TENSOR_PARALLEL = "TensorParallelLayer.install_forward.<locals>.tp_forward"  # of transformers
 
 
 class Shapes:
@@ -52,6 +54,15 @@ def is_gathered_by_fsdp2(layer: nn.Module) -> bool:
     """Whether the layer's DTensors will be ordinary tensors while a module around it runs."""
     local = getattr(layer.weight, "_local_tensor", None)
     return "_is_fsdp_managed_module" in vars(layer) and type(local) in (Tensor, nn.Parameter)
+
+
+def local_forward(module: nn.Module) -> CellType | None:
+    """Where transformers' tensor parallelism keeps the `forward` that works on a rank's share."""
+    wrapper: Any = vars(module).get("forward")
+    if getattr(wrapper, "__qualname__", None) != _TENSOR_PARALLEL:
+        return None
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__, strict=True))
+    return cells.get("original_forward")
 
 
 def is_under_zero3(module: nn.Module) -> bool:

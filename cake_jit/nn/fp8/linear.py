@@ -11,6 +11,7 @@ from cake_jit.nn.base import Expected, Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.fp8 import forms, weights
 from cake_jit.nn.fp8.inputs import QuantizedInput, TakesCodes
+from cake_jit.nn.install import slot_within_split
 from cake_jit.nn.isolation import isolated
 from cake_jit.nn.plain import is_linear, parameter
 from cake_jit.nn.prebuilt import forbids_compiling
@@ -55,7 +56,8 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     if not (is_linear(module) and weights.has_scales(module, "weight", context)):
         return None
     weights.expect_blocks(module, "weight", context)
-    expect_own(module, "forward")
+    if slot_within_split(module) is None:
+        expect_own(module, "forward")
     expect_one_argument(module)
     if (key := (type(module), settings_of(module))) not in context.fits:
         _confirm(module)
