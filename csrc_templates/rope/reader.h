@@ -5,6 +5,7 @@
 //               workspace, q_out, k_out, q_weight_grad, k_weight_grad)
 //   cache_fwd: (q, k, cos, sin, positions, q_weight, k_weight, v, slots, k_scale, v_scale, eps,
 //               weight_offset, q_out, k_out, k_cache, v_cache)
+//   plain_cache_fwd: the same, with no weights
 // k may be None, and with it all that is k's. In forward, q_out may be q, and k_out may be k.
 #pragma once
 
@@ -19,7 +20,7 @@ class Reader {
       : form_(form), call_(call), q_(call.next("q")), k_(call.next("k")) {}
 
   static int arguments(const Form& form) {
-    return !form.norms ? 7 : form.caches ? 17 : form.backward ? 16 : 11;
+    return form.caches ? 17 : !form.norms ? 7 : form.backward ? 16 : 11;
   }
 
   Args read() {
@@ -32,7 +33,7 @@ class Reader {
     find_heads(positions.given() ? nullptr : &cos);
     for_q_and_k([&](Stream& stream, const Tensor& x) { read_input(stream, x); });
     read_angles(cos, sin, positions);
-    if (form_.norms) read_norm();
+    if (form_.norms || form_.caches) read_norm();
     const Argument workspace = form_.differentiates_norm() ? call_.next("workspace") : Argument{};
     for_q_and_k("q_out", "k_out", [&](Stream& stream, const Tensor& x, const Tensor& out) {
       const bool replaces = !form_.differentiates_norm() && out.is(x);
@@ -141,7 +142,7 @@ class Reader {
 
   void read_norm() {
     for_q_and_k("q_weight", "k_weight", [&](Stream& stream, const Tensor&, const Argument& weight) {
-      if (!form_.weight.exists) return weight.expect_none("for this program", "TypeError");
+      if (!form_.has_weight()) return weight.expect_none("for this program", "TypeError");
       stream.weight =
           call_.dense_input<void>(weight, {dlpack_type(form_.weight.dtype)}, args_.cols);
     });

@@ -92,10 +92,14 @@ def norm_rope(
         raise check.refuse_shape("k_cache", k_cache, "shape [blocks, block size, heads, D]")
     if check.any_requires_grad(q, k, v, q_weight, k_weight):
         raise ValueError("k_cache cannot be used when a tensor requires grad; use torch.no_grad()")
-    cache = (*k_cache.shape[:2], _FP8_NAMES.get(k_cache.dtype))
     buffers = (*(out or (None, None)), k_cache, v_cache)
-    q, k, _, _ = CACHE(*inputs, *caching, settings, *cache, out=buffers)
+    q, k, _, _ = CACHE(*inputs, *caching, settings, *described(k_cache), True, out=buffers)
     return q, k
+
+
+def described(cache: Tensor) -> tuple[int, int, str | None]:
+    """As `CACHE` takes it."""
+    return cache.shape[0], cache.shape[1], _FP8_NAMES.get(cache.dtype)
 
 
 def _checked_buffers(

@@ -144,9 +144,11 @@ def norm_rope_cache(
     blocks: int | torch.SymInt,
     block_size: int | torch.SymInt,
     fp8: str | None,
+    norms: bool,
 ) -> Launch:
-    """The last three describe the caches. `fp8` is a key of `FP8_CACHES`."""
+    """`blocks`, `block_size` and `fp8`, a key of `FP8_CACHES`, describe the caches."""
     launch = norm_rope(q, k, cos, sin, positions, q_weight, k_weight, settings)
+    options = launch.options if norms else rotation_options(q.dtype, cos.dtype, settings)
     tokens = _expect_per_token("slots", slots, q, k)
     check.expect_like("v", v, k, k.shape)
     for name, scale in ("k_scale", k_scale), ("v_scale", v_scale):
@@ -159,8 +161,8 @@ def norm_rope_cache(
     shape: tuple[Any, ...] = (blocks, block_size, *k.shape[1:])
     dtype = q.dtype if fp8 is None else FP8_CACHES[fp8]
     return launch._replace(
-        form="rope.cache_fwd",
-        options={**launch.options, "cache": "same" if fp8 is None else "fp8"},
+        form="rope.cache_fwd" if norms else "rope.plain_cache_fwd",
+        options={**options, "cache": "same" if fp8 is None else "fp8"},
         outputs=[*launch.outputs, Output("k_cache", shape, dtype), Output("v_cache", shape, dtype)],
         rows=tokens,
     )

@@ -37,7 +37,7 @@ def shapes(form: str, device: torch.device) -> list[Shape]:
     if device.type != "cuda":
         return [(1024, 16, 8, 128)]
     decode: list[Shape] = [(tokens, 32, 8, 128) for tokens in (1, 16, 256)]
-    return decode + _SHAPES if form == "rope.cache_fwd" else _SHAPES
+    return decode + _SHAPES if form.endswith("cache_fwd") else _SHAPES
 
 
 def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
@@ -155,8 +155,9 @@ class _Call(NamedTuple):
             len(v) // size,
             size,
             "uint8" if fp8 else None,
+            self.norms,
         )
-        is_plain = self.settings == NormSettings() and not fp8
+        is_plain = self.settings == NormSettings() and self.norms and not fp8
         return Workload.of(op.CACHE, args, expected, peers={"vLLM": peers.vllm} if is_plain else {})
 
     def _columns(self) -> list[Tensor]:
