@@ -1,10 +1,12 @@
-// The binding of both forms. All tensors are contiguous, and `bias` may be None.
-//   fwd: (logits, bias, is_sigmoid, renormalize, scale, groups, top_groups, weights, ids)
+// The binding of both forms. All tensors are contiguous, and `bias` and `padding` may be None.
+//   fwd: (logits, bias, padding, is_sigmoid, renormalize, scale, groups, top_groups, weights, ids)
 //   bwd: (logits, ids, weights_grad, is_sigmoid, renormalize, scale, logits_grad)
 #include "common/binding/binding.h"
 #include "moe_route/problem.h"
 
 namespace cake::moe_route {
+
+constexpr DLDataType kBool{kDLBool, 8, 1};
 
 struct Form {
   bool backward;
@@ -24,6 +26,8 @@ void read_scoring(Call& call, Args& args) {
 void read_forward(Call& call, const Tensor& logits, Args& args) {
   if (const Argument bias = call.next("bias"); bias.given())
     args.bias = call.dense_input<float>(bias, {kFloat32}, args.experts);
+  if (const Argument padding = call.next("padding"); padding.given())
+    args.padding = call.dense_input<u8>(padding, {kBool}, args.tokens);
   read_scoring(call, args);
   const i64 groups = call.next("groups").as<i64>(), top = call.next("top_groups").as<i64>();
   if (groups < 1 || args.experts % groups || top < 1 || top > groups)
@@ -49,7 +53,7 @@ void read_backward(Call& call, const Tensor& logits, Args& args) {
 }
 
 std::optional<Args> read(const Form& form, Call& call) {
-  call.expect_count(form.backward ? 7 : 9);
+  call.expect_count(form.backward ? 7 : 10);
   const Tensor logits = call.next("logits");
   if (logits.expect_min_rank(1).expect_at_most(30, 12).width() == 0)
     logits.refuse_shape("at least one expert");

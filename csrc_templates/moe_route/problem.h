@@ -13,6 +13,7 @@ struct Args {
   float scale;
   const void* logits;
   const float* bias;  // may be null
+  const u8* padding;  // may be null; a token that it marks gets the id -1 and the weight 0
   int* ids;           // backward reads them
   float* weights;     // and here their gradient
   void* logits_grad;

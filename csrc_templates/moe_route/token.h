@@ -24,7 +24,8 @@ class Token {
         first_(u64(token) * args.experts),
         ids_(args.ids + u64(token) * args.top_k),
         weights_(args.weights + u64(token) * args.top_k),
-        scratch_(scratch) {
+        scratch_(scratch),
+        is_padding_(args.padding && args.padding[token]) {
     if (args.is_sigmoid) return;
     largest_ = value_of(Workers::max(args.experts, [&](u32 e) { return key_of(logit(e)); }));
     total_ = Workers::sum(args.experts, [&](u32 e) { return Math::exp(logit(e) - largest_); });
@@ -44,7 +45,8 @@ class Token {
     }
     const float divisor = chosen_total();
     Workers::for_each(args_.top_k, [&](u32 k) {
-      ids_[k] = chosen(k), weights_[k] = score(chosen(k)) / divisor * args_.scale;
+      ids_[k] = is_padding_ ? -1 : int(chosen(k));
+      weights_[k] = is_padding_ ? 0 : score(chosen(k)) / divisor * args_.scale;
     });
   }
 
@@ -110,6 +112,7 @@ class Token {
   int* const ids_;
   float* const weights_;
   u32* const scratch_;
+  const bool is_padding_;
   float largest_ = 0, total_ = 1;  // of the softmax
 };
 

@@ -1,5 +1,6 @@
-// The binding of every form. All tensors are contiguous, and `weights` may be None.
-//   sort:        (ids, workspace, ends, slots, rows)
+// The binding of every form. All tensors are contiguous, and `expert_map` and `weights` may be
+// None.
+//   sort:        (ids, expert_map, workspace, ends, slots, rows)
 //   gather:      (x, rows, out)
 //   combine:     (x, rows, ends, weights, out)
 //   sum_experts: (x, slots, ends, weights, out)
@@ -23,7 +24,7 @@ class Reader {
   Reader(const Form& form, Call& call) : form_(form), call_(call) {}
 
   Args read() {
-    call_.expect_count(form_.stage == Stage::kGather ? 3 : 5);
+    call_.expect_count(form_.stage == Stage::kGather ? 3 : form_.stage == Stage::kSort ? 6 : 5);
     if (form_.stage == Stage::kSort) read_sort();
     if (form_.stage == Stage::kGather) read_gather();
     if (form_.stage == Stage::kCombine) read_combine();
@@ -33,8 +34,12 @@ class Reader {
 
  private:
   void read_sort() {
-    const Tensor ids = call_.next("ids"), workspace = call_.next("workspace");
-    const Tensor ends = call_.next("ends");
+    const Tensor ids = call_.next("ids");
+    if (const Argument map = call_.next("expert_map"); map.given()) {
+      args_.mapped_ids = min<i64>(Tensor(map).elements(), 1 << 30);
+      args_.expert_map = call_.dense_input<int>(map, {kInt32}, args_.mapped_ids);
+    }
+    const Tensor workspace = call_.next("workspace"), ends = call_.next("ends");
     args_.ids = call_.dense_input<void>(ids, {kInt32, kInt64}, slots_like(ids));
     args_.has_wide_ids = ids.dtype() == kInt64;
     args_.ends = call_.dense_output<int>(ends, {kInt32}, experts_like(ends));

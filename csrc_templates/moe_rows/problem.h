@@ -24,6 +24,8 @@ struct Args {
   FastDivisor per_token;
   const void* ids;
   bool has_wide_ids;
+  const int* expert_map;  // may be null; this rank's expert for each of the first `mapped_ids`
+  u32 mapped_ids;
   int* ends;    // of each expert, and then a zero for the grouped GEMMs to count their tiles with
   int* slots;   // of each row
   int* rows;    // of each slot
@@ -36,6 +38,7 @@ struct Args {
   CAKE_INLINE u32 bin_of(u32 slot) const {
     const i64 id =
         has_wide_ids ? static_cast<const i64*>(ids)[slot] : static_cast<const int*>(ids)[slot];
+    if (expert_map) return u64(id) < mapped_ids ? min<u32>(expert_map[id], experts) : experts;
     return min<u64>(id, experts);
   }
 

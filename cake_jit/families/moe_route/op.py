@@ -58,6 +58,14 @@ def moe_route(
 
 
 def _plan(logits: Tensor, bias: Tensor | None, settings: Settings) -> Launch:
+    launch = _plan_padded(logits, bias, None, settings)
+    return launch._replace(scalars=(None, *launch.scalars))
+
+
+def _plan_padded(
+    logits: Tensor, bias: Tensor | None, padding: Tensor | None, settings: Settings
+) -> Launch:
+    """A token that the bools of `padding` mark gets the id -1, so that no expert is read for it."""
     scoring, experts = _checked_scoring(logits, settings), logits.shape[-1]
     if bias is not None:
         check.expect_device("bias", check.expect_tensor("bias", bias, torch.float32), logits.device)
@@ -109,4 +117,5 @@ def _backward(ctx: Any, weights_grad: Tensor, _: None) -> dict[str, Tensor]:
 
 
 BACKWARD = Op("moe_route_backward", _plan_backward)
+PADDED = Op("_moe_route_padded", _plan_padded)
 ROUTE = Op("moe_route", _plan, save=_save, backward=_backward)

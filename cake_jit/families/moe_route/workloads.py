@@ -31,11 +31,24 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
-    return [
+    cases = [
         _routed(form, (37, 5, 2), device, options, renormalize=False),
         _routed(form, (19, 4096, 40), device, options),
         _routed(form, (67, 256, 8), device, options, has_bias=True, **_DEEPSEEK),
     ]
+    return [*cases, _padded(device, options)] if form.endswith("fwd") else cases
+
+
+def _padded(device: torch.device, options: dict[str, Value]) -> Workload:
+    logits = normals(device, dtype_named(options.get("dtype", "bf16")))(21, 128)
+    padding = torch.arange(len(logits), device=device) % 3 == 1
+
+    def expected() -> list[Tensor]:
+        weights, ids = reference.moe_route(logits, 8)
+        return [weights.masked_fill(padding[:, None], 0), ids.masked_fill(padding[:, None], -1)]
+
+    args = (logits, None, padding, op.Settings(8))
+    return Workload.of(op.PADDED, args, expected, tolerance=1e-6)
 
 
 def _routed(

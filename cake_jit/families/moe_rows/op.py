@@ -28,8 +28,9 @@ class Order(NamedTuple):
         return self.bounds[:-1]
 
 
-def sort(ids: Tensor, experts: int) -> Order:
-    return Order(*SORT.run((ids, experts)))
+def sort(ids: Tensor, experts: int, expert_map: Tensor | None = None) -> Order:
+    """`expert_map` has, as int32, this rank's expert for each id, or -1."""
+    return Order(*SORT.run((ids, expert_map, experts)))
 
 
 def gather(x: Tensor, order: Order) -> Tensor:
@@ -38,9 +39,12 @@ def gather(x: Tensor, order: Order) -> Tensor:
     return result
 
 
-def combine(x: Tensor, order: Order, weights: Tensor | None = None) -> Tensor:
+def combine(
+    x: Tensor, order: Order, weights: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
     """The sum of each token's rows, in FP32 and in the order of its choices."""
-    result: Tensor = COMBINE.run((x, order.rows, order.bounds, weights))[0]
+    buffers = () if out is None else (out,)
+    result: Tensor = COMBINE.run((x, order.rows, order.bounds, weights), buffers)[0]
     return result
 
 
@@ -50,7 +54,7 @@ def sum_experts(x: Tensor, order: Order, weights: Tensor | None = None) -> Tenso
     return result
 
 
-def _plan_sort(ids: Tensor, experts: int) -> Launch:
+def _plan_sort(ids: Tensor, expert_map: Tensor | None, experts: int) -> Launch:
     shapes = [(experts + 1,), (ids.numel(),), ids.shape]
     outputs = [Output(*each, torch.int32) for each in zip(Order._fields, shapes, strict=True)]
     workspace = Output("workspace", (_MAX_SORT_CTAS, experts + 1), torch.int32)

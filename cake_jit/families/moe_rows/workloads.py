@@ -36,7 +36,17 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
     cases = [(1, 8, 1, 1), (37, 1096, 5, 3), (1001, 8, 300, 11), (150, 8, 4096, 7), (9000, 8, 7, 8)]
-    return [_with_strays(form, shape, device, 2, options) for shape in cases]
+    found = [_with_strays(form, shape, device, 2, options) for shape in cases]
+    return [*found, _on_one_rank(device)] if form.endswith("sort") else found
+
+
+def _on_one_rank(device: torch.device) -> Workload:
+    """It has every third of 12 experts."""
+    ids = uniform_ids(normals(device, torch.float32), 50, 14, 3) - 1
+    every = torch.arange(12, device=device, dtype=torch.int32)
+    expert_map = (every // 3).where(every % 3 == 2, -1)
+    local = (ids // 3).where(ids % 3 == 2, -1)
+    return Workload.of(op.SORT, (ids, expert_map, 4), lambda: order_of(local, 4))
 
 
 def _with_strays(
@@ -48,7 +58,7 @@ def _with_strays(
     ids = uniform_ids(normal, tokens, experts + strays, top_k) - strays // 2
     order, weights = order_of(ids, experts), normal(tokens, top_k, dtype=torch.float32)
     if form.endswith("sort"):
-        return Workload.of(op.SORT, (ids, experts), lambda: order)
+        return Workload.of(op.SORT, (ids, None, experts), lambda: order)
     if form.endswith("gather"):
         x = normal(tokens, width)
         return Workload.of(op.GATHER, (x, order.rows), lambda: [x[order.slots // top_k]])
