@@ -27,6 +27,10 @@ class NotPrebuiltError(CakeJitError):
     """A program is not in the cache, and `CAKE_JIT_NO_COMPILE` forbids building it."""
 
 
+class Refusal(Exception):
+    """Why `patch` or a plugin leaves a module alone, as its report words it."""
+
+
 def unknown(kind: str, name: object, known: Iterable[object], list_all: bool = False) -> str:
     """Words the refusal of a name: with the nearest valid one, or else all of them."""
     import difflib

@@ -27,6 +27,7 @@ _STRING_OR_COMMENT = "|".join(
     ]
 )
 _TOO_MANY_DOTS = rf"(?:\.[\w \t-]*+){{{MAX_NESTING}}}"
+_TOO_DEEP = f"nests deeper than the limit of {MAX_NESTING} levels"
 
 
 def read_text(path: Path, limit: int = MAX_BYTES) -> str:
@@ -102,25 +103,41 @@ def _plain(text: str) -> str:
 
 def parse_toml(text: str, newest_version: int) -> dict[str, Any]:
     """Parses a document that states its format's `version`."""
-    too_deep = f"nests deeper than the limit of {MAX_NESTING} levels"
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # pasted from a page
     # tomllib's time and memory grow with the square of a dotted key's length, so look first.
     if re.search(_TOO_MANY_DOTS, re.sub(_STRING_OR_COMMENT, "_", text)):
-        raise ValueError(too_deep)
+        raise ValueError(_TOO_DEEP)
     try:
         document = tomllib.loads(text)
     except RecursionError:
-        raise ValueError(too_deep) from None
+        raise ValueError(_TOO_DEEP) from None
+    _expect_shallow(document)
+    version = document.get("version")
+    quoted = isinstance(version, str) and version.isdecimal()
+    check_version(int(str(version)) if quoted else version, newest_version)
+    return document
+
+
+def parse_json(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ValueError("must hold a JSON object")
+    _expect_shallow(document)
+    return document
+
+
+def _expect_shallow(document: dict[str, Any]) -> None:
     level: list[Any] = [document]
     for _ in range(MAX_NESTING):
         children = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for each in children for child in each if isinstance(child, dict | list)]
     if level:
-        raise ValueError(too_deep)
-    version = document.get("version")
-    quoted = isinstance(version, str) and version.isdecimal()
-    check_version(int(str(version)) if quoted else version, newest_version)
-    return document
+        raise ValueError(_TOO_DEEP)
 
 
 def comments_in(toml: str) -> list[str]:

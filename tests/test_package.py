@@ -67,7 +67,8 @@ LAYERS = [
     ["reference"],
     ["tuning", "nn"],
     ["warming"],
-    ["cli", "integrations"],
+    ["integrations"],
+    ["cli"],
     ["__init__", "__main__"],
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}

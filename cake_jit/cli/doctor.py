@@ -5,11 +5,14 @@ import contextlib
 import os
 import platform
 from collections.abc import Iterator
+from importlib import metadata
 
 import cake_jit
 from cake_jit import settings
 from cake_jit.cli import common
 from cake_jit.errors import CakeJitError, RouteError, ToolchainError, unknown
+from cake_jit.integrations.vllm import VARIABLE
+from cake_jit.integrations.vllm.parts import chosen_parts, untested
 from cake_jit.jit import arch as archs
 from cake_jit.jit import compilers, folders, host, inventory
 from cake_jit.jit.jobs import job_limit
@@ -17,7 +20,7 @@ from cake_jit.routing.devices import target_of
 from cake_jit.routing.support import is_supported
 from cake_jit.routing.table import current_table
 
-_SUFFIXES = "CACHE_DIR PREBUILT NO_COMPILE RECORD ROUTES COMPILER NVRTC LOG LEDGER"
+_SUFFIXES = "CACHE_DIR PREBUILT NO_COMPILE RECORD ROUTES COMPILER NVRTC LOG LEDGER VLLM"
 _VARIABLES = [f"CAKE_JIT_{suffix}" for suffix in _SUFFIXES.split()]
 
 
@@ -27,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     report = _Report()
-    for section in (_versions, _variables, _compilers, _caches, _routes, _devices, _torch):
+    for section in (_versions, _variables, _compilers, _caches, _routes, _devices, _torch, _vllm):
         report.section = report.facts[section.__name__.lstrip("_")] = {}
         with report.failures_as(report.problems):
             section(report)
@@ -36,7 +39,10 @@ def run(args: argparse.Namespace) -> int:
     lines = []
     for title, facts in report.facts.items():
         if facts:
-            lines += [title.capitalize(), common.table([["", *row] for row in facts.items()])]
+            lines += [
+                "vLLM" if title == "vllm" else title.capitalize(),
+                common.table([["", *row] for row in facts.items()]),
+            ]
     lines += [f"\nWarning: {each}" for each in warnings]
     lines += [f"\nProblem: {each}" for each in problems] or ["\nNo problem found."]
     common.show(args, {**report.facts, "warnings": warnings, "problems": problems}, *lines)
@@ -205,6 +211,22 @@ def _torch(report: _Report) -> None:
             verdict = "no: cuBLAS is too old"
             report.warnings.append(str(error))
         report.section[f"FP8 MLP on {arch}"] = verdict
+
+
+def _vllm(report: _Report) -> None:
+    """It reads the packages' metadata, since importing vLLM takes many seconds."""
+    version = next((each.version for each in metadata.distributions(name="vllm")), None)
+    report.section["version"] = version or "not installed"
+    parts = chosen_parts()
+    report.section["plugin"] = ", ".join(parts) or f"off; {VARIABLE}=1 turns it on"
+    if not parts or version is None:
+        return
+    if not metadata.entry_points(group="vllm.general_plugins", name="cake_jit"):
+        report.problems.append("vLLM cannot find the plugin; install cake_jit with pip")
+    if "cake_jit" not in os.environ.get("VLLM_PLUGINS", "cake_jit").split(","):
+        report.problems.append("VLLM_PLUGINS keeps the plugin out; add cake_jit to it")
+    if remark := untested(version):
+        report.warnings.append(remark)
 
 
 def _runs_on(target: str, arch: str) -> bool:

@@ -8,13 +8,13 @@ from torch import Tensor
 from transformers.integrations import finegrained_fp8
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.context import Context
 from cake_jit.nn.experts import describe
 from cake_jit.nn.fallbacks import Fallbacks, Reporter
 from cake_jit.nn.fp8 import experts as fp8_experts
 from cake_jit.nn.isolation import in_own_thread
 from cake_jit.nn.options import Options
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.stacks import IMPLEMENTATION
 
 __all__ = ["register"]

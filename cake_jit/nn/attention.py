@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from cake_jit.errors import Refusal
 from cake_jit.families.rms_norm.call import dtype_of
 from cake_jit.families.rope import op
 from cake_jit.families.rope.plan import MAX_WIDTH, NormSettings, Settings, rotation_options
@@ -17,7 +18,6 @@ from cake_jit.nn.norm_patch import Fitted, NormPatch, fit_to_join, patch_of
 from cake_jit.nn.normalizing import beside
 from cake_jit.nn.plain import why_not_beside, why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.repeats import Prepared, repeat
 from cake_jit.nn.rewrite import (
     RewrittenPatch,

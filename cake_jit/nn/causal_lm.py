@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.base import Dropped, Patch, Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.install import is_replaced
@@ -16,7 +17,6 @@ from cake_jit.nn.isolation import isolated
 from cake_jit.nn.loss import WITH_LOGITS, Anatomy, BodyPatch, LossPatch, causal_loss
 from cake_jit.nn.plain import why_called
 from cake_jit.nn.probe import expect_own, parameters
-from cake_jit.nn.refusal import Refusal
 
 # Powers of two, from where a soft cap is still linear to where any cap or clamp has shown.
 _MAGNITUDES = tuple(2.0**each for each in (-40, -6, -2, 0, 1, 2, 3, 4, 5, 6, 8, 12, 20, 100))

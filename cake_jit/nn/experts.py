@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.base import Dropped, Expected, Patch, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.fit import fit_merged
@@ -24,7 +25,6 @@ from cake_jit.nn.isolation import isolated
 from cake_jit.nn.plain import Bypassed, why_not_plain
 from cake_jit.nn.probe import expect_own, parameters, stand_in, trace
 from cake_jit.nn.recomputation import as_in_forward
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
 from cake_jit.nn.routers import expect_few_enough
 from cake_jit.nn.stacks import IMPLEMENTATION, Stacked, why_waits

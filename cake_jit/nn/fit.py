@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, fx
 
 from cake_jit.activation import Activation
+from cake_jit.errors import Refusal
 from cake_jit.nn.gating import Gating
 from cake_jit.nn.probe import step_name
-from cake_jit.nn.refusal import Refusal
 
 # Steps that mix no tokens and have ordinary gradients, so that equal values prove equal training.
 _PRODUCTS = {"mul", "imul"}

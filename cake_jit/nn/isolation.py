@@ -17,7 +17,7 @@ import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
-from cake_jit.nn.refusal import Refusal
+from cake_jit.errors import Refusal
 
 Result = TypeVar("Result")
 

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.reproducible_linear.op import reproducible_linear
 from cake_jit.nn.base import Expected, Plan, TensorPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.plain import has_hooks, has_plain_weights, is_linear
 from cake_jit.nn.probe import expect_own
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.usage import Use

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.gated_mlp.recipes import recipe_for
 from cake_jit.nn.base import Dropped, Expected, LeafPatch, Plan, TensorPatch
 from cake_jit.nn.context import Context
@@ -17,7 +18,6 @@ from cake_jit.nn.options import Options
 from cake_jit.nn.plain import Bypassed, is_linear, why_no_kernels, why_unsupported
 from cake_jit.nn.probe import expect_one_argument, expect_own, parameters, stand_in, trace
 from cake_jit.nn.recomputation import as_in_forward
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
 from cake_jit.routing.usage import Use
 

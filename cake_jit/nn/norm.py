@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from cake_jit.errors import Refusal
 from cake_jit.nn import other_norms
 from cake_jit.nn.base import Plan
 from cake_jit.nn.context import Context
@@ -24,7 +25,6 @@ from cake_jit.nn.probe import (
     step_name,
     trace,
 )
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.released import released
 from cake_jit.ops.arguments import FLOATS
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.base import Patch, Plan
 from cake_jit.nn.context import Context
 from cake_jit.nn.isolation import isolated
@@ -22,7 +23,6 @@ from cake_jit.nn.modules import LayerNorm
 from cake_jit.nn.norm_patch import Anatomy, Fits, GatedNormPatch, NormPatch, autocast_widens
 from cake_jit.nn.normalizing import Normalizing
 from cake_jit.nn.probe import expect_own, parameters, stand_in
-from cake_jit.nn.refusal import Refusal
 from cake_jit.ops.arguments import FLOATS
 
 _USUAL_EPS = (1e-5, 1e-6)  # for a module that has it in its code

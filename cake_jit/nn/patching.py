@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn import (
     attention,
     causal_lm,
@@ -28,7 +29,6 @@ from cake_jit.nn.hub import keep_beside_hub_kernels
 from cake_jit.nn.install import install, lifted, patches_of, uninstall
 from cake_jit.nn.isolation import in_own_thread
 from cake_jit.nn.options import Options
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.report import PatchReport
 from cake_jit.ops.arguments import expect_flags
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.install import is_replaced
 from cake_jit.nn.isolation import isolated
-from cake_jit.nn.refusal import Refusal
 
 _DEVICES = ("cpu", "cuda")
 

@@ -18,11 +18,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.base import Patch
 from cake_jit.nn.install import PATCHES, has_hub_kernel
 from cake_jit.nn.isolation import in_own_thread
 from cake_jit.nn.probe import expect_own
-from cake_jit.nn.refusal import Refusal
 
 PATCH = "_cake_jit"
 

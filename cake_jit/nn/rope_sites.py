@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn import rotating as rotations
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.rewrite import (
     PATCH,
     Source,

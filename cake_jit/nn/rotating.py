@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.rope import reference
 from cake_jit.families.rope.plan import Settings
 from cake_jit.nn.isolation import isolated
-from cake_jit.nn.refusal import Refusal
 from cake_jit.ops.arguments import FLOATS
 
 # `rotate(heads, cos, sin)` is the kernel, or its formula. The angles broadcast against the heads.

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.moe_route import reference
 from cake_jit.families.moe_route.op import MAX_EXPERTS, SCORINGS, Settings, moe_route
 from cake_jit.nn.base import Expected, Plan, TensorPatch
@@ -16,7 +17,6 @@ from cake_jit.nn.isolation import isolated
 from cake_jit.nn.plain import parameter, why_not_beside, why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.probe import expect_one_argument, expect_own, settings_of, stand_in
-from cake_jit.nn.refusal import Refusal
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.usage import Use
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cake_jit.nn.refusal import Refusal
+from cake_jit.errors import Refusal
 
 _LEAF = "_z3_leaf"  # as `deepspeed.utils.set_z3_leaf_modules` sets it
 _FLAT = "_flat_param"

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.gated_act.ungated import act
 from cake_jit.nn import mlp
 from cake_jit.nn.base import Expected, Plan, TensorPatch
@@ -15,7 +16,6 @@ from cake_jit.nn.isolation import isolated
 from cake_jit.nn.plain import why_not_plain
 from cake_jit.nn.prebuilt import forbids_compiling, why_not_prebuilt
 from cake_jit.nn.probe import expect_one_argument, expect_own, stand_in, trace
-from cake_jit.nn.refusal import Refusal
 from cake_jit.ops.arguments import any_requires_grad
 from cake_jit.routing.usage import Use
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.moe_route import reference
 from cake_jit.families.moe_route.op import moe_route
 from cake_jit.nn.base import Expected, LeafPatch, Plan
@@ -19,7 +20,6 @@ from cake_jit.nn.isolation import isolated
 from cake_jit.nn.plain import Bypassed, has_plain_weights, is_hooked
 from cake_jit.nn.probe import expect_one_argument, expect_own, settings_of, stand_in
 from cake_jit.nn.recomputation import as_in_forward
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.routers import expect_few_enough, route_uses
 from cake_jit.nn.stacks import Stacked, why_waits
 from cake_jit.nn.ungated import fit_activation

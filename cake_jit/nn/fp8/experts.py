@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.fp8_gemm.op import fp8_linear
 from cake_jit.nn import experts as stacked_experts
 from cake_jit.nn.base import Expected, Patch, Plan
@@ -25,7 +26,6 @@ from cake_jit.nn.plain import why_not_beside
 from cake_jit.nn.prebuilt import forbids_compiling
 from cake_jit.nn.probe import expect_own, settings_of, stand_in
 from cake_jit.nn.recomputation import as_in_forward
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.stacks import Stacked, dtype_in_gemms
 from cake_jit.routing.usage import Use
 

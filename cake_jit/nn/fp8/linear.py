@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.fp8_gemm.op import fp8_linear
 from cake_jit.nn.base import Expected, Plan
 from cake_jit.nn.context import Context
@@ -16,7 +17,6 @@ from cake_jit.nn.isolation import isolated
 from cake_jit.nn.plain import is_linear, parameter
 from cake_jit.nn.prebuilt import forbids_compiling
 from cake_jit.nn.probe import expect_one_argument, expect_own, settings_of, stand_in
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.stacks import dtype_in_gemms
 from cake_jit.routing.usage import Use
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from cake_jit.errors import Refusal
 from cake_jit.nn.attention import AttentionPatch
 from cake_jit.nn.context import Context
 from cake_jit.nn.fp8.inputs import TakesCodes, is_unhooked
 from cake_jit.nn.install import patches_of
 from cake_jit.nn.norm_patch import has_our_forward, runs_only_our_forward
 from cake_jit.nn.plain import has_hooks
-from cake_jit.nn.refusal import Refusal
 from cake_jit.nn.rewrite import Source, substitute
 
 _METADATA = ("shape", "size", "dtype", "device")  # which a QuantizedInput has too

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from cake_jit.errors import Refusal
 from cake_jit.families.fp8_gemm.blocks import dequantized
 from cake_jit.families.fp8_gemm.call import BLOCK, Pair, Weight
 from cake_jit.formats import E4M3, ceil_div
 from cake_jit.nn.context import Context
 from cake_jit.nn.plain import parameter, why_no_kernels, why_subclass, why_unsupported
 from cake_jit.nn.prebuilt import why_not_prebuilt
-from cake_jit.nn.refusal import Refusal
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.usage import Use
 
