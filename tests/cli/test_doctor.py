@@ -1,4 +1,4 @@
-"""What `doctor`, `is_supported` and a call say of a GPU or a torch that falls short."""
+"""What `doctor`, `is_supported` and a call say of a GPU, a torch or a vLLM that falls short."""
 
 import json
 
@@ -8,6 +8,7 @@ import torch
 import cake_jit
 from cake_jit import cli
 from cake_jit.families.gated_mlp import recipes
+from cake_jit.integrations.vllm.parts import PARTS, TESTED_VERSIONS
 from cake_jit.routing import devices
 
 GPU = torch.device("cuda", 0)
@@ -116,3 +117,68 @@ def test_variables_that_name_no_tool(doctor, monkeypatch, tmp_path):
     report = doctor(status=1)
     assert f"no CUDA compiler runs with CAKE_JIT_NVRTC={tmp_path}" in report["problems"][0]
     assert "CUDA_HOME names /missing, which is not a folder" in report["warnings"]
+
+
+@pytest.fixture
+def vllm(monkeypatch, tmp_path):
+    """Installs the metadata of a vLLM, and sets variables."""
+
+    def vllm(version, **variables):
+        folder = tmp_path / f"vllm-{version}.dist-info"
+        folder.mkdir(exist_ok=True)
+        (folder / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    for name in ("CAKE_JIT_VLLM", "VLLM_PLUGINS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("cake_jit.cli.doctor._devices", lambda report: None)  # the slow section
+    return vllm
+
+
+def test_the_plugin_is_off_by_default(vllm, doctor):
+    vllm("0.1.0", VLLM_PLUGINS="")
+    report = doctor()
+    assert report["vllm"] == {"version": "0.1.0", "plugin": "off; CAKE_JIT_VLLM=1 turns it on"}
+    assert not [each for each in report["warnings"] if "vLLM" in each]
+
+
+@pytest.mark.parametrize(("value", "parts"), [("1", PARTS), ("MLP, norms", ["norms", "mlp"])])
+def test_the_plugins_parts(vllm, doctor, value, parts):
+    vllm(f"{TESTED_VERSIONS[0]}+cu130", CAKE_JIT_VLLM=value, VLLM_PLUGINS="other,cake_jit")
+    report = doctor()
+    assert report["vllm"]["plugin"] == ", ".join(parts)
+    assert not [each for each in report["warnings"] if "vllm" in each.lower()]
+
+
+def test_an_untested_vllm(vllm, doctor):
+    vllm("9.0.0", CAKE_JIT_VLLM="1")
+    assert any(each.endswith("and this is 9.0.0") for each in doctor()["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"CAKE_JIT_VLLM": "norms,expert"}, "CAKE_JIT_VLLM: unknown part 'expert'"),
+        ({"CAKE_JIT_VLLM": "1", "VLLM_PLUGINS": "other"}, "VLLM_PLUGINS keeps the plugin out"),
+        ({"CAKE_JIT_VLLM": "1", "VLLM_PLUGINS": ""}, "VLLM_PLUGINS keeps the plugin out"),
+    ],
+)
+def test_variables_that_keep_the_plugin_off(vllm, doctor, variables, words):
+    vllm(TESTED_VERSIONS[0], **variables)
+    (problem,) = doctor(status=1)["problems"]
+    assert words in problem
+
+
+def test_a_checkout_that_is_not_installed(vllm, doctor, monkeypatch):
+    vllm(TESTED_VERSIONS[0], CAKE_JIT_VLLM="1")
+    monkeypatch.setattr("importlib.metadata.entry_points", lambda **_: ())
+    (problem,) = doctor(status=1)["problems"]
+    assert "vLLM cannot find the plugin" in problem
+
+
+def test_the_plugin_without_vllm(vllm, doctor, monkeypatch):
+    monkeypatch.setenv("CAKE_JIT_VLLM", "rope")
+    monkeypatch.setattr("importlib.metadata.distributions", lambda **_: iter(()))
+    assert doctor()["vllm"] == {"version": "not installed", "plugin": "rope"}
