@@ -57,6 +57,8 @@ for keywords in OPTIONS:
         (dist.group.WORLD, [100, 0, 33, 64]),
     ]:
         check(group, widths, keywords)
+weighted = {"class_weights": torch.linspace(0, 2, 197), "label_smoothing": 0.1}
+check(dist.group.WORLD, [100, 0, 33, 64], weighted)
 
 shard, target = torch.randn(2, 5, requires_grad=True), torch.zeros(2, dtype=torch.int64)
 compiled = torch.compile(
@@ -65,5 +67,7 @@ compiled = torch.compile(
 assert torch.equal(compiled(shard), cross_entropy(shard, target, group=pair))
 with pytest.raises(ValueError, match="vocab_start must be 5 on rank 1, got 6"):
     cross_entropy(torch.zeros(2, 5 + pair.rank()), target, group=pair)
+with pytest.raises(ValueError, match=r"class_weights must have shape \[10\]"):
+    cross_entropy(shard, target, class_weights=torch.ones(11), group=pair)
 dist.destroy_process_group()
 print("agrees")

@@ -1,6 +1,6 @@
 // The binding of every form. Each takes
 //   (target, ignore_index, vocab_start, logit_scale, softcap, label_smoothing, z_loss)
-// and then
+// then, if it is weighted, (class_weights, mean_weight), and then
 //   stats:   (logits, stats)
 //   finish:  (stats, vocabulary, reduction, softmax, totals, loss)
 //   grad:    (logits, softmax, totals, upstream, grad)
@@ -16,10 +16,12 @@ namespace cake::cross_entropy {
 struct Form {
   Stage stage;
   Dtype dtype;
+  bool weighted;
 };
 
 Form form_of(const Program& program) {
-  return {stage_named(program.word("stage").c_str()), program.dtype("dtype")};
+  return {stage_named(program.word("stage").c_str()), program.dtype("dtype"),
+          program.flag("weighted")};
 }
 
 // A float32 tensor that holds Ts. It is never null, which would mean that it was not given.
@@ -29,6 +31,15 @@ T* array_of(const Tensor& tensor) {
     fail("ValueError", "%s must start at a multiple of %zu bytes", tensor.name(), alignof(T));
   }
   return tensor.empty() ? reinterpret_cast<T*>(alignof(T)) : tensor.data<T>();
+}
+
+void read_weights(Call& call, Args& args) {
+  const Tensor weights = call.next("class_weights");
+  args.weighted_classes = weights.expect_at_most(30, 30).width();
+  args.class_weights = call.dense_input<float>(weights, {kFloat32}, args.weighted_classes);
+  if (const Argument mean = call.next("mean_weight"); args.label_smoothing > 0) {
+    args.mean_weight = array_of<float>(call.input(mean, {kFloat32}, Dims(nullptr, 0)));
+  }
 }
 
 // With no statistics, softmax and loss are None too.
@@ -61,6 +72,11 @@ void read_matrices(const Form& form, Call& call, Args& args) {
   args.cols = logits.expect_at_most(30, 30).width();
   call.input(logits, {dlpack_type(form.dtype)}, {args.rows, args.cols}).expect_rows();
   args.logits = logits.data<void>(), args.logits_stride = logits.row_stride();
+  if (form.weighted &&
+      (args.vocab_start < 0 || args.vocab_start > i64(args.weighted_classes) - args.cols)) {
+    fail("ValueError", "class_weights must cover %u classes from %lld on, got %u weights",
+         args.cols, args.vocab_start, args.weighted_classes);
+  }
 
   if (stage == Stage::kStats) {
     const Tensor stats = call.next("stats");
@@ -91,7 +107,7 @@ void read_matrices(const Form& form, Call& call, Args& args) {
 
 std::optional<Args> read(const Form& form, Call& call) {
   constexpr int kCounts[] = {9, 13, 12, 12, 10};  // in the order of Stage
-  call.expect_count(kCounts[int(form.stage)]);
+  call.expect_count(kCounts[int(form.stage)] + (form.weighted ? 2 : 0));
   const Tensor target = call.next("target");
   Args args{u32(target.width())};
   args.target = call.dense_input<i64>(target.expect_at_most(30, 30), {kInt64}, args.rows);
@@ -101,6 +117,7 @@ std::optional<Args> read(const Form& form, Call& call) {
   args.softcap = call.next("softcap").value_or(0.0f);
   args.label_smoothing = call.next("label_smoothing").value_or(0.0f);
   args.z_loss = call.next("z_loss").value_or(0.0f);
+  if (form.weighted) read_weights(call, args);
   form.stage == Stage::kFinish ? read_finish(call, args) : read_matrices(form, call, args);
   if (args.rows == 0 && form.stage != Stage::kFinish) return {};
   return args;

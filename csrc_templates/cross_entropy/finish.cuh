@@ -8,11 +8,12 @@ namespace cake::cross_entropy {
 constexpr int kCluster = kStage == Stage::kFinish ? config::cluster : 1;
 
 struct LossSum {
-  double loss;
-  u32 counted;
+  double loss, counted;
 
   CAKE_DEVICE LossSum across_warp() const {
-    return {Lanes<>::sum(loss), __reduce_add_sync(~0u, counted)};
+    LossSum sum = *this;
+    Lanes<>::reduce(Plus(), sum.loss, sum.counted);
+    return sum;
   }
 };
 
@@ -31,15 +32,15 @@ CAKE_DEVICE LossSum finish_own_rows(const Args& args, u32 cta, i64 vocabulary) {
       targets[i] = args.target[row];
       if (args.stats) stats[i] = args.stats[row];
     }
-    float sum = 0;
+    float sum = 0, counted = 0;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (const u32 row = first + i * kStep; row < args.rows) {
-        total.counted += targets[i] != args.ignore_index;
+        counted += count_of(args, targets[i]);
         if (args.stats) sum += finish_row<Math>(args, row, stats[i], targets[i], vocabulary);
       }
     }
-    total.loss += sum;
+    total.loss += sum, total.counted += counted;
   }
   return total;
 }

@@ -27,6 +27,22 @@ CAKE_KERNEL_INLINE float upstream_of(const Args& args, u32 row) {
   return args.upstream ? args.upstream[row * args.upstream_stride] : 1;
 }
 
+// A target out of range has the weight 1, so that it spoils no row but its own.
+CAKE_KERNEL_INLINE float weight_of(const Args& args, i64 target) {
+  return config::weighted && u64(target) < args.weighted_classes ? args.class_weights[target] : 1;
+}
+
+// Only label smoothing needs the weight of a class that is not the target.
+CAKE_KERNEL_INLINE bool smooths_by_weight(const Args& args) {
+  return config::weighted && args.label_smoothing > 0;
+}
+CAKE_KERNEL_INLINE float smoothing_weight(const Args& args, u32 col) {
+  return smooths_by_weight(args) ? args.class_weights[args.vocab_start + col] : 1;
+}
+CAKE_KERNEL_INLINE float mean_smoothing_weight(const Args& args) {
+  return smooths_by_weight(args) ? *args.mean_weight : 1;
+}
+
 // From a logit to z.
 template <class Math>
 class Transform {
@@ -56,12 +72,14 @@ CAKE_KERNEL_INLINE Stats merge(Stats a, Stats b) {
 }
 
 // Whether the sum of z has overflowed, or max - mean(z) would lose ten bits or more to
-// cancellation, as in a row that is all masked with the lowest float. The row is then read again.
+// cancellation, as in a row that is all masked with the lowest float. The row is then read again,
+// as it is for class weights, which that sum lacks.
 CAKE_KERNEL_INLINE bool needs_centering(const Args& args, u32 row, Stats stats) {
   if (args.label_smoothing == 0) return false;
   const float cols = args.cols;
   const bool is_accurate = fabsf(stats.sum) <= 1024 * (stats.max * cols - stats.sum + cols);
-  return !(is_accurate && fabsf(stats.sum) <= -kLowest) && !args.is_ignored(row) && args.cols > 0;
+  const bool will_do = !config::weighted && is_accurate && fabsf(stats.sum) <= -kLowest;
+  return !will_do && !args.is_ignored(row) && args.cols > 0;
 }
 
 // The gradient of one row that is not ignored.
@@ -71,16 +89,23 @@ class Gradient {
   using Real = typename Math::Real;
 
   CAKE_KERNEL_INLINE Gradient(const Args& args, u32 row, Softmax softmax, Totals totals)
-      : transform_(args), max_(softmax.max) {
+      : args_(args), transform_(args), max_(softmax.max) {
     const float factor = upstream_of(args, row) / totals.divisor * args.logit_scale;
     const float log_sum = softmax.max + Math::log(softmax.exp_sum);
     exp_factor_ = factor * (1 + 2 * args.z_loss * log_sum) / softmax.exp_sum;
     other_offset_ = factor * -args.label_smoothing / totals.vocabulary;
     target_offset_ = other_offset_ - factor * (1 - args.label_smoothing);
+    if (config::weighted) {
+      const float weight = weight_of(args, args.target[row]), smoothing = args.label_smoothing;
+      const float of_log_sum = weight * (1 - smoothing + 2 * args.z_loss * log_sum) +
+                               smoothing * mean_smoothing_weight(args);
+      exp_factor_ = factor * of_log_sum / softmax.exp_sum;
+      target_offset_ *= weight;
+    }
   }
 
-  CAKE_KERNEL_INLINE float offset(bool is_target) const {
-    return is_target ? target_offset_ : other_offset_;
+  CAKE_KERNEL_INLINE float offset(u32 col, bool is_target) const {
+    return is_target ? target_offset_ : other_offset_ * smoothing_weight(args_, col);
   }
 
   CAKE_KERNEL_INLINE Real operator()(Real logit, Real offset) const {
@@ -89,6 +114,7 @@ class Gradient {
   }
 
  private:
+  const Args& args_;
   Transform<Math> transform_;
   float max_, exp_factor_, other_offset_, target_offset_;
 };
@@ -101,7 +127,8 @@ CAKE_KERNEL_INLINE Gradient<Math> gradient_from(const Args& args, u32 row, Stats
       args, row, {stats.max, exp_sum}, {args.totals ? args.totals->divisor : 1, float(args.cols)}};
 }
 
-// The whole vocabulary, or 0 if the shards do not follow one another, which leaves no target in it.
+// The whole vocabulary, or 0 if the shards do not follow one another or the class weights are not
+// as many, which leaves no target in it.
 CAKE_KERNEL_INLINE i64 vocabulary_of(const Args& args) {
   i64 end = args.shards ? 0 : args.cols;
 #pragma unroll 1
@@ -109,7 +136,7 @@ CAKE_KERNEL_INLINE i64 vocabulary_of(const Args& args) {
     if (args.shard(i).start != end) return 0;
     end += args.shard(i).width;
   }
-  return end;
+  return config::weighted && end != args.weighted_classes ? 0 : end;
 }
 
 // The mean of max - z over a row's shards, without their sum of z.
@@ -120,7 +147,9 @@ CAKE_KERNEL_INLINE float mean_distance_by_shards(const Args& args, u32 row, floa
   for (u32 i = 0; i < cake::max(args.shards, 1u); ++i) {
     const Stats part = args.stats[i * (args.rows + 1ull) + row];
     const float cols = args.shards ? args.shard(i).width : vocabulary;
-    if (cols > 0) mean += cols / float(vocabulary) * (max - part.max + part.mean_distance(cols));
+    const float weight = config::weighted && args.shards ? args.shard(i).mean_weight : 1;
+    if (cols > 0)
+      mean += cols / float(vocabulary) * (weight * (max - part.max) + part.mean_distance(cols));
   }
   return mean;
 }
@@ -143,19 +172,25 @@ CAKE_KERNEL_INLINE float finish_row(const Args& args, u32 row, Stats stats, i64 
 
   // A term with no weight is left out, since a masked logit makes it infinite.
   const float log_sum = Math::log(stats.exp_sum), smoothing = args.label_smoothing;
-  float loss = (1 - smoothing) * (stats.max - stats.target_logit + log_sum);
+  const float weight = weight_of(args, target);
+  float loss = weight * (1 - smoothing) * (stats.max - stats.target_logit + log_sum);
   if (smoothing > 0) {
     const float distance = any_centered ? mean_distance_by_shards(args, row, stats.max, vocabulary)
                                         : stats.mean_distance(vocabulary);
-    loss += smoothing * (distance + log_sum);
+    loss += smoothing * (distance + mean_smoothing_weight(args) * log_sum);
   }
-  if (args.z_loss > 0) loss += args.z_loss * (stats.max + log_sum) * (stats.max + log_sum);
+  if (args.z_loss > 0) loss += weight * args.z_loss * (stats.max + log_sum) * (stats.max + log_sum);
   if (target == args.ignore_index) loss = 0;
   if (args.reduction == Reduction::kNone) args.loss[row] = loss;
   return loss;
 }
 
-CAKE_KERNEL_INLINE void finish_all(const Args& args, double loss, u32 counted, i64 vocabulary) {
+// What a row adds to the mean's divisor.
+CAKE_KERNEL_INLINE float count_of(const Args& args, i64 target) {
+  return target == args.ignore_index ? 0 : weight_of(args, target);
+}
+
+CAKE_KERNEL_INLINE void finish_all(const Args& args, double loss, double counted, i64 vocabulary) {
   const float divisor = args.reduction == Reduction::kMean ? counted : 1;
   *args.totals = {divisor, float(vocabulary)};
   if (args.stats && args.reduction != Reduction::kNone) *args.loss = float(loss) / divisor;

@@ -36,9 +36,11 @@ class Tally {
   CAKE_DEVICE void store(const Args& args, u32 index, const Row& row, Stats total) const {
     if (needs_centering(args, index, total)) {
       float distance = 0;
-#pragma unroll 1
-      for (u32 col = threadIdx.x; col < args.cols; col += kThreads)
-        distance += (total.max - transform_(row.pair_from(col)).z.low) / float(args.cols);
+#pragma unroll(config::weighted ? 8 : 1)
+      for (u32 col = threadIdx.x; col < args.cols; col += kThreads) {
+        const float z = transform_(row.pair_from(col)).z.low;
+        distance += (total.max - z) / float(args.cols) * smoothing_weight(args, col);
+      }
       __syncthreads();  // the last merge has been read
       total = total.centered(merge_threads({kLowest, 0, 0, distance}).sum);
     }
@@ -64,23 +66,24 @@ class GradientWriter {
       : row_(row), gradient_(gradient), target_(target) {}
 
   CAKE_DEVICE void operator()(u32 run, Values values) const {
-    const u32 place = target_ - row_.first_col(run);
-    row_.write_run(run, place < kRunCols ? of<true>(values, place) : of<false>(values, place));
+    const u32 col = row_.first_col(run);
+    row_.write_run(run, target_ - col < kRunCols ? of<true>(values, col) : of<false>(values, col));
   }
 
   CAKE_DEVICE void write_ends() const {
     row_.for_each_end([&](u32 col) {
-      row_.write(col, gradient_(row_.pair_from(col), gradient_.offset(col == target_)).low);
+      row_.write(col, gradient_(row_.pair_from(col), gradient_.offset(col, col == target_)).low);
     });
   }
 
  private:
   template <bool kHasTarget>
-  CAKE_DEVICE Values of(Values values, u32 place) const {
+  CAKE_DEVICE Values of(Values values, u32 col) const {
+    const u32 place = target_ - col;
 #pragma unroll
     for (int i = 0; i < kRunCols / 2; ++i) {
-      const FloatPair offsets{gradient_.offset(kHasTarget && place == 2 * i),
-                              gradient_.offset(kHasTarget && place == 2 * i + 1)};
+      const FloatPair offsets{gradient_.offset(col + 2 * i, kHasTarget && place == 2 * i),
+                              gradient_.offset(col + 2 * i + 1, kHasTarget && place == 2 * i + 1)};
       values.set_pair(i, gradient_(values.pair(i), offsets));
     }
     return values;

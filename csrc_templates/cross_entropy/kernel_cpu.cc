@@ -46,7 +46,8 @@ float mean_distance(const Args& args, u32 row, float max) {
   const Element* const logits = row_of(args.logits, args.logits_stride, row);
   const Transform<Math> transform(args);
   double sum = 0;
-  for (u32 col = 0; col < args.cols; ++col) sum += max - transform(widen<kDtype>(logits[col])).z;
+  for (u32 col = 0; col < args.cols; ++col)
+    sum += double(max - transform(widen<kDtype>(logits[col])).z) * smoothing_weight(args, col);
   return sum / args.cols;
 }
 
@@ -56,7 +57,8 @@ void map_row(const Args& args, u32 row, Function function) {
   const Element* const from = row_of(args.logits, args.logits_stride, row);
   Element* const to = row_of(args.grad, args.grad_stride, row);
 #pragma omp simd
-  for (size_t i = 0; i < args.cols; ++i) to[i] = narrow<kDtype>(function(widen<kDtype>(from[i])));
+  for (size_t i = 0; i < args.cols; ++i)
+    to[i] = narrow<kDtype>(function(i, widen<kDtype>(from[i])));
 }
 
 void write_gradient(const Args& args, u32 row, const Gradient<Math> gradient) {
@@ -68,8 +70,10 @@ void write_gradient(const Args& args, u32 row, const Gradient<Math> gradient) {
   const u32 target = target_col(args, row);
   const float logit =
       target < args.cols ? widen<kDtype>(row_of(args.logits, args.logits_stride, row)[target]) : 0;
-  map_row(args, row, [=](float each) { return gradient(each, gradient.offset(false)); });
-  if (target < args.cols) to[target] = narrow<kDtype>(gradient(logit, gradient.offset(true)));
+  map_row(args, row,
+          [=](u32 col, float each) { return gradient(each, gradient.offset(col, false)); });
+  if (target < args.cols)
+    to[target] = narrow<kDtype>(gradient(logit, gradient.offset(target, true)));
 }
 
 void run_row(const Args& args, u32 row) {
@@ -78,7 +82,7 @@ void run_row(const Args& args, u32 row) {
   } else if constexpr (kStage == Stage::kRescale) {
     const float factor = upstream_of(args, row);
     if (factor != 1 && !args.is_ignored(row))
-      map_row(args, row, [=](float each) { return each * factor; });
+      map_row(args, row, [=](u32, float each) { return each * factor; });
   } else {
     const Stats stats = args.stats[row] = stats_of(args, row);
     if (needs_centering(args, row, stats))
@@ -90,10 +94,9 @@ void run_row(const Args& args, u32 row) {
 void finish(const Args& args) {
   const IeeeArithmetic ieee;
   const i64 vocabulary = vocabulary_of(args);
-  double loss = 0;
-  u32 counted = 0;
+  double loss = 0, counted = 0;
   for (u32 row = 0; row < args.rows; ++row) {
-    counted += !args.is_ignored(row);
+    counted += count_of(args, args.target[row]);
     if (args.stats)
       loss += finish_row<Math>(args, row, args.stats[row], args.target[row], vocabulary);
   }

@@ -25,7 +25,8 @@ struct alignas(16) Stats : Softmax {
   float sum;           // of z
 
   // Label smoothing needs the mean of max - z. Where the sum of z cannot give it, that mean takes
-  // the sum's place, and exp_sum is negated to say so.
+  // the sum's place, and exp_sum is negated to say so. With class weights it always does, and is
+  // the mean of weight * (max - z).
   CAKE_KERNEL_INLINE Stats centered(float mean) const {
     return {max, -exp_sum, target_logit, mean};
   }
@@ -37,7 +38,9 @@ struct alignas(16) Stats : Softmax {
 
 // Follows a shard's rows of Stats when they are gathered.
 struct alignas(16) Shard {
-  i64 start, width;
+  i64 start;
+  u32 width;
+  float mean_weight;  // of its classes, for weighted label smoothing
 };
 
 struct Totals {
@@ -52,6 +55,9 @@ struct Args {
   const i64* target;
   i64 ignore_index, vocab_start;
   float logit_scale, softcap, label_smoothing, z_loss;
+  const float* class_weights;  // of the whole vocabulary
+  const float* mean_weight;    // theirs, with label smoothing
+  u32 weighted_classes;
 
   Stats* stats;
   u32 shards;  // 0 where there is one, with no Shard after it

@@ -6,7 +6,14 @@ import torch
 from torch import Tensor
 
 from cake_jit.errors import unknown
-from cake_jit.ops.arguments import expect_device, expect_number, expect_tensor, refuse_shape
+from cake_jit.ops.arguments import (
+    FLOATS,
+    any_requires_grad,
+    expect_device,
+    expect_number,
+    expect_tensor,
+    refuse_shape,
+)
 from cake_jit.scalars import as_builtin
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -66,6 +73,23 @@ def checked_target(target: Tensor, beside: Tensor) -> Tensor:
             "target", target, f"shape {list(beside.shape[:-1])}, as the classes come last"
         )
     return target.long()
+
+
+def checked_class_weights(
+    weights: Tensor | None, settings: Settings, width: int, device: torch.device
+) -> Tensor | None:
+    """`width` is the number of classes on this rank. Returns float32."""
+    if weights is None:
+        return None
+    expect_tensor("class_weights", weights, *FLOATS)
+    expect_device("class_weights", weights, device)
+    if settings.group is None and weights.shape != (width,):
+        raise refuse_shape("class_weights", weights, f"shape [{width}]")
+    if weights.dim() != 1 or weights.shape[0] < settings.vocab_start + width:
+        raise refuse_shape("class_weights", weights, "one value for each class of every rank")
+    if any_requires_grad(weights):
+        raise ValueError("class_weights must not require a gradient; detach it")
+    return weights.float()
 
 
 def _expect_integer(name: str, value: object, least: int) -> int:

@@ -10,20 +10,24 @@ from torch._C._autograd import _top_saved_tensors_default_hooks
 
 from cake_jit.families.cross_entropy.call import Settings
 from cake_jit.families.cross_entropy.kernels import Finished, Kernels, new_finished, upstream
+from cake_jit.families.cross_entropy.weighted_op import WeightedOp
 from cake_jit.ops.arguments import any_requires_grad
 from cake_jit.ops.autograd import refuse_second_order, refuse_tangents
-from cake_jit.ops.composite import CompositeOp
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.views import as_matrix, as_rows
 
 
-def _loss(logits: Tensor, target: Tensor, settings: Settings) -> Finished:
-    return _forward(logits, target, settings, fuse=False)
+def _loss(
+    logits: Tensor, target: Tensor, settings: Settings, class_weights: Tensor | None
+) -> Finished:
+    return _forward(logits, target, settings, class_weights, fuse=False)
 
 
-def _forward(logits: Tensor, target: Tensor, settings: Settings, fuse: bool) -> Finished:
+def _forward(
+    logits: Tensor, target: Tensor, settings: Settings, class_weights: Tensor | None, fuse: bool
+) -> Finished:
     """With `fuse`, it leaves in `logits` their gradient for an upstream one of 1."""
-    matrix, kernels = as_matrix(as_rows(logits)), Kernels(settings, target)
+    matrix, kernels = as_matrix(as_rows(logits)), Kernels(settings, target, class_weights)
     stats, finished = kernels.new_stats(), new_finished(target, settings.reduction)
     if target.is_cpu and settings.group is None:
         kernels.check_targets(matrix.shape[1])
@@ -45,39 +49,43 @@ def _gradient(
     totals: Tensor,
     grad: Tensor,
     settings: Settings,
+    class_weights: Tensor | None,
 ) -> Tensor:
     out, matrix = logits.new_empty(logits.shape), as_matrix(as_rows(logits))
-    Kernels(settings, target).grad(matrix, softmax, totals, upstream(grad), as_matrix(out))
+    kernels = Kernels(settings, target, class_weights)
+    kernels.grad(matrix, softmax, totals, upstream(grad), as_matrix(out))
     return out
 
 
 def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> None:
-    logits, target, ctx.settings = args
+    logits, target, ctx.settings, class_weights = args
     ctx.mark_non_differentiable(*results[1:])
-    ctx.save_for_backward(logits, target, *results[1:])
+    ctx.save_for_backward(logits, target, *results[1:], class_weights)
 
 
 def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
-    return {"logits": _GRADIENT(*ctx.saved_tensors, grad, ctx.settings)}
+    *tensors, class_weights = ctx.saved_tensors
+    return {"logits": _GRADIENT(*tensors, grad, ctx.settings, class_weights)}
 
 
-LOSS = CompositeOp(
+LOSS = WeightedOp(
     "cross_entropy",
     _loss,
-    lambda logits, target, settings: new_finished(target, settings.reduction),
+    lambda logits, target, settings, _: new_finished(target, settings.reduction),
     save=_save,
     backward=_backward,
 )
-_GRADIENT = CompositeOp(
+_GRADIENT = WeightedOp(
     "cross_entropy_backward", _gradient, lambda logits, *_: logits.new_empty(logits.shape)
 )
 
 
-def can_overwrite(logits: Tensor, target: Tensor) -> bool:
+def can_overwrite(logits: Tensor, target: Tensor, class_weights: Tensor | None) -> bool:
     # The profiler must not change what is measured, so it does not turn `inplace` off.
-    if not (is_direct((logits, target), hide_from_profiler=True) and any_requires_grad(logits)):
+    tensors = (logits, target, class_weights)
+    if not (is_direct(tensors, hide_from_profiler=True) and any_requires_grad(logits)):
         return False
-    refuse_tangents("cross_entropy", (logits,))
+    refuse_tangents("cross_entropy", tensors)
     # Under such hooks, as in checkpointing, autograd would not notice that they were overwritten.
     if _top_saved_tensors_default_hooks(True) or as_rows(logits) is not logits:
         return False
@@ -89,23 +97,25 @@ class InPlace(torch.autograd.Function):
     """The gradient replaces the logits. No torch op may do that to a tensor that has a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, settings: Settings) -> Tensor:
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, settings: Settings, class_weights: Tensor | None
+    ) -> Tensor:
         # FP16 gradients would underflow before a loss scale could reach them.
         ctx.settings, ctx.fused = settings, settings.group is None and logits.dtype != torch.float16
-        loss, softmax, totals = _forward(logits, target, settings, ctx.fused)
+        loss, softmax, totals = _forward(logits, target, settings, class_weights, ctx.fused)
         if ctx.fused:
             _increment_version((logits,))  # so that whoever else kept them notices
-        ctx.save_for_backward(logits, target, softmax, totals)
+        ctx.save_for_backward(logits, target, softmax, totals, class_weights)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         refuse_second_order("cross_entropy")
-        logits, target, softmax, totals = ctx.saved_tensors
-        out, kernels = logits.detach(), Kernels(ctx.settings, target)
+        logits, target, softmax, totals, class_weights = ctx.saved_tensors
+        out, kernels = logits.detach(), Kernels(ctx.settings, target, class_weights)
         if ctx.fused:
             kernels.rescale(as_matrix(out), upstream(grad))
         else:
             kernels.grad(as_matrix(out), softmax, totals, upstream(grad), as_matrix(out))
         _increment_version((logits,))  # so that a second backward is refused
-        return out, None, None
+        return out, None, None, None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cake_jit.families.cross_entropy.call import Settings
 from cake_jit.jit.load import Binding
-from cake_jit.ops.arguments import FLOATS
+from cake_jit.ops.arguments import FLOATS, refuse_shape
 from cake_jit.routing.dispatch import load
 
 
@@ -29,7 +29,7 @@ def upstream(grad: Tensor) -> Tensor:
 
 
 class Kernels:
-    def __init__(self, settings: Settings, target: Tensor) -> None:
+    def __init__(self, settings: Settings, target: Tensor, class_weights: Tensor | None) -> None:
         if target.dim() != 1 or not target.is_contiguous() or target.is_neg():
             target = target.resolve_neg().contiguous().view(-1)
         self._settings, self._target = settings, target
@@ -39,7 +39,12 @@ class Kernels:
             settings.label_smoothing,
             settings.z_loss,
         )
-        self._first = (target, settings.ignore_index, settings.vocab_start, *shaping)
+        self._unweighted = (target, settings.ignore_index, settings.vocab_start, *shaping)
+        self._first: tuple[object, ...] = self._unweighted
+        self._class_weights, self._is_weighted = class_weights, class_weights is not None
+        if class_weights is not None:
+            mean = class_weights.mean() if settings.label_smoothing else None
+            self._first += (class_weights.resolve_neg().contiguous(), mean)
         if target.is_cpu:
             torch.get_num_threads()  # applies `torch.set_num_threads` to a new thread
 
@@ -65,23 +70,35 @@ class Kernels:
         binding = _binding(
             "rescale", gradient.device, *gradient.shape, dtype=FLOATS[gradient.dtype]
         )
-        binding(*self._first, gradient, upstream, gradient)
+        binding(*self._unweighted, gradient, upstream, gradient)
 
     def count(self, totals: Tensor) -> None:
-        finish = _binding("finish", totals.device, None, 0)
+        finish = _binding("finish", totals.device, None, 0, weighted=self._is_weighted)
         finish(*self._first, None, 0, self._settings.reduction, None, totals, None)
 
     def finish(self, stats: Tensor, width: int, into: Finished) -> None:
         """Makes the one collective, if the vocabulary is split."""
         if self._settings.group is not None:
-            group = group_named(self._settings.group)
-            shard, stats = stats, stats.new_empty(group.size(), *stats.shape)
-            _all_gather(stats.flatten(0, 1), shard, group)
-            if stats.is_cpu and len(self._target):
-                self.check_targets(_vocabulary(stats[:, -1].view(torch.int64).tolist()))
+            stats = self._gathered(stats, width, group_named(self._settings.group))
         loss = into.loss.view(-1) if self._settings.reduction == "none" else into.loss
         arguments = (stats, width, self._settings.reduction, into.softmax, into.totals, loss)
-        _binding("finish", stats.device, None, 0)(*self._first, *arguments)
+        finish = _binding("finish", stats.device, None, 0, weighted=self._is_weighted)
+        finish(*self._first, *arguments)
+
+    def _gathered(self, shard: Tensor, width: int, group: torch.distributed.ProcessGroup) -> Tensor:
+        """Every rank's statistics, each followed by the `Shard` of problem.h."""
+        weights, start = self._class_weights, self._settings.vocab_start
+        if weights is not None and self._settings.label_smoothing:
+            shard[-1, 3] = weights[start : start + width].mean()
+        stats = shard.new_empty(group.size(), *shard.shape)
+        _all_gather(stats.flatten(0, 1), shard, group)
+        if stats.is_cpu and len(self._target):
+            starts, widths = stats[:, -1].view(torch.int64), stats[:, -1].view(torch.int32)
+            vocabulary = _vocabulary(starts[:, 0].tolist(), widths[:, 2].tolist())
+            if weights is not None and len(weights) != vocabulary:
+                raise refuse_shape("class_weights", weights, f"shape [{vocabulary}]")
+            self.check_targets(vocabulary)
+        return stats
 
     def check_targets(self, vocabulary: int) -> None:
         """For the CPU. A GPU would have to be waited for, and makes the loss NaN instead."""
@@ -95,9 +112,14 @@ class Kernels:
             )
 
     def _of(self, form: str, logits: Tensor) -> Binding:
-        capped = self._settings.softcap is not None
+        dtype, capped = FLOATS[logits.dtype], self._settings.softcap is not None
         return _binding(
-            form, logits.device, *logits.shape, dtype=FLOATS[logits.dtype], capped=capped
+            form,
+            logits.device,
+            *logits.shape,
+            dtype=dtype,
+            capped=capped,
+            weighted=self._is_weighted,
         )
 
 
@@ -117,9 +139,9 @@ def _binding(
     return load(f"cross_entropy.{form}", device, width, rows=rows, **options)
 
 
-def _vocabulary(shards: list[list[int]]) -> int:
+def _vocabulary(starts: list[int], widths: list[int]) -> int:
     end = 0
-    for rank, (start, width) in enumerate(shards):
+    for rank, (start, width) in enumerate(zip(starts, widths, strict=True)):
         if start != end:
             raise ValueError(
                 f"vocab_start must be {end} on rank {rank}, got {start}; uneven shards need it"

@@ -14,9 +14,9 @@ from torch import Tensor
 from cake_jit.families.cross_entropy import weight_grad
 from cake_jit.families.cross_entropy.call import Settings
 from cake_jit.families.cross_entropy.kernels import Kernels, group_named, new_finished, upstream
+from cake_jit.families.cross_entropy.weighted_op import WeightedOp
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import refuse_shape, without_autocast
-from cake_jit.ops.composite import CompositeOp
 from cake_jit.ops.gemm import linear_into, multiply_into, padded
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.views import as_matrix
@@ -106,16 +106,17 @@ def _forward(
     target: Tensor,
     needs: list[bool],
     settings: Settings,
+    class_weights: Tensor | None,
 ) -> list[Tensor]:
     """The loss, what backward needs of the rows, and the sums that `needs` asks for."""
     targets = target.contiguous().view(-1)
-    whole, chunks = Kernels(settings, targets), _Chunks(hidden, weight, bias, needs)
+    whole, chunks = Kernels(settings, targets, class_weights), _Chunks(hidden, weight, bias, needs)
     stats, finished = whole.new_stats(), new_finished(target, settings.reduction)
     if target.is_cpu and settings.group is None:
         whole.check_targets(len(weight))
     with without_autocast(hidden):
         for rows, logits in chunks:
-            kernels = Kernels(settings, targets[rows])
+            kernels = Kernels(settings, targets[rows], class_weights)
             if any(needs):
                 kernels.fused(logits, None, stats.new_full((), _lift(settings)), stats[rows])
                 chunks.add(rows, logits)
@@ -127,7 +128,7 @@ def _forward(
 
 
 def _forward_fake(*args: Any) -> list[Tensor]:
-    target, settings = args[3], args[-1]
+    target, settings = args[3], args[5]
     return [*new_finished(target, settings.reduction), *_sums_fake(*args)]
 
 
@@ -141,6 +142,7 @@ def _sums(
     totals: Tensor,
     factors: Tensor,
     settings: Settings,
+    class_weights: Tensor | None,
 ) -> list[Tensor]:
     """The same sums from logits that are made again. `factors` multiplies each row's gradient."""
     targets = target.contiguous().view(-1)
@@ -149,7 +151,7 @@ def _sums(
     with without_autocast(hidden):
         for rows, logits in chunks:
             row_factors = factors[rows] if factors.dim() else factors
-            kernels = Kernels(settings, targets[rows])
+            kernels = Kernels(settings, targets[rows], class_weights)
             kernels.grad(logits, softmax[rows], undivided, row_factors, logits)
             chunks.add(rows, logits)
     sums = chunks.sums
@@ -172,23 +174,25 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.has_sums = all(summed or each is None or not each.requires_grad for each, summed in pairs)
     ctx.mark_non_differentiable(*output[1:])
     tensors = inputs[:3] if defers or not ctx.has_sums else (None, None, None)
-    ctx.save_for_backward(*tensors, inputs[3], *(output[1:] if ctx.has_sums else output[1:3]))
+    results = output[1:] if ctx.has_sums else output[1:3]
+    ctx.save_for_backward(*tensors, inputs[3], inputs[6], *results)
 
 
 def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
-    hidden, weight, bias, target, softmax, totals, *sums = ctx.saved_tensors
+    hidden, weight, bias, target, class_weights, softmax, totals, *sums = ctx.saved_tensors
     inputs, needs = (hidden, weight, bias, target), ctx.needs_input_grad[:3]
     # What is ignored has no gradient, even where a division by zero tokens came after.
     counted, lift = target != ctx.settings.ignore_index, _lift(ctx.settings)
-    grad = grad.where(counted if ctx.settings.reduction == "none" else counted.any(), 0)
+    any_counted = counted.any()
+    grad = grad.where(counted if ctx.settings.reduction == "none" else any_counted, 0)
     if ctx.has_sums:
         summed, factor, factors = ctx.summed, grad, None
     else:
         factor = grad.abs().amax().clamp(min=1e-30) if grad.numel() else grad.new_ones(())
         summed, factors = sums_for(needs, hidden), grad / factor * lift
-        sums = _SUMS(*inputs, summed, softmax, totals, factors, ctx.settings)
+        sums = _SUMS(*inputs, summed, softmax, totals, factors, ctx.settings, class_weights)
     # With every target ignored the sums are zero, and so is the divisor.
-    factor, found = factor / (totals[0].clamp(min=1) * lift), iter(sums)
+    factor, found = factor / (totals[0].where(any_counted, 1) * lift), iter(sums)
     in_order = [next(found) if each else None for each in summed[:3]]
     gradients = {
         name: _scaled(total, factor, ctx.dtype)
@@ -198,7 +202,7 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
     if needs[1] and any(summed[3:]):
         factors = grad.new_full((), lift) if factors is None else factors
         rest = (next(found), softmax, totals, factors, factor)
-        gradients["weight"] = weight_grad.OP(*inputs, *rest, ctx.settings)
+        gradients["weight"] = weight_grad.OP(*inputs, *rest, ctx.settings, class_weights)
     return gradients
 
 
@@ -209,5 +213,5 @@ def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
 
 
-LOSS = CompositeOp("linear_cross_entropy", _forward, _forward_fake, save=_save, backward=_backward)
-_SUMS = CompositeOp("linear_cross_entropy_backward", _sums, _sums_fake)
+LOSS = WeightedOp("linear_cross_entropy", _forward, _forward_fake, save=_save, backward=_backward)
+_SUMS = WeightedOp("linear_cross_entropy_backward", _sums, _sums_fake)

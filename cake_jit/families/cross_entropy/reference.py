@@ -12,6 +12,7 @@ def cross_entropy(
     logits: Tensor,
     target: Tensor,
     *,
+    class_weights: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -22,15 +23,22 @@ def cross_entropy(
     z = logits.double().reshape(-1, logits.shape[-1]) * logit_scale
     targets = target.long().flatten()
     z = z if softcap is None else softcap * (z / softcap).tanh()
+    weights = None if class_weights is None else class_weights.double()
     losses = F.cross_entropy(
-        z, targets, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+        z,
+        targets,
+        weights,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
     )
     counted = targets != ignore_index
+    counts = counted if weights is None else weights[targets.where(counted, 0)] * counted
     if z_loss:
-        losses = losses + (z_loss * z.logsumexp(1).square()).where(counted, 0)
+        losses = losses + (z_loss * counts * z.logsumexp(1).square()).where(counted, 0)
     if reduction == "none":
         return losses.view(target.shape)
-    return losses[counted].mean() if reduction == "mean" else losses.sum()
+    return losses[counted].sum() / counts.sum() if reduction == "mean" else losses.sum()
 
 
 def linear_cross_entropy(

@@ -63,6 +63,7 @@ def _weight_grad(
     factors: Tensor,
     factor: Tensor,
     settings: Settings,
+    class_weights: Tensor | None,
 ) -> Tensor:
     """`factors` multiplies each row's gradient, as it did in `kept`, and `factor` the sum."""
     out = weight.new_empty(weight.shape)
@@ -80,7 +81,8 @@ def _weight_grad(
         logits = hidden.new_empty(len(hidden), padded(count))[:, :count]
         linear_into(logits, hidden, weight[classes], None if bias is None else bias[classes])
         shard = settings._replace(vocab_start=settings.vocab_start + classes.start)
-        Kernels(shard, target).grad(logits, softmax, undivided, upstream(factors), logits)
+        kernels = Kernels(shard, target, class_weights)
+        kernels.grad(logits, softmax, undivided, upstream(factors), logits)
         return logits
 
     with without_autocast(hidden):
