@@ -1,6 +1,7 @@
 // Block-scaled FP8 GEMMs for a few tokens, dense or grouped.
 #include "common/activations.h"
 #include "common/gemm/grouped_schedulers.cuh"
+#include "common/gemm/prefetch.cuh"
 #include "config.h"
 #include "fp8_decode/streaming.cuh"
 
@@ -13,6 +14,7 @@ constexpr gemm::Fp8Form kForm{gemm::fp8_stage_named(config::stage), config::grou
 constexpr gemm::Share kShare{kForm.is_gate_up(), config::row_tiles, config::token_tiles,
                              config::slices, config::warps};
 constexpr int kThreads = kShare.block().threads, kTokens = kShare.tokens();
+constexpr int kFeatures = kShare.features();
 
 using Activation = GatedActivation<GpuMath<kDtype>, activation_named(config::activation),
                                    config::adjusted, config::match_eager>;
@@ -23,6 +25,8 @@ CAKE_DEVICE void run(const Args& args) {
   const auto multiply = [&](const Projection& mlp, u32 expert, u32 top, auto source) {
     Gemm(args, mlp, expert, top, source).run();
   };
+  gemm::prefetch_weight<config::prefetch, kForm.is_gate_up()>(args.mlp, blockIdx.x * kFeatures,
+                                                              kFeatures, args.mlp.depth);
   wait_for_previous_kernel();
   if constexpr (kForm.grouped) {
     gemm::on_own_strip<kTokens, kForm.gathers()>(args, multiply);

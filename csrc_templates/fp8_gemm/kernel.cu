@@ -2,6 +2,7 @@
 #include "common/gemm/box_store.cuh"
 #include "common/gemm/grouped_producers.cuh"
 #include "common/gemm/hopper.cuh"
+#include "common/gemm/prefetch.cuh"
 #include "common/gemm/weighted_backward.cuh"
 #include "config.h"
 #include "fp8_gemm/quantizing_epilogue.cuh"
@@ -59,6 +60,13 @@ constexpr BlockShape kBlock = kTiling.block();
 
 extern "C" __global__ void __cluster_dims__(config::cluster) __launch_bounds__(kBlock.threads, 1)
     fp8_gemm_kernel(const __grid_constant__ Args args) {
+  if constexpr (config::prefetch > 0) {
+    constexpr int kTileN = kTiling.tile_n();
+    const gemm::Tile first = gemm::TileScheduler<kTiling>(args).tile(0);
+    if (first.m == 0)
+      gemm::prefetch_weight<config::prefetch, kForm.is_gate_up()>(args.mlp, first.n, kTileN,
+                                                                  args.mlp.depth);
+  }
   gemm::HopperGemm<kTiling, kDtype, Epilogue, Producer>::run(args);
 }
 
