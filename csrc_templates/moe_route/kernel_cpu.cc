@@ -26,10 +26,12 @@ struct OneThread {
     return largest;
   }
 
-  static CAKE_INLINE u32 argmax(u32 count, const u32* keys) {
-    u32 best = 0;
-    for_each(count, [&](u32 i) { best = keys[i] > keys[best] ? i : best; });
-    return best;
+  static CAKE_INLINE void choose(u32 count, u32* keys, u32 wanted, u32* chosen) {
+    for_each(wanted, [&](u32 k) {
+      u32 best = 0;
+      for_each(count, [&](u32 i) { best = keys[i] > keys[best] ? i : best; });
+      chosen[k] = best, keys[best] = 0;
+    });
   }
 };
 

@@ -39,10 +39,7 @@ class Token {
       scratch_[e] = key_of(args_.bias || limits_groups ? score(e) + bias : logit(e));
     });
     if (limits_groups) exclude_groups();
-    for (u32 k = 0; k < args_.top_k; ++k) {
-      const u32 best = Workers::argmax(args_.experts, scratch_);
-      Workers::for_each(1, [&](u32) { choices()[k] = best, scratch_[best] = 0; });
-    }
+    Workers::choose(args_.experts, scratch_, args_.top_k, choices());
     const float divisor = chosen_total();
     Workers::for_each(args_.top_k, [&](u32 k) {
       ids_[k] = is_padding_ ? -1 : int(chosen(k));
