@@ -9,7 +9,7 @@ from cake_jit.families.gated_act import plan, ungated
 from cake_jit.formats import ceil_div
 from cake_jit.ops.views import as_matrix
 
-_COLUMN_MAJOR = plan.Settings(format="fp8_block")
+_COLUMN_MAJOR = plan.Settings(format="fp8_block", scale_layout="column_major_aligned")
 _ROW_MAJOR = plan.Settings(format="fp8_block", scale_layout="linear")
 
 

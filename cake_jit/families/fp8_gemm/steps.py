@@ -157,5 +157,6 @@ def _dense(bias: Tensor | None) -> Tensor | None:
 def _new_hidden(kernel: Kernel, like: Tensor, rows: int, width: int, dtype: torch.dtype) -> Tokens:
     if kernel.is_decode:
         return Tokens(like.new_empty((rows, width), dtype=dtype))
-    scales = like.new_empty_strided((rows, ceil_div(width, BLOCK)), (1, rows), dtype=torch.float32)
+    shape, strides = (rows, ceil_div(width, BLOCK)), (1, rows + -rows % 4)  # as DeepGEMM reads them
+    scales = like.new_empty_strided(shape, strides, dtype=torch.float32)
     return Tokens(like.new_empty((rows, width), dtype=E4M3), scales)

@@ -1,4 +1,4 @@
-"""Attention's projections and the routers' GEMMs: in block FP8, and in 16 bits for few tokens."""
+"""Attention's projections, the routers' GEMMs and the head. In 16 bits, only for few tokens."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from cake_jit.families.gated_mlp import kernels
+from cake_jit.integrations.vllm import fp8
 from cake_jit.integrations.vllm.host import (
     Change,
     Host,
@@ -17,7 +19,7 @@ from cake_jit.integrations.vllm.host import (
     override,
 )
 from cake_jit.integrations.vllm.parts import linear_forms
-from cake_jit.integrations.vllm.weights import expect_plain_weight, is_fp8, with_our_kernel
+from cake_jit.integrations.vllm.weights import expect_plain_weight, is_fp8
 from cake_jit.ops.composite import CompositeOp
 
 
@@ -34,19 +36,21 @@ def plan(module: Any, host: Host) -> Change:
 def _layers_of(module: Any) -> list[Any]:
     if has_children(module, "qkv_proj", "attn", "o_proj"):
         return [module.qkv_proj, module.o_proj]
-    return [module.gate] if is_moe(module) and has_children(module, "gate") else []
+    if is_moe(module) and has_children(module, "gate"):
+        return [module.gate]
+    return [module] if isinstance(module, ParallelLMHead) else []
 
 
 def _step(layer: Any, host: Host) -> Callable[[], None]:
     expect_plain_weight(layer, host)
     if is_fp8(layer):
-        return with_our_kernel(layer)
+        return partial(fp8.take_kernel, layer)
     expect_parameters(type(layer.quant_method).apply, _apply)
     return partial(override, layer.quant_method, "apply", _apply)
 
 
 def _apply(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
-    return _LINEAR(x, layer.weight, bias)
+    return _LINEAR(x, layer.weight.data, bias)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

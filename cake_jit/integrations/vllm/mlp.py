@@ -11,13 +11,12 @@ from vllm.model_executor.layers.linear import MergedColumnParallelLinear, RowPar
 from cake_jit.activation import Activation
 from cake_jit.errors import Refusal
 from cake_jit.families.gated_mlp.op import gated_mlp
+from cake_jit.integrations.vllm import fp8
 from cake_jit.integrations.vllm.host import Change, Host, expect_class, has_children, override
 from cake_jit.integrations.vllm.parts import mlp_forms
 from cake_jit.integrations.vllm.weights import (
     expect_plain_weight,
     is_fp8,
-    pair_of,
-    with_our_kernel,
 )
 from cake_jit.integrations.vllm.wiring import Opaque, expect_wiring
 
@@ -38,7 +37,7 @@ def plan(module: Any, host: Host) -> Change:
             raise Refusal("it has a bias, or just one weight in FP8")
     if gate_up.gather_output or not down.input_is_parallel:
         raise Refusal("its ranks exchange gate and up")
-    steps = [with_our_kernel(layer) for layer in layers if is_fp8(layer)]
+    steps = [partial(fp8.take_kernel, layer) for layer in layers if is_fp8(layer)]
     uses = mlp_forms(host.dtype, is_fp8(down), Activation(_kind(module)))
     return Change(uses, [*steps, partial(override, module, "forward", _forward)])
 
@@ -75,10 +74,13 @@ def _kind(module: Any) -> str:
     return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
 
 
-def _forward(self: Any, x: Tensor) -> Tensor:
+def _forward(self: Any, x: Tensor) -> Any:
     gate_up, down = self.gate_up_proj, self.down_proj
-    first, second = (pair_of(each) if is_fp8(each) else each.weight for each in (gate_up, down))
-    y = gated_mlp(x.flatten(0, -2), first, None, second, activation=_kind(self))
+    tokens, kind = x.flatten(0, -2), _kind(self)
+    if is_fp8(down):
+        y = fp8.mlp(tokens, gate_up, down, kind)
+    else:
+        y = gated_mlp(tokens, gate_up.weight.data, None, down.weight.data, activation=kind)
     if down.reduce_results and down.tp_size > 1:
         y = tensor_model_parallel_all_reduce(y)
     return y.view(*x.shape[:-1], y.shape[-1])

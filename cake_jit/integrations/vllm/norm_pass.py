@@ -1,4 +1,4 @@
-"""Puts our norms into a compiled graph, once vLLM's own fusions have taken theirs.
+"""Puts our norms into an FP8 model's graph, once vLLM's own fusions have taken theirs.
 
 A norm that only our FP8 GEMMs read also quantizes for them. Any other is taken if it adds a
 residual, and Inductor would have had nothing more to fuse it with.
@@ -14,13 +14,12 @@ from torch.fx import Graph, Node
 from vllm import ir
 from vllm.compilation.passes.inductor_pass import InductorPass
 
-from cake_jit import fp8_linear, gated_mlp  # noqa: F401 (registers their ops)
 from cake_jit.families.rms_norm.op import Settings
 from cake_jit.integrations.vllm.report import explain, log
 
 _aten, _ours = torch.ops.aten, torch.ops.cake_jit
 _NORM, _ADD_NORM = ir.ops.rms_norm.torch_op, ir.ops.fused_add_rms_norm.torch_op
-_FP8_GEMMS = (_ours.fp8_linear.default, _ours.fp8_gated_mlp.default)
+_FP8_GEMMS = ("cake_jit::_vllm_fp8_linear", "cake_jit::_vllm_fp8_mlp")
 _VIEWS = (_aten.view.default, _aten.reshape.default, _aten.unsqueeze.default)
 _GEMMS = (_aten.mm.default, _aten.addmm.default)
 
@@ -75,7 +74,7 @@ class _Norm:
     def feeds_fp8(self) -> bool:
         width, readers = _value(self.weight).shape, list(_readers(self.result))
         return all(
-            each.target in _FP8_GEMMS
+            getattr(each.target, "_name", None) in _FP8_GEMMS
             and _source(each.args[0]) is self.result
             and _value(each.args[0]).shape[1:] == width
             for each in readers
@@ -91,7 +90,8 @@ class _Norm:
         """As in vLLM, the sum is normalized before it is rounded."""
         graph, quantizes = self.first.graph, self.feeds_fp8()
         op = _ours.rms_norm_quantize.default if quantizes else _ours.rms_norm.default
-        settings = Settings(self.eps, 0.0, False, False, "fp8_block" if quantizes else None)
+        scaling = ("fp8_block", "column_major_aligned") if quantizes else (None, None)
+        settings = Settings(self.eps, 0.0, False, False, *scaling)
         with graph.inserting_before(self.first):
             call = _call(graph, op, self.x, self.residual, self.weight, None, *settings)
             results = [_call(graph, operator.getitem, call, i) for i in range(len(_value(call)))]
@@ -104,9 +104,7 @@ class _Norm:
             self.result.replace_all_uses_with(results[0])
             return
         for gemm in list(_readers(self.result)):
-            names = [each.name for each in gemm.target._schema.arguments]
-            gemm.update_arg(0, results[0])
-            gemm.update_arg(names.index("x_scales"), results[1])
+            gemm.args = (*results[:2], *gemm.args[2:])
             gemm.meta.pop("eager_input_vals", None)  # Inductor would hold it to the old ones
 
 

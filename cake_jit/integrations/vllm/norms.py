@@ -1,4 +1,4 @@
-"""RMSNorm with the residual's addition: by a pass if vLLM compiles, and else module by module."""
+"""RMSNorm with the residual's addition: module by module, or by a pass if vLLM compiles."""
 
 import functools
 from collections.abc import Callable
@@ -36,12 +36,14 @@ def plan(norm: Any, host: Host) -> Change:
         return Change(uses, [lambda: override(norm, "_forward_method", _forward)])
     if compilation.mode != CompilationMode.VLLM_COMPILE or compilation.backend != "inductor":
         raise Refusal("it compiles without its Inductor passes")
+    if not host.fp8:
+        raise Refusal("with nothing to quantize, Inductor's round the residual less often")
 
     def apply() -> None:
         _hook_pass_manager()
         host.config.additional_config = {**host.config.additional_config, _PASS_KEY: True}
 
-    return Change(uses + norm_forms(host.dtype, quantizes=True) if host.fp8 else uses, [apply])
+    return Change(uses + norm_forms(host.dtype, quantizes=True), [apply])
 
 
 def expect_plain_norm(norm: Any, host: Host) -> None:

@@ -148,10 +148,11 @@ def _attend(
     """One op with vLLM's attention, so that the compiled graph is split once a layer, as before."""
     name = torch_utils._resolve_layer_name(layer_name)
     _, attn, cache, slots = vllm_attention.get_attention_context(name)
-    q, k, v = qkv.unflatten(1, (-1, attn.head_size)).split(_head_counts(attn), 1)
+    tokens, counts = qkv.shape[0], _head_counts(attn)
+    q, k, v = qkv.view(tokens, sum(counts), attn.head_size).split_with_sizes(counts, 1)
     if slots is not None:  # a run that only measures memory has none, and attends to nothing
         live = q, k, v, positions
-        if (count := len(slots)) < len(qkv):  # the rest is padding
+        if (count := slots.shape[0]) < tokens:  # the rest is padding
             live = q[:count], k[:count], v[:count], positions[:count]
         scales = (attn._k_scale, attn._v_scale) if cache.itemsize == 1 else (None, None)
         k_cache, v_cache = _halves(cache)
