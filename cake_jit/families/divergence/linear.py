@@ -1,0 +1,208 @@
+"""`linear_divergence`'s forward and backward, a chunk of tokens at a time.
+
+Where the result is one number, forward makes the gradients while it has each chunk's logits, and
+backward only scales them. Otherwise backward makes both models' logits again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cake_jit.families.divergence import from_logits
+from cake_jit.families.divergence.call import Settings
+from cake_jit.formats import ceil_div
+from cake_jit.ops.arguments import without_autocast
+from cake_jit.ops.composite import CompositeOp
+from cake_jit.ops.gemm import linear_into, multiply_into, padded
+from cake_jit.ops.library import is_direct
+from cake_jit.ops.views import as_matrix, rows_of
+
+CHUNK_BYTES = 1 << 30  # of both models' logits together
+_STUDENT = ("student_hidden", "student_weight", "student_bias")
+
+
+class Head(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+def _lift(settings: Settings) -> float:
+    """The logits' gradient is made this much too large, and not yet divided, to suit FP16."""
+    if settings.kind == "cosine":
+        return 64.0
+    return 64 * settings.temperature / settings.student_logit_scale
+
+
+class _Chunk(NamedTuple):
+    rows: slice
+    student: Tensor  # logits, which the next chunk's overwrite
+    teacher: Tensor
+    mask: Tensor | None
+
+
+def _chunks(student: Head, teacher: Head, mask: Tensor | None) -> Iterator[_Chunk]:
+    heads = [each._replace(hidden=as_matrix(each.hidden)) for each in (student, teacher)]
+    tokens, classes = rows_of(student.hidden), len(student.weight)
+    row_bytes = classes * sum(each.hidden.element_size() for each in heads)
+    most = max(CHUNK_BYTES // max(row_bytes, 1), 1)
+    size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
+    buffers = [each.hidden.new_empty(size, padded(classes)) for each in heads]
+    mask = None if mask is None else mask.flatten()
+    for first in range(0, tokens, size):
+        rows = slice(first, min(first + size, tokens))
+        logits = [each[: rows.stop - first, :classes] for each in buffers]
+        for out, (hidden, weight, bias) in zip(logits, heads, strict=True):
+            linear_into(out, hidden[rows], weight, bias)
+        yield _Chunk(rows, logits[0], logits[1], None if mask is None else mask[rows])
+
+
+class _Sums:
+    """Adds up in FP32 those of the student's gradients that `needs` asks for."""
+
+    def __init__(self, student: Head, needs: Sequence[bool]) -> None:
+        self._hidden, self._weight = as_matrix(student.hidden), student.weight
+        self._sums = _new_sums(student, needs)
+        self.found = [each for each in self._sums if each is not None]
+        if not len(self._hidden):
+            for each in self.found:
+                each.zero_()
+
+    def add(self, chunk: _Chunk, summary: Tensor, factors: Tensor, settings: Settings) -> None:
+        """`factors` multiplies each token's gradient, which replaces the student's logits."""
+        rows, gradient, first = chunk.rows, chunk.student, chunk.rows.start == 0
+        inputs = (chunk.student, chunk.teacher, chunk.mask, summary[rows], factors[rows])
+        from_logits.BACKWARD.run((*inputs, settings), [gradient])
+        hidden_sum, weight_sum, bias_sum = self._sums
+        if hidden_sum is not None:
+            out = as_matrix(hidden_sum)[rows]
+            multiply_into(out, gradient, self._weight, add=False, most_widened=gradient.numel())
+        if weight_sum is not None:
+            multiply_into(weight_sum, gradient.t(), self._hidden[rows], add=not first)
+        if bias_sum is not None:
+            part = gradient.sum(0, dtype=torch.float32)
+            (bias_sum.copy_ if first else bias_sum.add_)(part)
+
+
+def _new_sums(student: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:
+    return [
+        each.new_empty(each.shape, dtype=torch.float32) if needed and each is not None else None
+        for each, needed in zip(student, needs, strict=True)
+    ]
+
+
+def _new_results(hidden: Tensor, reduction: str) -> list[Tensor]:
+    """The result, the entropy, each token's summary, and each one's weight in the result."""
+    tokens = hidden.shape[:-1]
+    summary = (rows_of(hidden), from_logits.SUMMARY_WIDTH)
+    shapes = [tokens if reduction == "none" else (), tokens, summary, ()]
+    return [hidden.new_empty(shape, dtype=torch.float32) for shape in shapes]
+
+
+def _forward(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    mask: Tensor | None,
+    needs: list[bool],
+    reduction: str,
+    settings: Settings,
+) -> list[Tensor]:
+    """`_new_results`, and then the sums that `needs` asks for."""
+    student = Head(student_hidden, student_weight, student_bias)
+    teacher = Head(teacher_hidden, teacher_weight, teacher_bias)
+    result, entropy, summary, share = _new_results(student_hidden, "none")
+    sums, factors = _Sums(student, needs), result.new_full((result.numel(),), _lift(settings))
+    with without_autocast(student_hidden):
+        for chunk in _chunks(student, teacher, mask):
+            out = [each[chunk.rows] for each in (result.view(-1), entropy.view(-1), summary)]
+            from_logits.FORWARD.run((chunk.student, chunk.teacher, chunk.mask, settings), out)
+            if sums.found:
+                sums.add(chunk, summary, factors, settings)
+    share.fill_(1)
+    if reduction == "mean":
+        counted = share * (result.numel() if mask is None else mask.sum())
+        result, share = result.sum() / counted, share / counted.clamp(min=1)
+    elif reduction == "sum":
+        result = result.sum()
+    return [result, entropy, summary, share, *sums.found]
+
+
+def _forward_fake(*args: Any) -> list[Tensor]:
+    *tensors, needs, reduction, _ = args
+    return [*_new_results(tensors[0], reduction), *_sums_fake(*tensors, needs)]
+
+
+def _sums(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    mask: Tensor | None,
+    needs: list[bool],
+    summary: Tensor,
+    upstream: Tensor,
+    settings: Settings,
+) -> list[Tensor]:
+    """The same sums from logits that are made again, and then the factor that they still lack."""
+    student = Head(student_hidden, student_weight, student_bias)
+    teacher = Head(teacher_hidden, teacher_weight, teacher_bias)
+    upstream = upstream.expand(student_hidden.shape[:-1])
+    upstream = (upstream if mask is None else upstream.where(mask, 0)).flatten()
+    largest = upstream.abs().amax().clamp(min=1e-30) if len(upstream) else upstream.new_ones(())
+    sums, factors = _Sums(student, needs), upstream / largest * _lift(settings)
+    with without_autocast(student_hidden):
+        for chunk in _chunks(student, teacher, mask):
+            sums.add(chunk, summary, factors, settings)
+    return [*sums.found, largest]
+
+
+def _sums_fake(*args: Any) -> list[Tensor]:
+    student, needs = args[:3], args[7]
+    return [each for each in _new_sums(student, needs) if each is not None]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    *tensors, ctx.summed, _, ctx.settings = inputs
+    _, entropy, summary, share, *sums = output
+    ctx.dtype = tensors[0].dtype
+    # An exported program may meet other frozen tensors than it was traced with.
+    pairs = zip(tensors[:3], ctx.summed, strict=True)
+    ctx.has_sums = all(summed or each is None or not each.requires_grad for each, summed in pairs)
+    ctx.mark_non_differentiable(entropy, summary, share, *sums)
+    ctx.save_for_backward(share, *(sums if ctx.has_sums else [*tensors, summary]))
+
+
+def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
+    share, *saved = ctx.saved_tensors
+    if ctx.has_sums:
+        summed, sums, factor = ctx.summed, saved, grad
+    else:
+        *tensors, summary = saved
+        summed = list(ctx.needs_input_grad[:3])
+        *sums, factor = _SUMS(*tensors, summed, summary, grad, ctx.settings)
+    factor = factor * share * (1 / _lift(ctx.settings))
+    names = [name for name, each in zip(_STUDENT, summed, strict=True) if each]
+    return {name: _scaled(each, factor, ctx.dtype) for name, each in zip(names, sums, strict=True)}
+
+
+def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With no FP32 temporary, which for the weight would be as large as its sum."""
+    if not is_direct((total, factor), hide_from_profiler=True):
+        return (total * factor).to(dtype)
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+
+
+FORWARD = CompositeOp("linear_divergence", _forward, _forward_fake, save=_save, backward=_backward)
+_SUMS = CompositeOp(
+    "linear_divergence_backward",
+    _sums,
+    lambda *args: [*_sums_fake(*args), args[0].new_empty((), dtype=torch.float32)],
+)

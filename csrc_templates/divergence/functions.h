@@ -1,0 +1,46 @@
+// What the formulas need beyond arithmetic, on either device. `max` keeps a NaN in x.
+#pragma once
+
+#ifdef __CUDACC__
+#include "common/ptx.cuh"
+#else
+#include <math.h>
+
+#include "common/rows/soft_cap.h"
+#endif
+
+namespace cake::divergence {
+
+#ifdef __CUDACC__
+
+struct Math {
+  static CAKE_DEVICE float exp2(float x) { return ptx::exp2_approx(x); }
+  static CAKE_DEVICE float tanh(float x) { return tanhf(x); }
+  static CAKE_DEVICE float max(float x, float bound) { return ptx::max_keeping_nan(x, bound); }
+
+  // `__log2f` spends three more instructions on subnormals.
+  static CAKE_DEVICE float log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+};
+
+#else
+
+// The C library's functions would keep a loop from the vectorizer.
+struct Math : CpuMath<Dtype::kFp32> {
+  // Of a normal number above zero. With its mantissa m near 1, ln m = 2 atanh((m - 1) / (m + 1)).
+  static CAKE_INLINE float log2(float x) {
+    const int exponent = int(bits_of(x) - bits_of(0.70710678f)) >> 23;
+    const float mantissa = float_from(bits_of(x) - (u32(exponent) << 23));
+    const float s = (mantissa - 1) / (mantissa + 1), s2 = s * s;
+    const float series = 1 + s2 * (1.0f / 3 + s2 * (1.0f / 5 + s2 * (1.0f / 7 + s2 / 9)));
+    return x == x ? exponent + float(2 * kLog2E) * s * series : x;
+  }
+
+  static CAKE_INLINE float tanh(float x) { return scaled_tanh<Dtype::kFp32>(x, 1); }
+};
+
+#endif
+
+}  // namespace cake::divergence

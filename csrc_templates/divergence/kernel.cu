@@ -1,0 +1,163 @@
+// The divergences and their gradient. No value is widened in memory, and a masked row is not read.
+#include "divergence/rows.cuh"
+
+namespace cake::divergence {
+
+CAKE_DEVICE Pair max_of(Pair a, Pair b) {
+  return {fmaxf(a.student, b.student), fmaxf(a.teacher, b.teacher)};
+}
+
+// Calls `body(scores)` for each of this thread's columns in a batch.
+template <class Body>
+CAKE_DEVICE void for_each_column(const Args& args, Span span, u32 index, const Batch& batch,
+                                 Body body) {
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    if (span.run(index, i) < span.end) batch.for_each_column(args, i, body);
+  }
+}
+
+// Gives the row's moments to all of the Owner's threads. A batch is summed by itself first, since
+// a long chain of additions would drop the smallest terms.
+template <class Owner>
+CAKE_DEVICE Moments first_pass(const Args& args, const Rows& rows, Span span, KeptBatch* kept) {
+  Moments moments = Moments::of_nothing();
+  if (Owner::thread() < kThreads) {
+    rows.for_each_end([&](u32, float student, float teacher) {
+      const Pair y = scores_of(args, student, teacher);
+      moments.max = max_of(moments.max, y);
+      moments.add(args, y);
+    });
+  }
+  for (u32 index = 0; index < span.batches(); ++index) {
+    const bool is_kept = has_second_pass(kKind) && index < args.kept_batches;
+    const Batch batch = rows.load(span, index, ptx::evict_first_if(is_kept));
+    if (is_kept) kept[index].put(batch);
+    Moments part{moments.max};
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      batch.for_each_column(args, i, [&](Pair y) { part.max = max_of(part.max, y); });
+    for_each_column(args, span, index, batch, [&](Pair y) { part.add(args, y); });
+    moments = moments.below(args, part.max);
+    moments.add(part);
+  }
+
+  __shared__ Moments slots[kThreads / kWarpSize + 1];
+  return row_reduce<Owner>(moments, Moments::of_nothing(), slots, [&](auto lanes, Moments own) {
+    Pair max = own.max;
+    lanes.reduce([](float a, float b) { return fmaxf(a, b); }, max.student, max.teacher);
+    own = own.below(args, max);
+    lanes.reduce(Plus(), own.mass.student, own.mass.teacher, own.q_log_q);
+    if (!has_second_pass(kKind)) own.cross = lanes.sum(own.cross);
+    return own;
+  });
+}
+
+// What was not kept is read again, before the L2 lets it go.
+template <class Owner>
+CAKE_DEVICE Terms second_pass(const Args& args, const Rows& rows, Span span, const KeptBatch* kept,
+                              Pair max, Pair norm) {
+  Terms terms{};
+  for (u32 index = span.batches(); index-- > 0;) {
+    const Batch batch = index < args.kept_batches
+                            ? kept[index].take()
+                            : rows.load(span, index, ptx::evict_first_if(true));
+    Terms part{};
+    for_each_column(args, span, index, batch, [&](Pair y) { part.add(args, y, max, norm); });
+    terms.add(part);
+  }
+  if (Owner::thread() < kThreads) {
+    rows.for_each_end([&](u32, float student, float teacher) {
+      terms.add(args, scores_of(args, student, teacher), max, norm);
+    });
+  }
+
+  __shared__ Terms slots[kThreads / kWarpSize + 1];
+  return row_reduce<Owner>(terms, {}, slots, [](auto lanes, Terms own) {
+    lanes.reduce(Plus(), own.mean, own.rest);
+    return own;
+  });
+}
+
+// A CTA or a cluster for each row. Each CTA takes a slice.
+template <int kCtas>
+CAKE_DEVICE void forward(const Args& args) {
+  using Owner = Cluster<kCtas, kThreads>;
+  extern __shared__ KeptBatch kept[];
+  const u32 row = blockIdx.x / kCtas;
+  if (args.is_masked(row)) {
+    if (Owner::thread() == 0) write_masked(args, row);
+    return;
+  }
+  const Rows rows(args, row);
+  const Span span = rows.slice(blockIdx.x % kCtas, kCtas);
+  if (config::prefetch && threadIdx.x == 0) rows.prefetch(span, args.kept_batches);
+
+  const Moments moments = first_pass<Owner>(args, rows, span, kept);
+  Terms terms{};
+  if constexpr (has_second_pass(kKind))
+    terms = second_pass<Owner>(args, rows, span, kept, moments.max, moments.norm());
+  if (Owner::thread() == 0) write_results(args, row, moments, terms);
+}
+
+// A CTA for each batch of each row, from the last, which forward left in the L2.
+CAKE_DEVICE void backward(const Args& args) {
+  const u32 batches = max(ceil_div(args.cols / kRunCols, kBatchRuns), 1u);
+  const u32 cta = gridDim.x - 1 - blockIdx.x, row = cta / batches, index = cta % batches;
+  const Rows rows(args, row);
+  const Span span = rows.slice(0, 1);
+  if (args.is_masked(row)) {
+    if (index == 0) rows.zero_ends();
+    for (int i = 0; i < kLoads && span.run(index, i) < span.end; ++i)
+      rows.write_run(span.run(index, i), {});
+    return;
+  }
+
+  const Gradient gradient(args, row);
+  if (index < span.batches()) {
+    const Batch batch = rows.load(span, index, ptx::evict_first_if(false));
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      StudentRun grad;
+#pragma unroll
+      for (int j = 0; j < kRunCols / 2; ++j) {
+        const FloatPair s = batch.student[i].pair(j), t = batch.teacher[i].pair(j);
+        grad.set_pair(j, {gradient(s.low, t.low), gradient(s.high, t.high)});
+      }
+      if (span.run(index, i) < span.end) rows.write_run(span.run(index, i), grad);
+    }
+  }
+  if (index == 0) {
+    rows.for_each_end([&](u32 col, float student, float teacher) {
+      rows.write(col, gradient(student, teacher));
+    });
+  }
+}
+
+constexpr int kResident = max(config::resident_threads / kThreads, 1);
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
+    divergence_kernel(const Args args) {
+  wait_for_previous_kernel();
+  if constexpr (config::backward) {
+    backward(args);
+  } else {
+    forward<1>(args);
+  }
+}
+
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void __launch_bounds__(kThreads, kResident) __cluster_dims__(config::cluster)
+    divergence_cluster(const Args args) {
+  if constexpr (config::cluster > 1) {
+    wait_for_previous_kernel();
+    forward<config::cluster>(args);
+  }
+}
+#else
+static_assert(config::cluster == 1, "a cluster needs sm_90 or later");
+#endif
+
+}  // namespace cake::divergence
+
+template __global__ void cake::declare_block<cake::divergence::kThreads, 0>();
