@@ -105,7 +105,7 @@ class CudaLauncher {
 
  private:
   static int most_kept_bytes(const Program& program, const Form& form) {
-    constexpr int kStaticBytes = 1024;  // at most
+    constexpr int kStaticBytes = 2048;  // at most
     if (form.backward || !has_second_pass(form.kind)) return 0;
     return min(program.number("kept_kib") << 10,
                CudaDevice(program).max_shared_bytes() - kStaticBytes);

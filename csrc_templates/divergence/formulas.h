@@ -81,8 +81,8 @@ struct Moments {
 
   CAKE_KERNEL_INLINE Pair norm() const {
     const auto of = [](float sum) {
-      if (kKind == Kind::kCosine) return sum == 0 ? 0 : 1 / sqrtf(sum);
-      return log2f(sum);
+      if (kKind == Kind::kCosine) return sum == 0 ? 0 : 1 / Math::sqrt(sum);
+      return Math::log2(sum);
     };
     return {of(mass.student), of(mass.teacher)};
   }
@@ -107,7 +107,7 @@ CAKE_KERNEL_INLINE float mixture_over_q(const Args& args, float p_over_q) {
 CAKE_KERNEL_INLINE float sign(float x) { return float(x > 0) - float(x < 0); }
 
 // The second pass, of the kinds that have one.
-struct Terms {
+struct alignas(8) Terms {
   float mean;  // JSD: KL(Q, M). TVD: the sum of q sign(q - p).
   float rest;  // JSD: KL(P, M). TVD: the sum of |q - p|.
 
@@ -118,13 +118,13 @@ struct Terms {
       const float log_p = Math::max(log.teacher, kLowest);
       const float log_q = Math::max(log.student, log_p - kMostLogRatio);
       const float log_ratio = log_p - log_q, ratio = Math::exp2(log_ratio), q = Math::exp2(log_q);
-      const float log_m_over_q = Math::log2(mixture_over_q(args, ratio));
+      const float log_m_over_q = Math::fast_log2(mixture_over_q(args, ratio));
       mean = fused_multiply_add(q, -log_m_over_q, mean);
       rest = fused_multiply_add(q * ratio, log_ratio - log_m_over_q, rest);
     } else {
       const float q = Math::exp2(log.student), difference = q - Math::exp2(log.teacher);
       mean = fused_multiply_add(q, sign(difference), mean);
-      rest += fabsf(difference);
+      rest += Math::abs(difference);
     }
   }
 
@@ -140,9 +140,9 @@ CAKE_KERNEL_INLINE void write_results(const Args& args, u32 row, Moments moments
   const Pair mass = moments.mass, norm = moments.norm();
   float divergence, mean = 0;
   if constexpr (kKind == Kind::kKl) {
-    divergence = kLn2 * (moments.cross / mass.teacher + log2f(mass.student / mass.teacher));
+    divergence = kLn2 * (moments.cross / mass.teacher + Math::log2(mass.student / mass.teacher));
   } else if constexpr (kKind == Kind::kReverseKl) {
-    mean = moments.cross / mass.student + log2f(mass.teacher / mass.student);
+    mean = moments.cross / mass.student + Math::log2(mass.teacher / mass.student);
     divergence = kLn2 * mean;
   } else if constexpr (kKind == Kind::kJsd) {
     mean = terms.mean;
@@ -193,7 +193,7 @@ class Gradient {
     if (kKind == Kind::kTvd) return q * (sign(q - Math::exp2(log.teacher)) - row_.mean);
     if (kKind == Kind::kReverseKl) return add_weighted(0, q, -log_ratio - row_.mean);
     const float ratio = Math::exp2(min(log_ratio, kMostLogRatio));
-    return add_weighted(0, q, -Math::log2(mixture_over_q(args_, ratio)) - row_.mean);
+    return add_weighted(0, q, -Math::fast_log2(mixture_over_q(args_, ratio)) - row_.mean);
   }
 
   const Args& args_;

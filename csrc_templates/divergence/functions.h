@@ -4,8 +4,6 @@
 #ifdef __CUDACC__
 #include "common/ptx.cuh"
 #else
-#include <math.h>
-
 #include "common/rows/soft_cap.h"
 #endif
 
@@ -17,9 +15,12 @@ struct Math {
   static CAKE_DEVICE float exp2(float x) { return ptx::exp2_approx(x); }
   static CAKE_DEVICE float tanh(float x) { return tanhf(x); }
   static CAKE_DEVICE float max(float x, float bound) { return ptx::max_keeping_nan(x, bound); }
+  static CAKE_DEVICE float abs(float x) { return fabsf(x); }
+  static CAKE_DEVICE float sqrt(float x) { return sqrtf(x); }
+  static CAKE_DEVICE float log2(float x) { return log2f(x); }
 
   // `__log2f` spends three more instructions on subnormals.
-  static CAKE_DEVICE float log2(float x) {
+  static CAKE_DEVICE float fast_log2(float x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
   }
@@ -27,10 +28,13 @@ struct Math {
 
 #else
 
-// The C library's functions would keep a loop from the vectorizer.
 struct Math : CpuMath<Dtype::kFp32> {
-  // Of a normal number above zero. With its mantissa m near 1, ln m = 2 atanh((m - 1) / (m + 1)).
-  static CAKE_INLINE float log2(float x) {
+  static CAKE_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
+  static CAKE_INLINE float log2(float x) { return __builtin_log2f(x); }
+
+  // Of a normal number above zero, in a form that the vectorizer takes. With its mantissa m near 1,
+  // ln m = 2 atanh((m - 1) / (m + 1)).
+  static CAKE_INLINE float fast_log2(float x) {
     const int exponent = int(bits_of(x) - bits_of(0.70710678f)) >> 23;
     const float mantissa = float_from(bits_of(x) - (u32(exponent) << 23));
     const float s = (mantissa - 1) / (mantissa + 1), s2 = s * s;

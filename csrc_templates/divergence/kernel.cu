@@ -1,5 +1,5 @@
 // The divergences and their gradient. No value is widened in memory, and a masked row is not read.
-#include "divergence/rows.cuh"
+#include "divergence/owner.cuh"
 
 namespace cake::divergence {
 
@@ -17,12 +17,11 @@ CAKE_DEVICE void for_each_column(const Args& args, Span span, u32 index, const B
   }
 }
 
-// Gives the row's moments to all of the Owner's threads. A batch is summed by itself first, since
-// a long chain of additions would drop the smallest terms.
-template <class Owner>
+// These give a thread's own part. A batch is summed by itself first, since a long chain of
+// additions would drop the smallest terms.
 CAKE_DEVICE Moments first_pass(const Args& args, const Rows& rows, Span span, KeptBatch* kept) {
   Moments moments = Moments::of_nothing();
-  if (Owner::thread() < kThreads) {
+  if (span.has_ends) {
     rows.for_each_end([&](u32, float student, float teacher) {
       const Pair y = scores_of(args, student, teacher);
       moments.max = max_of(moments.max, y);
@@ -41,20 +40,10 @@ CAKE_DEVICE Moments first_pass(const Args& args, const Rows& rows, Span span, Ke
     moments = moments.below(args, part.max);
     moments.add(part);
   }
-
-  __shared__ Moments slots[kThreads / kWarpSize + 1];
-  return row_reduce<Owner>(moments, Moments::of_nothing(), slots, [&](auto lanes, Moments own) {
-    Pair max = own.max;
-    lanes.reduce([](float a, float b) { return fmaxf(a, b); }, max.student, max.teacher);
-    own = own.below(args, max);
-    lanes.reduce(Plus(), own.mass.student, own.mass.teacher, own.q_log_q);
-    if (!has_second_pass(kKind)) own.cross = lanes.sum(own.cross);
-    return own;
-  });
+  return moments;
 }
 
-// What was not kept is read again, before the L2 lets it go.
-template <class Owner>
+// From the end, so that what was not kept is read again before the L2 lets it go.
 CAKE_DEVICE Terms second_pass(const Args& args, const Rows& rows, Span span, const KeptBatch* kept,
                               Pair max, Pair norm) {
   Terms terms{};
@@ -66,38 +55,34 @@ CAKE_DEVICE Terms second_pass(const Args& args, const Rows& rows, Span span, con
     for_each_column(args, span, index, batch, [&](Pair y) { part.add(args, y, max, norm); });
     terms.add(part);
   }
-  if (Owner::thread() < kThreads) {
+  if (span.has_ends) {
     rows.for_each_end([&](u32, float student, float teacher) {
       terms.add(args, scores_of(args, student, teacher), max, norm);
     });
   }
-
-  __shared__ Terms slots[kThreads / kWarpSize + 1];
-  return row_reduce<Owner>(terms, {}, slots, [](auto lanes, Terms own) {
-    lanes.reduce(Plus(), own.mean, own.rest);
-    return own;
-  });
+  return terms;
 }
 
-// A CTA or a cluster for each row. Each CTA takes a slice.
-template <int kCtas>
+// An Owner for each row. Each of its CTAs takes a slice.
+template <class Owner>
 CAKE_DEVICE void forward(const Args& args) {
-  using Owner = Cluster<kCtas, kThreads>;
   extern __shared__ KeptBatch kept[];
-  const u32 row = blockIdx.x / kCtas;
+  const u32 row = blockIdx.x / Owner::kCtas, cta = blockIdx.x % Owner::kCtas;
+  const bool is_writer = cta == 0 && threadIdx.x == 0;
   if (args.is_masked(row)) {
-    if (Owner::thread() == 0) write_masked(args, row);
+    if (is_writer) write_masked(args, row);
     return;
   }
   const Rows rows(args, row);
-  const Span span = rows.slice(blockIdx.x % kCtas, kCtas);
+  const Span span = rows.slice(cta, Owner::kCtas);
   if (config::prefetch && threadIdx.x == 0) rows.prefetch(span, args.kept_batches);
+  Owner::open();
 
-  const Moments moments = first_pass<Owner>(args, rows, span, kept);
+  const Moments moments = Owner::total(args, first_pass(args, rows, span, kept));
   Terms terms{};
   if constexpr (has_second_pass(kKind))
-    terms = second_pass<Owner>(args, rows, span, kept, moments.max, moments.norm());
-  if (Owner::thread() == 0) write_results(args, row, moments, terms);
+    terms = Owner::total(second_pass(args, rows, span, kept, moments.max, moments.norm()));
+  if (is_writer) write_results(args, row, moments, terms);
 }
 
 // A CTA for each batch of each row, from the last, which forward left in the L2.
@@ -113,19 +98,18 @@ CAKE_DEVICE void backward(const Args& args) {
     return;
   }
 
-  const Gradient gradient(args, row);
-  if (index < span.batches()) {
-    const Batch batch = rows.load(span, index, ptx::evict_first_if(false));
+  Batch batch{};
+  if (index < span.batches()) batch = rows.load(span, index, ptx::evict_first_if(false));
+  const Gradient gradient(args, row);  // after the loads, which would wait for it
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      StudentRun grad;
+  for (int i = 0; i < kLoads; ++i) {
+    StudentRun grad;
 #pragma unroll
-      for (int j = 0; j < kRunCols / 2; ++j) {
-        const FloatPair s = batch.student[i].pair(j), t = batch.teacher[i].pair(j);
-        grad.set_pair(j, {gradient(s.low, t.low), gradient(s.high, t.high)});
-      }
-      if (span.run(index, i) < span.end) rows.write_run(span.run(index, i), grad);
+    for (int j = 0; j < kRunCols / 2; ++j) {
+      const FloatPair s = batch.student[i].pair(j), t = batch.teacher[i].pair(j);
+      grad.set_pair(j, {gradient(s.low, t.low), gradient(s.high, t.high)});
     }
+    if (span.run(index, i) < span.end) rows.write_run(span.run(index, i), grad);
   }
   if (index == 0) {
     rows.for_each_end([&](u32 col, float student, float teacher) {
@@ -142,7 +126,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
   if constexpr (config::backward) {
     backward(args);
   } else {
-    forward<1>(args);
+    forward<CtaOwner>(args);
   }
 }
 
@@ -151,7 +135,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident) __cluster_dims
     divergence_cluster(const Args args) {
   if constexpr (config::cluster > 1) {
     wait_for_previous_kernel();
-    forward<config::cluster>(args);
+    forward<ClusterOwner<config::cluster>>(args);
   }
 }
 #else

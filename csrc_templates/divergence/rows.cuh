@@ -15,6 +15,7 @@ using TeacherRun = Run<kTeacher, kRunCols>;
 // The runs from `first` up to `end`.
 struct Span {
   u32 first, end;
+  bool has_ends;  // the columns in no run come with it
 
   CAKE_DEVICE u32 batches() const { return ceil_div(end - first, kBatchRuns); }
 
@@ -74,7 +75,7 @@ class Rows {
   // One of `count` equal parts of the runs.
   CAKE_DEVICE Span slice(u32 index, u32 count) const {
     const u32 each = ceil_div(runs_, count);
-    return {min(index * each, runs_), min((index + 1) * each, runs_)};
+    return {min(index * each, runs_), min((index + 1) * each, runs_), index == 0};
   }
 
   // Calls `body(col, student's logit, teacher's logit)` in one thread for each column in no run.

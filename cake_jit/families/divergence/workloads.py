@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.divergence import from_logits, peers, reference
-from cake_jit.families.divergence.call import KINDS, Settings
+from cake_jit.families.divergence.call import Settings
 from cake_jit.families.divergence.op import divergence, linear_divergence
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
@@ -107,10 +107,11 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     found = every_combination(threads=[128, 256, 512], loads=[1, 2, 4])
     if form.endswith("bwd") or torch.cuda.get_device_capability(device) < (9, 0):
         return found
-    clusters = every_combination(
-        threads=[128, 256, 512], cluster=[4, 8], kept_kib=[72, 110], prefetch=[False, True]
+    rest = every_combination(
+        loads=[2, 4], resident_threads=[512], kept_kib=[48, 72, 110], prefetch=[True]
     )
-    return found + clusters
+    clusters = [{"cluster": 8, "threads": 128}, {"cluster": 4, "threads": 256}]
+    return found + [cluster | each for cluster in clusters for each in rest]
 
 
 def _logits(normal: Function, rows: int, classes: int) -> dict[str, Tensor]:
@@ -138,7 +139,7 @@ BENCHMARKS = [
         # Backward reads both again, which the floor is to count.
         unread=lambda student, teacher: -(student.nbytes + teacher.nbytes),
     )
-    for kind in KINDS
+    for kind in ("kl", "jsd", "tvd", "cosine")
 ] + [
     Benchmark(
         linear_divergence,
