@@ -158,7 +158,7 @@ class BodyPatch(Patch):
 
     def call(self, body: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.pop(_BY_THE_MODEL, False) and body.training and torch.is_grad_enabled():
-            cause = "its body is trained without its forward, as in TRL's trainers"
+            cause = "its body is trained without its forward (with TRL, patch the trainer)"
             self.fall_back(cause, "the loss is not cake_jit's")
         return self.original(body, *args, **kwargs)
 

@@ -39,37 +39,19 @@ Recognizer = Callable[[nn.Module, Context], Plan | None]
 def patch(
     model: nn.Module,
     *,
-    mlp: bool = True,
-    norm: bool = True,
-    rope: bool = True,
-    experts: bool = True,
-    fp8_weights: bool = True,
-    loss: bool = False,
-    reproducible: bool = False,
-    precision: str = "native",
-    recompute: bool = False,
-    match_eager: bool = True,
-    strict: bool = False,
+    mlp: bool,
+    norm: bool,
+    rope: bool,
+    experts: bool,
+    fp8_weights: bool,
+    loss: bool,
+    reproducible: bool,
+    precision: str,
+    recompute: bool,
+    match_eager: bool,
+    strict: bool,
 ) -> PatchReport:
-    """Makes `model` run on cake_jit's kernels, in place. A second call changes the settings.
-
-    Args:
-        model: Any module, on any device. Its weights are neither read nor changed.
-        mlp: Patch gated MLPs, the activations of other MLPs, and experts.
-        norm: Patch RMSNorms and LayerNorms, and join residual additions to them.
-        rope: Patch attention's rotary embedding, together with any norms of Q and K.
-        experts: With `mlp`, fuse the whole of a layer of experts and its router, rather than just
-            their activation.
-        fp8_weights: Run the layers of an FP8 checkpoint on our GEMMs, and not on the hub's.
-        loss: In training mode, compute a causal language model's loss without its logits. The
-            output's `logits` is then None.
-        reproducible: Run linear layers on `reproducible_linear`, which is for inference.
-        precision: `"native"`, or `"fp8"` for the GEMMs of MLPs and experts.
-        recompute: Keep only an MLP's input for backward.
-        match_eager: Round inside the activation wherever eager PyTorch would, rather than once.
-        strict: Raise `CakeJitError` in place of any fallback: here if it is already certain, and
-            otherwise at the module's call.
-    """
+    """`cake_jit.patch` of a module, which says what the keywords mean."""
     _expect_module(model)
     expect_flags(mlp=mlp, norm=norm, rope=rope, experts=experts, loss=loss)
     expect_flags(fp8_weights=fp8_weights, reproducible=reproducible, strict=strict)

@@ -1,30 +1,16 @@
-"""transformers' `Trainer`, alone and with PEFT, and TRL's."""
+"""transformers' `Trainer`, alone and with PEFT."""
 
-import accelerate
-import datasets
 import peft
 import pytest
-import tokenizers
 import transformers
-import trl
 from hosts.kernels_run import ALL_FUSED, kernels_run
-from nn.models import VOCABULARY, batches, build
+from hosts.post_training import SETTINGS, STEPS, forget_precision
+from nn.models import batches, build
 
 import cake_jit
 
 pytestmark = pytest.mark.hosts
-STEPS = 2
 DATA = [{"input_ids": row, "labels": row} for row in batches("cpu", STEPS).flatten(0, 1).tolist()]
-SETTINGS = {
-    "per_device_train_batch_size": 4,
-    "max_steps": STEPS,
-    "optim": "sgd",
-    "learning_rate": 0.3,
-    "use_cpu": True,
-    "save_strategy": "no",
-    "report_to": [],
-    "disable_tqdm": True,
-}
 
 
 def llama():
@@ -85,25 +71,43 @@ def test_peft(patch_first, tmp_path):
         assert report.fallbacks == {}
 
 
-def test_trl_runs_the_layers_and_its_own_loss_shows_as_a_fallback(tmp_path):
-    words = tokenizers.models.WordLevel({str(i): i for i in range(VOCABULARY)}, unk_token="0")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
-    )
+def test_patching_the_trainer_patches_its_model(tmp_path):
+    make_trainer = trainer_of(tmp_path)
+    expected = make_trainer(llama()).train().training_loss
+    report = cake_jit.patch(trainer := make_trainer(llama()), loss=True, strict=True)
+    with kernels_run() as counts:
+        assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+    assert counts == {name: count * STEPS for name, count in ALL_FUSED.items()}
+    assert report.patched["model"] == "linear_cross_entropy"
+    cake_jit.unpatch(trainer)
+    with kernels_run() as counts:
+        trainer.train()
+    assert counts == {}
 
-    def sft(model):
-        arguments = trl.SFTConfig(tmp_path, **SETTINGS, bf16=True, gradient_checkpointing=False)
-        data = datasets.Dataset.from_list(DATA)
-        return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
 
-    report, kernels = compare(plain, sft, 2**-8)
-    assert kernels == {"gated_mlp": 2, "rms_norm": 5}
-    assert list(report.fallbacks) == [""]
-    assert "TRL" in report.fallbacks[""]
+def test_a_trainer_that_builds_its_model_again_is_reported(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, **SETTINGS)
+    trainer = transformers.Trainer(args=arguments, model_init=lambda: llama(), train_dataset=DATA)
+    report = cake_jit.patch(trainer)
+    assert report.patched == {}
+    assert "model_init" in report.fallbacks["model"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"loss": "yes"}, TypeError, "loss must be True or False"),
+        ({"precision": "fp3"}, ValueError, "precision"),
+        ({"reproducible": True}, ValueError, "reproducible=True cannot be used with a trainer"),
+    ],
+)
+def test_bad_keywords_are_refused_for_a_trainer(keywords, error, message, tmp_path):
+    with pytest.raises(error, match=message):
+        cake_jit.patch(trainer_of(tmp_path)(llama()), **keywords)
 
 
 @pytest.fixture(autouse=True)
 def fresh_accelerator():
-    """accelerate keeps the first trainer's precision for the whole process."""
+    forget_precision()
     yield
-    accelerate.state.AcceleratorState._reset_state(True)
+    forget_precision()
