@@ -14,6 +14,7 @@ from torch.nn.functional import logsigmoid
 
 from cake_jit.errors import unknown
 from cake_jit.families.cross_entropy.op import linear_cross_entropy
+from cake_jit.families.divergence.op import linear_divergence
 from cake_jit.ops import arguments as check
 from cake_jit.scalars import as_number
 
@@ -227,8 +228,6 @@ def distillation(
     Args:
         nll_weight: Adds this times the student's cross-entropy, which has no temperature.
     """
-    from cake_jit.families.divergence.op import linear_divergence
-
     check.expect_rows("student_hidden", student_hidden)
     _expect_beside("target", target, student_hidden, _INTEGERS, student_hidden.shape[:-1])
     nll_weight = _weight("nll_weight", nll_weight)
@@ -249,6 +248,7 @@ def distillation(
         student_softcap=student_softcap,
         teacher_softcap=teacher_softcap,
     )
+    assert isinstance(loss, Tensor)
     if nll_weight == 0:
         return loss
     return loss + nll_weight * linear_cross_entropy(

@@ -1,0 +1,193 @@
+"""Times the losses of post-training in BF16 with their backward, beside Liger's and TRL's."""
+
+import argparse
+import contextlib
+import importlib.util
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+import cake_jit
+from cake_jit import losses
+from cake_jit.tuning import bench, ledger, timer
+
+PARTS = ["linear_log_probs", "grpo", "distillation", "dpo", "kto", "orpo", "cpo", "simpo"]
+FROM_LOGITS = "cake_jit, from logits"
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--part", action="append", choices=PARTS)
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--eager-liger", action="store_true", help="spare Liger its torch.compile")
+parser.add_argument("--tiny", action="store_true", help="a trial of the script, on the CPU")
+parser.add_argument("--ledger", type=Path, help="merge the times into this file")
+args = parser.parse_args()
+if not (args.tiny or torch.cuda.is_available()):
+    parser.error("this needs a GPU, or --tiny")
+device = torch.empty(1, device="cpu" if args.tiny else "cuda").device
+BATCH, LENGTH, WIDTH, CLASSES = (4, 8, 32, 64) if args.tiny else (8, 1024, 4096, 128256)
+
+torch.manual_seed(0)
+with device:
+    hidden = torch.randn(BATCH, LENGTH, WIDTH, dtype=torch.bfloat16)
+    weight = torch.randn(CLASSES, WIDTH, dtype=torch.bfloat16) * WIDTH**-0.5
+    # The reference, which is also the teacher.
+    ref_hidden, ref_weight = hidden + 0.25 * torch.randn_like(hidden), weight.clone()
+    target = torch.randint(CLASSES, (BATCH, LENGTH))
+    mask = torch.ones(BATCH, LENGTH, dtype=torch.int64)
+    desirable, kl = torch.arange(BATCH) % 2 == 0, torch.zeros(1)
+    advantages = torch.rand(BATCH) - 0.25
+trained = hidden.requires_grad_(), weight.requires_grad_()
+
+
+def fused(hidden, weight):
+    return cake_jit.linear_log_probs(hidden, weight, target).log_probs
+
+
+def from_logits(hidden, weight):
+    """It keeps the logits for backward, which saves a GEMM."""
+    return cake_jit.token_log_probs(hidden @ weight.t(), target).log_probs
+
+
+def ours(name, log_probs):
+    """As in Liger's calls, the reference's head is part of the time."""
+    if name in ("orpo", "cpo", "simpo"):
+        return getattr(losses, name)(log_probs(hidden, weight), mask)
+    ref = fused(ref_hidden, ref_weight)
+    policy = log_probs(hidden, weight)
+    if name == "dpo":
+        return losses.dpo(policy, ref, mask)
+    if name == "kto":
+        return losses.kto(policy, ref, mask, desirable, kl=kl)
+    return losses.grpo(policy, advantages, mask, ref_log_probs=ref, kind="dapo", beta=0.04)
+
+
+def liger(name):
+    from liger_kernel import chunked_loss
+
+    def loss(kind, **settings):
+        compiled = not (args.eager_liger or args.tiny)
+        return getattr(chunked_loss, f"LigerFusedLinear{kind}Loss")(compiled=compiled, **settings)
+
+    ref = {"ref_input": ref_hidden, "ref_weight": ref_weight}
+    rows, ref_rows = hidden.flatten(0, 1), ref_hidden.flatten(0, 1)
+    return {
+        "dpo": lambda: loss("DPO")(weight, hidden, target, **ref),
+        "kto": lambda: loss("KTO", use_ref_model=True)(
+            hidden, weight, target, preference_labels=desirable, kl=kl, **ref
+        ),
+        "orpo": lambda: loss("ORPO")(weight, hidden, target),
+        "cpo": lambda: loss("CPO")(weight, hidden, target),
+        "simpo": lambda: loss("SimPO", beta=2.0, compute_nll_loss=False)(weight, hidden, target),
+        "grpo": lambda: loss("GRPO", use_bias_correction_kl=True)(
+            hidden, weight, target, mask, advantages, **ref
+        ),
+        "distillation": lambda: loss("JSD", weight_hard_loss=0.0, weight_soft_loss=1.0)(
+            rows, weight, ref_rows, ref_weight, target.flatten()
+        ),
+    }[name]
+
+
+def head_of_trl():
+    """With the arguments that its GRPO trainer passes."""
+    from trl.kernels import ChunkedLogProbFunction
+
+    # Its backward imports this for ZeRO-3 alone, from a file that needs `datasets` and pandas.
+    stand_in = SimpleNamespace(maybe_gather_lm_head_ctx=lambda *_: contextlib.nullcontext())
+    sys.modules.setdefault("trl.trainer.utils", stand_in)
+    inputs = hidden.flatten(0, 1), weight, None, target.flatten()
+    outputs = ChunkedLogProbFunction.apply(
+        *inputs, 1.0, min(CLASSES, 32768), None, 1.0, ["entropy"]
+    )
+    return -outputs[0].mean()
+
+
+def our_head():
+    return -cake_jit.linear_log_probs(hidden, weight, target, extras=["entropy"]).log_probs.mean()
+
+
+def our_distillation():
+    return losses.distillation(hidden, weight, ref_hidden, ref_weight, target, kind="jsd")
+
+
+def candidates(name):
+    """Each returns the loss, or a tuple that starts with it. Ours is the last."""
+    if name == "linear_log_probs":
+        peers = {"TRL": head_of_trl} if importlib.util.find_spec("trl") else {}
+        return peers | {ledger.OURS: our_head}
+    peers = {}
+    if importlib.util.find_spec("liger_kernel"):
+        peers["Liger, not compiled" if args.eager_liger else "Liger"] = liger(name)
+    if name == "distillation":
+        return peers | {ledger.OURS: our_distillation}
+    return peers | {
+        FROM_LOGITS: lambda: ours(name, from_logits),
+        ledger.OURS: lambda: ours(name, fused),
+    }
+
+
+def step(call):
+    """The loss, the wall time in microseconds, and the peak memory beyond the inputs."""
+    synchronize = torch.get_device_module(device).synchronize
+    if not args.tiny:
+        torch.cuda.reset_peak_memory_stats()
+    held = 0 if args.tiny else torch.cuda.memory_allocated()
+    synchronize()
+    start = time.perf_counter()
+    result = call()
+    loss = result[0] if isinstance(result, tuple) else result
+    torch.autograd.grad(loss, trained)
+    synchronize()
+    microseconds = (time.perf_counter() - start) * 1e6
+    return (
+        loss.item(),
+        microseconds,
+        None if args.tiny else torch.cuda.max_memory_allocated() - held,
+    )
+
+
+def warmed_up(name):
+    """The candidates that run, and their losses."""
+    torch.compiler.reset()  # Liger's losses share code, and so Dynamo's limit on its graphs
+    calls, values = candidates(name), {}
+    for who, call in calls.items():
+        try:
+            values[who] = step(call)[0]
+        except Exception as error:  # a peer's code may raise anything
+            if who.startswith(ledger.OURS):
+                raise
+            print(f"{name}, {who} failed: {error!r:.300}", file=sys.stderr)
+    return {who: calls[who] for who in values}, values
+
+
+def measure(name):
+    calls, values = warmed_up(name)
+    rounds = [{who: step(call) for who, call in calls.items()} for _ in range(args.rounds)]
+    lines = bench.with_speedups(
+        bench.timed(
+            device,
+            timer.summary([each[who][1] for each in rounds]),
+            method="median wall time",
+            implementation=who,
+            peak_bytes=rounds[-1][who][2],
+            operation=name if name == "linear_log_probs" else f"losses.{name}",
+            workload=f"{BATCH * LENGTH}x{WIDTH}x{CLASSES}",
+            options={"pass": "training"},
+        )
+        for who in calls
+    )
+    for who, line in zip(calls, lines, strict=True):
+        figures = [f"{line.microseconds / 1e3:.2f} ms", f"loss {values[who]:.5g}"]
+        if line.peak_bytes:
+            figures.append(f"{line.peak_bytes / 2**30:.2f} GiB")
+        if line.speedup:
+            figures.append(f"{line.speedup:.2f} times ours")
+        print(f"{name}, {who}: {', '.join(figures)}", flush=True)
+    if args.ledger:
+        ledger.merge(args.ledger, lines)
+
+
+for part in args.part or PARTS:
+    measure(part)
