@@ -15,9 +15,10 @@ from cake_jit.families.cross_entropy import weight_grad
 from cake_jit.families.cross_entropy.call import Settings
 from cake_jit.families.cross_entropy.kernels import Kernels, group_named, new_finished, upstream
 from cake_jit.families.cross_entropy.weighted_op import WeightedOp
+from cake_jit.families.head_gemm.head import Block, Head
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import refuse_shape, without_autocast
-from cake_jit.ops.gemm import linear_into, multiply_into, padded
+from cake_jit.ops.gemm import padded
 from cake_jit.ops.library import is_direct
 from cake_jit.ops.views import as_matrix
 
@@ -44,15 +45,11 @@ def sums_for(needs: Sequence[bool], hidden: Tensor) -> list[bool]:
 class _Chunks:
     """Makes the logits of each chunk, and adds up in FP32 the gradients that follow from theirs."""
 
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs: Sequence[bool]
-    ) -> None:
-        if len(weight) > 2**30:
-            raise refuse_shape("weight", weight, "at most 2^30 rows, one for each class")
-        self._hidden, self._weight, self._bias = as_matrix(hidden), weight, bias
-        found = _new_sums(hidden, weight, bias, needs)
+    def __init__(self, head: Head, hidden: Tensor, needs: Sequence[bool]) -> None:
+        self._head, weight = head, head.weight
+        found = _new_sums(hidden, weight, head.bias, needs)
         self.sums = [each for each in found if each is not None]
-        if not len(self._hidden):
+        if not len(head.hidden):
             for each in self.sums:
                 each.zero_()
         self._hidden_sum, self._weight_sum, self._bias_sum, kept = found
@@ -64,27 +61,25 @@ class _Chunks:
                 self._kept_logits = weight_grad.as_logits(kept, weight)
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        tokens, width = len(self._hidden), len(self._weight)
-        most = max(CHUNK_BYTES // max(width * self._hidden.element_size(), 1), 1)
+        tokens, width = len(self._head.hidden), len(self._head.weight)
+        most = max(CHUNK_BYTES // max(width * self._head.hidden.element_size(), 1), 1)
         size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
         if (buffer := self._kept_logits) is None:
-            buffer = self._hidden.new_empty(size, padded(width))[:, :width]
+            buffer = self._head.hidden.new_empty(size, padded(width))[:, :width]
         for first in range(0, tokens, size):
             rows = slice(first, min(first + size, tokens))
             logits = buffer[rows] if buffer is self._kept_logits else buffer[: rows.stop - first]
-            linear_into(logits, self._hidden[rows], self._weight, self._bias)
+            self._head.logits(Block(rows), logits)
             yield rows, logits
 
     def add(self, rows: slice, gradient: Tensor) -> None:
-        first, all_logits = rows.start == 0, len(self._hidden) * len(self._weight)
         if self._hidden_sum is not None:
-            out = as_matrix(self._hidden_sum)[rows]
-            multiply_into(out, gradient, self._weight, add=False, most_widened=all_logits)
+            self._head.add_hidden_grad(Block(rows), gradient, as_matrix(self._hidden_sum))
         if self._weight_sum is not None:
-            multiply_into(self._weight_sum, gradient.t(), self._hidden[rows], add=not first)
+            self._head.add_weight_grad(Block(rows), gradient, self._weight_sum)
         if self._bias_sum is not None:
             part = gradient.sum(0, dtype=torch.float32)
-            (self._bias_sum.copy_ if first else self._bias_sum.add_)(part)
+            (self._bias_sum.copy_ if rows.start == 0 else self._bias_sum.add_)(part)
 
 
 def _new_sums(
@@ -109,20 +104,23 @@ def _forward(
     class_weights: Tensor | None,
 ) -> list[Tensor]:
     """The loss, what backward needs of the rows, and the sums that `needs` asks for."""
-    targets = target.contiguous().view(-1)
-    whole, chunks = Kernels(settings, targets, class_weights), _Chunks(hidden, weight, bias, needs)
+    if len(weight) > 2**30:
+        raise refuse_shape("weight", weight, "at most 2^30 rows, one for each class")
+    head = Head(hidden, weight, bias, target, settings.ignore_index)
+    whole, chunks = Kernels(settings, target, class_weights), _Chunks(head, hidden, needs)
     stats, finished = whole.new_stats(), new_finished(target, settings.reduction)
     if target.is_cpu and settings.group is None:
         whole.check_targets(len(weight))
     with without_autocast(hidden):
         for rows, logits in chunks:
-            kernels = Kernels(settings, targets[rows], class_weights)
+            kernels = Kernels(settings, head.target[rows], class_weights)
             if any(needs):
                 kernels.fused(logits, None, stats.new_full((), _lift(settings)), stats[rows])
                 chunks.add(rows, logits)
             else:
-                is_last = rows.stop == len(targets)  # a shard's last row of stats comes along
+                is_last = rows.stop == target.numel()  # a shard's last row of stats comes along
                 kernels.stats(logits, stats[rows.start :] if is_last else stats[rows])
+    head.to_tokens(stats[: target.numel()])
     whole.finish(stats, len(weight), finished)
     return [*finished, *chunks.sums]
 
@@ -145,13 +143,14 @@ def _sums(
     class_weights: Tensor | None,
 ) -> list[Tensor]:
     """The same sums from logits that are made again. `factors` multiplies each row's gradient."""
-    targets = target.contiguous().view(-1)
-    chunks, factors = _Chunks(hidden, weight, bias, needs), upstream(factors)
+    head = Head(hidden, weight, bias, target, settings.ignore_index)
+    chunks = _Chunks(head, hidden, needs)
+    softmax, factors = head.by_row(softmax), head.by_row(upstream(factors))
     undivided = torch.stack([torch.ones_like(totals[0]), totals[1]])
     with without_autocast(hidden):
         for rows, logits in chunks:
             row_factors = factors[rows] if factors.dim() else factors
-            kernels = Kernels(settings, targets[rows], class_weights)
+            kernels = Kernels(settings, head.target[rows], class_weights)
             kernels.grad(logits, softmax[rows], undivided, row_factors, logits)
             chunks.add(rows, logits)
     sums = chunks.sums

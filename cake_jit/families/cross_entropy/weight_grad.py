@@ -17,17 +17,18 @@ from torch import Tensor
 
 from cake_jit.families.cross_entropy.call import Settings
 from cake_jit.families.cross_entropy.kernels import Kernels, upstream
+from cake_jit.families.head_gemm.head import Block, Head
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.composite import CompositeOp
-from cake_jit.ops.gemm import linear_into, multiply_into, padded
-from cake_jit.ops.views import as_matrix, rows_of
+from cake_jit.ops.gemm import padded
+from cake_jit.ops.views import rows_of
 
 _SPARE = 8  # values at the buffer's end, since a tracer gives a size of 0 or 1 a graph of its own
 
 
 def keeps_the_sum(hidden: Tensor) -> bool:
-    return rows_of(hidden) * hidden.element_size() >= 4 * hidden.shape[-1]
+    return rows_of(hidden) * hidden.element_size() > 4 * hidden.shape[-1]
 
 
 def new_kept(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -71,23 +72,26 @@ def _weight_grad(
         return out.zero_()
     if keeps_the_sum(hidden):
         return torch.mul(as_sum(kept, weight), factor, out=out)
-    hidden = as_matrix(hidden)
+    head = Head(hidden, weight, bias, target, settings.ignore_index)
+    if holds_any(kept) and head.skips_ignored:
+        head.write_weight_grad(as_logits(kept, weight), factor, out)
+        return out
+    softmax, factors = head.by_row(softmax), head.by_row(upstream(factors))
     undivided = torch.stack([torch.ones_like(totals[0]), totals[1]])
 
     def logits_grad(classes: slice) -> Tensor:
         if holds_any(kept):
             return as_logits(kept, weight)[:, classes]
         count = classes.stop - classes.start
-        logits = hidden.new_empty(len(hidden), padded(count))[:, :count]
-        linear_into(logits, hidden, weight[classes], None if bias is None else bias[classes])
+        logits = hidden.new_empty(target.numel(), padded(count))[:, :count]
+        head.logits(Block(classes=classes), logits)
         shard = settings._replace(vocab_start=settings.vocab_start + classes.start)
-        kernels = Kernels(shard, target, class_weights)
-        kernels.grad(logits, softmax, undivided, upstream(factors), logits)
+        Kernels(shard, head.target, class_weights).grad(logits, softmax, undivided, factors, logits)
         return logits
 
     with without_autocast(hidden):
-        for classes, total in _slices(out, len(hidden)):
-            multiply_into(total, logits_grad(classes).t(), hidden, add=False)
+        for classes, total in _slices(out, target.numel()):
+            head.add_weight_grad(Block(classes=classes), logits_grad(classes), total)
             if out.is_cuda:
                 torch.mul(total, factor, out=out[classes])
             else:  # where that would make an FP32 temporary

@@ -39,7 +39,8 @@ class Launcher {
   void launch(const Args& args, Rows a, const Rows* b) const {
     const Shape shape = args.shape();
     launch(args, tiles(shape), [&](Operands& operands) {
-      operands.a = map_of(a, shape.m, shape.k, tiling_.tile_m());
+      operands.a = tiling_.transposed_a ? map_of(a, shape.k, shape.m, kBoxCols)
+                                        : map_of(a, shape.m, shape.k, tiling_.tile_m());
       map_b(operands, b, shape);
     });
   }

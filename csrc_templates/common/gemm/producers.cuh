@@ -7,6 +7,17 @@
 
 namespace cake::gemm {
 
+template <const Tiling& kTiling>
+CAKE_DEVICE void load_a(const Pipeline<kTiling>& pipeline, const Operands& operands, u32 m, u32 k) {
+  if constexpr (!kTiling.transposed_a) {
+    ptx::tma_load<1>(pipeline.stage().a, operands.a, {0, m, k}, pipeline.full());
+  } else {
+#pragma unroll
+    for (int left = 0; left < kTiling.tile_m(); left += kBoxCols)
+      ptx::tma_load<1>(pipeline.stage().a[left], operands.a, {0, k, m + left}, pipeline.full());
+  }
+}
+
 // The CTAs of a cluster share out B's boxes, and each multicasts its own.
 template <const Tiling& kTiling>
 CAKE_DEVICE void load_b(const Pipeline<kTiling>& pipeline, const Operands& operands, u32 layer,
@@ -37,7 +48,7 @@ CAKE_DEVICE void load_tile(Pipeline<kTiling>& pipeline, const Args& args, Tile t
     pipeline.acquire();
     if (is_first_warp && ptx::elect_one()) {
       pipeline.full().arrive_expect_tx(sizeof(Stage<kTiling>));
-      ptx::tma_load<1>(pipeline.stage().a, args.operands.a, {0, tile.m, k}, pipeline.full());
+      load_a(pipeline, args.operands, tile.m, k);
       load_b(pipeline, args.operands, layer, tile.n, k);
     }
     scales.copy(pipeline);
