@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # type checkers take this as true; `typing` is too slow to import
 if TYPE_CHECKING:
+    import cake_jit.losses
     import cake_jit.nn
     import cake_jit.reference  # noqa: F401
     from cake_jit.activation import Activation
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
         ToolchainError,
     )
     from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
+    from cake_jit.families.divergence.op import divergence, linear_divergence
     from cake_jit.families.fp8_gemm.op import fp8_linear
     from cake_jit.families.gated_act.dequantize import dequantize
     from cake_jit.families.gated_act.op import (
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     )
     from cake_jit.families.gated_act.ungated import act, act_quantize, act_quantize_backward
     from cake_jit.families.gated_mlp.op import gated_mlp
+    from cake_jit.families.log_probs.op import TokenStats, linear_log_probs, token_log_probs
     from cake_jit.families.moe_experts.op import moe_experts
     from cake_jit.families.moe_route.op import moe_route
     from cake_jit.families.reproducible_linear.op import reproducible_linear
@@ -41,9 +44,9 @@ if TYPE_CHECKING:
         rms_norm_quantize,
     )
     from cake_jit.families.rope.op import norm_rope, rope
-    from cake_jit.nn.patching import patch, unpatch
     from cake_jit.nn.report import PatchReport
     from cake_jit.ops.workload import Workload
+    from cake_jit.patching import patch, unpatch
     from cake_jit.quantized import Quantized
     from cake_jit.routing.dispatch import find, load
     from cake_jit.routing.prewarm import Prewarmed, prewarm
@@ -62,6 +65,7 @@ __all__ = [
     "Route",
     "RouteError",
     "Support",
+    "TokenStats",
     "ToolchainError",
     "Workload",
     "act",
@@ -72,6 +76,7 @@ __all__ = [
     "add_rms_norm_quantize",
     "cross_entropy",
     "dequantize",
+    "divergence",
     "find",
     "fp8_linear",
     "gated_act",
@@ -81,6 +86,8 @@ __all__ = [
     "is_supported",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "load",
     "moe_experts",
     "moe_route",
@@ -95,6 +102,7 @@ __all__ = [
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
+    "token_log_probs",
     "unpatch",
     "warmup",
 ]
@@ -103,6 +111,7 @@ _NAMES = {
     "activation": ["Activation"],
     "errors": ["BuildError", "CakeJitError", "NotPrebuiltError", "RouteError", "ToolchainError"],
     "families.cross_entropy.op": ["cross_entropy", "linear_cross_entropy"],
+    "families.divergence.op": ["divergence", "linear_divergence"],
     "families.fp8_gemm.op": ["fp8_linear"],
     "families.gated_act.dequantize": ["dequantize"],
     "families.gated_act.op": [
@@ -115,6 +124,7 @@ _NAMES = {
     ],
     "families.gated_act.ungated": ["act", "act_quantize", "act_quantize_backward"],
     "families.gated_mlp.op": ["gated_mlp"],
+    "families.log_probs.op": ["TokenStats", "linear_log_probs", "token_log_probs"],
     "families.moe_experts.op": ["moe_experts"],
     "families.moe_route.op": ["moe_route"],
     "families.reproducible_linear.op": ["reproducible_linear"],
@@ -126,7 +136,7 @@ _NAMES = {
         "rms_norm_quantize",
     ],
     "families.rope.op": ["norm_rope", "rope"],
-    "nn.patching": ["patch", "unpatch"],
+    "patching": ["patch", "unpatch"],
     "nn.report": ["PatchReport"],
     "ops.workload": ["Workload"],
     "quantized": ["Quantized"],
@@ -137,7 +147,7 @@ _NAMES = {
     "warming": ["warmup"],
 }
 _MODULE_OF = {name: module for module, names in _NAMES.items() for name in names}
-_SUBMODULES = ("nn", "reference")  # not in __all__, where `nn` would shadow torch's
+_SUBMODULES = ("losses", "nn", "reference")  # not in __all__, where `nn` would shadow torch's
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
 

@@ -65,10 +65,10 @@ LAYERS = [
     ["ops"],
     ["families"],
     ["reference"],
-    ["tuning", "nn"],
+    ["tuning", "nn", "losses"],
     ["warming"],
     ["integrations"],
-    ["cli"],
+    ["patching", "cli"],
     ["__init__", "__main__"],
 ]
 RANKS = {name: rank for rank, names in enumerate(LAYERS) for name in names}
@@ -125,7 +125,7 @@ def test_no_modules_import_each_other(layer):
     [
         ("routing/table.py", "import cake_jit.nn", {"nn"}),
         ("routing/table.py", "def f():\n from cake_jit import settings, ops", {"ops"}),
-        ("routing/table.py", "from cake_jit import patch", {"nn"}),
+        ("routing/table.py", "from cake_jit import patch", {"patching"}),
         ("routing/table.py", "import cake_jit\ncake_jit.rms_norm", {"families"}),
         ("families/rms_norm/op.py", "from ...tuning.ledger import read", {"tuning"}),
         ("jit/load.py", "importlib.import_module(f'cake_jit.cli.{name}')", {"cli"}),

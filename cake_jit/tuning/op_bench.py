@@ -90,7 +90,7 @@ class _Pass:
             self._grads = [torch.randn_like(each) if each.dim() else None for each in self._outputs]
 
     def forward(self) -> list[Tensor]:
-        return tree_leaves(self._function(*self._inputs))
+        return [each for each in tree_leaves(self._function(*self._inputs)) if each is not None]
 
     def __call__(self) -> Sequence[Tensor]:
         if self._name == FORWARD:

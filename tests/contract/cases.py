@@ -17,6 +17,10 @@ FAMILIES = list(dict.fromkeys(map(SHIPPED.family_of, SHIPPED.forms())))
 _MAX_BYTES = 2**23  # of a hard case that is run here; `tune` runs them all
 
 
+def tensors_of(results):
+    return [each for each in tree_leaves(results) if each is not None]
+
+
 class Example(NamedTuple):
     """A call of a public function, which `cake_jit.reference` has too."""
 
@@ -28,7 +32,7 @@ class Example(NamedTuple):
 
     def __call__(self, arguments, module=cake_jit):
         """The results as a flat list."""
-        return tree_leaves(getattr(module, self.function)(**arguments))
+        return tensors_of(getattr(module, self.function)(**arguments))
 
 
 class Tensors:

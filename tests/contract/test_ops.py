@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from contract.cases import Tensors, examples
+from contract.cases import Tensors, examples, tensors_of
 from support import Guarded, assert_same_values, relative_error
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
@@ -56,7 +56,7 @@ def leaves_of(example, arguments):
 def with_gradients(example, arguments, call=None):
     leaves = leaves_of(example, arguments)
     results = (call or example)(arguments)
-    floats = [each for each in results if each.is_floating_point()] if leaves else []
+    floats = [each for each in results if each.requires_grad]
     upstream = [each.detach().sin() for each in floats]
     return [*results, *(torch.autograd.grad(floats, leaves, upstream) if leaves else [])]
 
@@ -214,7 +214,7 @@ def test_one_compiled_graph_serves_every_batch(example, device):
         arguments = example.arguments(tensors)
         for each in tensors.by_token:
             torch._dynamo.mark_dynamic(each, 0)
-        found = with_gradients(example, arguments, lambda given: tree_leaves(compiled(**given)))
+        found = with_gradients(example, arguments, lambda given: tensors_of(compiled(**given)))
         expected = with_gradients(example, arguments)
         assert_agree(found, expected)
         assert [t.stride() for t in found if t.numel()] == [
