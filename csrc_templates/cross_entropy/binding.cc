@@ -133,15 +133,22 @@ class CudaLauncher {
                   max(program.number("resident_threads") / threads_, 1)),
         kept_bytes_(form.stage == Stage::kFused ? most_kept_bytes(program) : 0),
         kernel_(program, "cross_entropy_kernel", {threads_, kept_bytes_}) {
-    if (const int size = program.number("cluster"); size > 1 && form.stage == Stage::kFinish) {
-      clustered_.emplace(program, "cross_entropy_cluster", BlockShape{threads_, 0}, size);
+    const int size = program.number("cluster");
+    if (form.stage == Stage::kFused ? program.flag("wide")
+                                    : form.stage == Stage::kFinish && size > 1) {
+      clustered_.emplace(program, "cross_entropy_cluster", BlockShape{threads_, kept_bytes_}, size);
     }
   }
 
   void launch(Args args) const {
-    if (clustered_ && clustered_->max_active_clusters() > 0)
-      return clustered_->launch({u64(clustered_->size())}, args);
     const u32 runs = args.cols / (kRunBytes / bytes_of(form_.dtype));
+    if (clustered_ && (clustered_->size() == 1 || clustered_->max_active_clusters() > 0)) {
+      const u64 size = clustered_->size();
+      if (form_.stage == Stage::kFinish) return clustered_->launch({size}, args);
+      const i64 shared_bytes = max(i64(slice_runs(runs, size)) - batch_, i64(0)) * kRunBytes;
+      if (shared_bytes <= kept_bytes_)
+        return clustered_->launch({args.rows * size}, {threads_, int(shared_bytes)}, args);
+    }
     args.kept_runs = min<u32>(runs, kept_bytes_ / kRunBytes);
     u64 ctas = args.rows;
     if (form_.stage == Stage::kFinish) ctas = 1;

@@ -1,7 +1,8 @@
-// The loss and its gradient, for both devices. `Math` has exp, log and tanh, and its `Real` is a
+// The loss and its gradient, for both devices. `Math` has exp and log, and its `Real` is a
 // float or a pair of them.
 #pragma once
 
+#include "common/rows/soft_cap.h"
 #include "config.h"
 #include "cross_entropy/problem.h"
 
@@ -58,7 +59,7 @@ class Transform {
 
   CAKE_KERNEL_INLINE Point operator()(Real logit) const {
     if (!config::capped) return {logit * scale_, 1};
-    const Real t = Math::tanh(logit, scale_);
+    const Real t = scaled_tanh<kDtype>(logit, scale_);
     return {cap_ * t, fused_multiply_add(t * -1.0f, t, 1.0f)};
   }
 

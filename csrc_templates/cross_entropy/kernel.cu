@@ -1,112 +1,17 @@
 // Cross-entropy and its gradient. No value is widened in memory, and an ignored row is not read.
 #include "cross_entropy/finish.cuh"
-#include "cross_entropy/row.cuh"
+#include "cross_entropy/tally.cuh"
+#include "cross_entropy/wide.cuh"
+#include "cross_entropy/writer.cuh"
 
 namespace cake::cross_entropy {
-
-// One thread's running statistics, and then the CTA's.
-class Tally {
- public:
-  CAKE_DEVICE explicit Tally(const Args& args) : transform_(args) {}
-
-  CAKE_DEVICE void add(Values values) {
-    float z[kRunCols];
-#pragma unroll
-    for (int i = 0; i < kRunCols; i += 2) {
-      const FloatPair pair = transform_(values.pair(i / 2)).z;
-      z[i] = pair.low, z[i + 1] = pair.high;
-    }
-    stats_.add<Math>(z);
-    stats_.sum += sum_pairwise(z);
-  }
-
-  // The values in no run, and the target's.
-  CAKE_DEVICE void add_the_rest(const Row& row, u32 target, u32 cols) {
-    row.for_each_end([&](u32 col) {
-      const float z = transform_(row.pair_from(col)).z.low, max = fmaxf(z, kLowest);
-      stats_ = merge<Math>(stats_, {max, Math::exp(z - max), 0, z});
-    });
-    if (threadIdx.x == kThreads - 1 && target < cols)
-      stats_.target_logit = transform_(row.pair_from(target)).z.low;
-  }
-
-  CAKE_DEVICE Stats total() const { return merge_threads(stats_); }
-
-  // Stores the CTA's total. Every thread must call this, while the row still holds its logits.
-  CAKE_DEVICE void store(const Args& args, u32 index, const Row& row, Stats total) const {
-    if (needs_centering(args, index, total)) {
-      float distance = 0;
-#pragma unroll(config::weighted ? 8 : 1)
-      for (u32 col = threadIdx.x; col < args.cols; col += kThreads) {
-        const float z = transform_(row.pair_from(col)).z.low;
-        distance += (total.max - z) / float(args.cols) * smoothing_weight(args, col);
-      }
-      __syncthreads();  // the last merge has been read
-      total = total.centered(merge_threads({kLowest, 0, 0, distance}).sum);
-    }
-    if (threadIdx.x == 0) args.stats[index] = total;
-  }
-
- private:
-  static CAKE_DEVICE Stats merge_threads(Stats mine) {
-    __shared__ Stats per_warp[kThreads / kWarpSize];
-    return row_reduce<Cta<kThreads>>(mine, {kLowest}, per_warp, [](auto lanes, Stats own) {
-      own.reduce<Math>(lanes, own.target_logit, own.sum);
-      return own;
-    });
-  }
-
-  const Transform<Math> transform_;
-  Stats stats_{kLowest};
-};
-
-class GradientWriter {
- public:
-  CAKE_DEVICE GradientWriter(const Row& row, Gradient<Math> gradient, u32 target)
-      : row_(row), gradient_(gradient), target_(target) {}
-
-  CAKE_DEVICE void operator()(u32 run, Values values) const {
-    const u32 col = row_.first_col(run);
-    row_.write_run(run, target_ - col < kRunCols ? of<true>(values, col) : of<false>(values, col));
-  }
-
-  CAKE_DEVICE void write_ends() const {
-    row_.for_each_end([&](u32 col) {
-      row_.write(col, gradient_(row_.pair_from(col), gradient_.offset(col, col == target_)).low);
-    });
-  }
-
- private:
-  template <bool kHasTarget>
-  CAKE_DEVICE Values of(Values values, u32 col) const {
-    const u32 place = target_ - col;
-#pragma unroll
-    for (int i = 0; i < kRunCols / 2; ++i) {
-      const FloatPair offsets{gradient_.offset(col + 2 * i, kHasTarget && place == 2 * i),
-                              gradient_.offset(col + 2 * i + 1, kHasTarget && place == 2 * i + 1)};
-      values.set_pair(i, gradient_(values.pair(i), offsets));
-    }
-    return values;
-  }
-
-  const Row& row_;
-  const Gradient<Math> gradient_;
-  const u32 target_;
-};
-
-CAKE_DEVICE void write_zeros(const Row& row, u32 first, u32 end) {
-  if (first == 0) row.for_each_end([&](u32 col) { row.write(col, 0); });
-  for (u32 run = first + threadIdx.x; run < end; run += kThreads) row.write_run(run, {});
-}
 
 // A CTA for each row.
 CAKE_DEVICE void stats(const Args& args) {
   const u32 index = blockIdx.x;
   const Row row(args, index);
   Tally tally(args);
-  // A row's loads wait for its target, so that should not have to come from memory.
-  if (constexpr u32 kAhead = 2048; threadIdx.x == 0 && index + kAhead < args.rows)
-    ptx::prefetch_to_l2(args.target + index + kAhead);
+  prefetch_a_later_target(args, index);
   if (!args.is_ignored(index)) {
     for (u32 first = 0; first < row.runs(); first += kBatch) {
       row.load(first).for_each([&](u32, Values values) { tally.add(values); });
@@ -194,16 +99,18 @@ extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
   if constexpr (kStage == Stage::kRescale) rescale(args);
 }
 
+constexpr bool kWide = kStage == Stage::kFused && config::wide;
+
+// The binding launches this one where it can, and otherwise the one above.
 #if __CUDA_ARCH__ >= 900
-extern "C" __global__ void __launch_bounds__(kFinishThreads) __cluster_dims__(kCluster)
-    cross_entropy_cluster(const Args args) {
-  if constexpr (kCluster > 1) {
-    wait_for_previous_kernel();
-    finish<true>(args);
-  }
+extern "C" __global__ void __launch_bounds__(kLaunched, kResident)
+    __cluster_dims__(kWide ? config::cluster : kCluster) cross_entropy_cluster(const Args args) {
+  wait_for_previous_kernel();
+  if constexpr (kCluster > 1) finish<true>(args);
+  if constexpr (kWide) fused_wide<config::cluster>(args);
 }
 #else
-static_assert(kCluster == 1, "a cluster needs sm_90 or later");
+static_assert(kCluster == 1 && !kWide, "a cluster needs sm_90 or later");
 #endif
 
 }  // namespace cake::cross_entropy

@@ -11,16 +11,7 @@ namespace {
 
 constexpr u32 kBlockCols = 1024;  // sums are made in blocks, and then added
 
-struct Math : CpuMath<kDtype> {
-  // Near zero the quotient would cancel, and the series is quick.
-  static CAKE_INLINE float tanh(float logit, float scale) {
-    const float x = logit * scale, square = x * x;
-    const float series =
-        1 + square * (-1.0f / 3 +
-                      square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
-    return square < 0.0625f ? x * series : 1 - 2 / (1 + exp(2 * x));
-  }
-};
+using Math = CpuMath<kDtype>;
 
 Stats stats_of(const Args& args, u32 row) {
   Stats stats{kLowest};

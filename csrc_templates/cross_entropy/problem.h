@@ -80,4 +80,10 @@ struct Args {
 
 constexpr int kRunBytes = 16, kFinishThreads = 1024;
 
+// The most runs in one of a row's `count` slices, which are whole cache lines.
+CAKE_INLINE u32 slice_runs(u32 runs, u32 count) {
+  constexpr u32 kLine = 128 / kRunBytes;
+  return ceil_div(runs, count * kLine) * kLine;
+}
+
 }  // namespace cake::cross_entropy

@@ -14,17 +14,7 @@ using Values = Run<kDtype, kRunCols>;
 using Memory =
     GlobalMemory<Fit::kAligned, kStage == Stage::kStats ? Access::kReadOnly : Access::kReadWrite>;
 
-struct Math : GpuMath<kDtype> {
-  // Of x * scale. The 16-bit formula errs by 5e-7, which is far below a logit's rounding.
-  // The special-function unit bounds its speed, so the pair shares one reciprocal.
-  static CAKE_DEVICE Real tanh(Real x, float scale) {
-    if (kDtype == Dtype::kFp32) return (x * scale).map([](float each) { return tanhf(each); });
-    const Real d = (x * (scale * 2.88539008f)).map([](float exponent) {
-      return 1 + ptx::exp2_approx(ptx::min_keeping_nan(exponent, 40));
-    });
-    return fused_multiply_add(-2 * ptx::reciprocal_approx(d.low * d.high), {d.high, d.low}, 1.0f);
-  }
-};
+using Math = GpuMath<kDtype>;
 
 class Row {
  public:
@@ -35,8 +25,17 @@ class Row {
         runs_((args.cols - head_) / kRunCols),
         ends_(args.cols - runs_ * kRunCols) {}
 
+  // One of `count` slices of its runs, with the row's own columns and no ends.
+  CAKE_DEVICE Row slice(u32 index, u32 count) const {
+    const u32 most = slice_runs(runs_, count), first = min(index * most, runs_);
+    Row slice = *this;
+    slice.head_ = first_col(first), slice.runs_ = min(most, runs_ - first), slice.ends_ = 0;
+    return slice;
+  }
+
   CAKE_DEVICE u32 runs() const { return runs_; }
   CAKE_DEVICE u32 first_col(u32 run) const { return head_ + run * kRunCols; }
+  CAKE_DEVICE const Element* address(u32 run) const { return from_ + first_col(run); }
   CAKE_DEVICE float logit(u32 col) const { return widen<kDtype>(from_[col]); }
 
   // A logit, and the one that its run pairs it with, on which its tanh's last bits depend.
@@ -73,8 +72,7 @@ class Row {
     Batch batch{first, runs_};
 #pragma unroll
     for (int i = 0; i < kLoads && first < runs_; ++i) {
-      const Element* const from =
-          from_ + first_col(min(first + i * kThreads + threadIdx.x, runs_ - 1));
+      const Element* const from = address(min(first + i * kThreads + threadIdx.x, runs_ - 1));
       batch.values[i] = Memory::load<kDtype, kRunCols>(from, kRunCols, policy...);
     }
     return batch;
@@ -95,7 +93,13 @@ class Row {
  private:
   const Element* const from_;
   Element* const to_;
-  const u32 head_, runs_, ends_;
+  u32 head_, runs_, ends_;
 };
+
+// A row's loads wait for its target, so that should not have to come from memory.
+CAKE_DEVICE void prefetch_a_later_target(const Args& args, u32 index) {
+  if (constexpr u32 kAhead = 2048; threadIdx.x == 0 && index + kAhead < args.rows)
+    ptx::prefetch_to_l2(args.target + index + kAhead);
+}
 
 }  // namespace cake::cross_entropy

@@ -229,6 +229,7 @@ def test_seeded_params(stage):
             {name: generator.choice(choice.values) for name, choice in choices.by_name.items()}
             for choices in (family.options_of(form), family.backends["cuda"].params)
         )
+        params["wide"] &= torch.cuda.get_device_capability(device) >= (9, 0)
         program, subject = (
             Program(family, form, "cuda", options, params),
             Subject(family, form, device, options),

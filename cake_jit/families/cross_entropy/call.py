@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.errors import unknown
+from cake_jit.families.log_probs.vocabulary import checked_shard, expect_integer
 from cake_jit.ops.arguments import (
     FLOATS,
     any_requires_grad,
@@ -14,7 +15,6 @@ from cake_jit.ops.arguments import (
     expect_tensor,
     refuse_shape,
 )
-from cake_jit.scalars import as_builtin
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -41,7 +41,7 @@ def checked_settings(
     vocab_start: int | None,
     width: int,
 ) -> Settings:
-    ignore_index = _expect_integer("ignore_index", ignore_index, -(2**63))
+    ignore_index = expect_integer("ignore_index", ignore_index, -(2**63))
     if reduction not in REDUCTIONS:
         raise ValueError(unknown("reduction", reduction, REDUCTIONS, list_all=True))
     label_smoothing = expect_number("label_smoothing", label_smoothing, 0, 1)
@@ -49,19 +49,8 @@ def checked_settings(
     z_loss = expect_number("z_loss", z_loss, 0, 1e30)
     if softcap is not None:
         softcap = expect_number("softcap", softcap, 1e-30, 1e30)
-    if vocab_start is not None:
-        vocab_start = _expect_integer("vocab_start", vocab_start, 0)
     shaping = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
-    if group is None:
-        if vocab_start:
-            raise ValueError(f"vocab_start needs group=, got {vocab_start} without one")
-        return Settings(*shaping, None, 0)
-    if not isinstance(group, torch.distributed.ProcessGroup):
-        raise TypeError(
-            f"group must be a torch.distributed process group, got {type(group).__name__}"
-        )
-    start = group.rank() * width if vocab_start is None else vocab_start
-    return Settings(*shaping, group.group_name, start)
+    return Settings(*shaping, *checked_shard(group, vocab_start, width))
 
 
 def checked_target(target: Tensor, beside: Tensor) -> Tensor:
@@ -90,12 +79,3 @@ def checked_class_weights(
     if any_requires_grad(weights):
         raise ValueError("class_weights must not require a gradient; detach it")
     return weights.float()
-
-
-def _expect_integer(name: str, value: object, least: int) -> int:
-    value = as_builtin(value)
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if not least <= value < 2**63:
-        raise ValueError(f"{name} must be from {least} to 2^63 - 1, got {value}")
-    return value

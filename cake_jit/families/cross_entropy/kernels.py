@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.cross_entropy.call import Settings
+from cake_jit.families.log_probs.vocabulary import (
+    all_gather,
+    check_targets,
+    group_named,
+    vocabulary_of,
+)
 from cake_jit.jit.load import Binding
 from cake_jit.ops.arguments import FLOATS, refuse_shape
 from cake_jit.routing.dispatch import load
@@ -90,26 +96,19 @@ class Kernels:
         weights, start = self._class_weights, self._settings.vocab_start
         if weights is not None and self._settings.label_smoothing:
             shard[-1, 3] = weights[start : start + width].mean()
-        stats = shard.new_empty(group.size(), *shard.shape)
-        _all_gather(stats.flatten(0, 1), shard, group)
+        stats = all_gather(shard, group)
         if stats.is_cpu and len(self._target):
             starts, widths = stats[:, -1].view(torch.int64), stats[:, -1].view(torch.int32)
-            vocabulary = _vocabulary(starts[:, 0].tolist(), widths[:, 2].tolist())
+            vocabulary = vocabulary_of(
+                zip(starts[:, 0].tolist(), widths[:, 2].tolist(), strict=True)
+            )
             if weights is not None and len(weights) != vocabulary:
                 raise refuse_shape("class_weights", weights, f"shape [{vocabulary}]")
             self.check_targets(vocabulary)
         return stats
 
     def check_targets(self, vocabulary: int) -> None:
-        """For the CPU. A GPU would have to be waited for, and makes the loss NaN instead."""
-        target = self._target
-        wrong = target[
-            ((target < 0) | (target >= vocabulary)) & (target != self._settings.ignore_index)
-        ]
-        if len(wrong):
-            raise ValueError(
-                f"target must be from 0 to {vocabulary - 1}, or ignore_index, got {int(wrong[0])}"
-            )
+        check_targets(self._target, vocabulary, self._settings.ignore_index)
 
     def _of(self, form: str, logits: Tensor) -> Binding:
         dtype, capped = FLOATS[logits.dtype], self._settings.softcap is not None
@@ -123,28 +122,8 @@ class Kernels:
         )
 
 
-def _all_gather(into: Tensor, shard: Tensor, group: torch.distributed.ProcessGroup) -> None:
-    renamed = getattr(torch.distributed, "all_gather_single", None)  # the old name warns
-    (renamed or torch.distributed.all_gather_into_tensor)(into, shard, group)
-
-
-def group_named(name: str) -> torch.distributed.ProcessGroup:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore
-
-
 @functools.lru_cache(4096)
 def _binding(
     form: str, device: torch.device, rows: int | None, width: int, **options: str | bool
 ) -> Binding:
     return load(f"cross_entropy.{form}", device, width, rows=rows, **options)
-
-
-def _vocabulary(starts: list[int], widths: list[int]) -> int:
-    end = 0
-    for rank, (start, width) in enumerate(zip(starts, widths, strict=True)):
-        if start != end:
-            raise ValueError(
-                f"vocab_start must be {end} on rank {rank}, got {start}; uneven shards need it"
-            )
-        end += width
-    return end

@@ -2,12 +2,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from cake_jit.families.cross_entropy import peers
 from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
-from cake_jit.ops.benchmark import BOTH, Benchmark, compiled, external
+from cake_jit.ops.benchmark import BOTH, Benchmark
 from cake_jit.ops.shapes import VOCABULARIES, Draw
 from cake_jit.ops.workload import Function, Shape, Workload, every_combination, expect_sizes
 
@@ -18,7 +18,7 @@ _REFERENCE_ROWS = 256  # at a time, since they are float64
 def shapes(form: str, device: torch.device) -> list[Shape]:
     if device.type == "cpu" or form.endswith("finish"):
         return [(8192, 4096)]
-    return [(8192, classes) for classes in (4096, 16384, 32768, 65536, 131072)]
+    return [(8192, classes) for classes in (4096, 16384, 32768, 65536, 131072, 262144)]
 
 
 def drawn_shapes(form: str, draw: Draw) -> list[Shape]:
@@ -33,7 +33,10 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
     generator = torch.Generator(device).manual_seed(0)
     logits = torch.randn(shape, dtype=dtype, device=device, generator=generator)
     target = torch.randint(classes, (rows,), device=device, generator=generator)
-    first = (target, -100, 0, 1.0, softcap, 0.0, 0.0)
+    first: tuple[object, ...] = (target, -100, 0, 1.0, softcap, 0.0, 0.0)
+    weights = torch.ones(classes, device=device)
+    if options.get("weighted"):
+        first += (weights.uniform_(generator=generator), None)
     totals = torch.tensor([1.0, classes], device=device)
     pieces = list(zip(logits.split(_REFERENCE_ROWS), target.split(_REFERENCE_ROWS), strict=True))
 
@@ -41,7 +44,7 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
         return torch.cat([_stats(*piece, softcap) for piece in pieces])
 
     def gradient() -> Tensor:
-        return torch.cat([_gradient(*piece, softcap).to(dtype) for piece in pieces])
+        return torch.cat([_gradient(*piece, softcap, weights).to(dtype) for piece in pieces])
 
     def made(inputs: tuple[object, ...], outputs: list[Tensor], *expected: object) -> Workload:
         def reference() -> list[Tensor]:
@@ -66,7 +69,7 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
     softmax = known[:, :2].contiguous()
     if stage == "grad":
         return made((logits, softmax, totals, None), [torch.empty_like(logits)], gradient)
-    loss = (known[:, 0] + known[:, 1].log() - known[:, 2]).double().sum()
+    loss = ((known[:, 0] + known[:, 1].log() - known[:, 2]).double() * weights[target]).sum()
     outputs = [torch.empty_like(softmax), torch.empty_like(totals), totals.new_empty(())]
     return made((known, classes, "sum"), outputs, softmax, totals, loss)
 
@@ -82,9 +85,10 @@ def _stats(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
     return torch.cat([largest, exp_sum, z.gather(1, target[:, None]), z.sum(1, keepdim=True)], 1)
 
 
-def _gradient(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
+def _gradient(logits: Tensor, target: Tensor, softcap: float | None, weights: Tensor) -> Tensor:
     z = _capped(logits, softcap)
     gradient = z.softmax(1).scatter_add_(1, target[:, None], -torch.ones_like(z[:, :1]))
+    gradient *= weights[target, None]
     return gradient if softcap is None else gradient * (1 - (z / softcap).square())
 
 
@@ -97,14 +101,19 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
     if device.type == "cpu":
         return [{}]
+    has_clusters = torch.cuda.get_device_capability(device) >= (9, 0)
     if form.endswith("finish"):
-        has_clusters = torch.cuda.get_device_capability(device) >= (9, 0)
         return every_combination(cluster=[1, 8] if has_clusters else [1])
     found = every_combination(
         threads=[128, 256, 512, 1024], loads=[2, 4], resident_threads=[1024, 2048]
     )
     kept = [72, 110, 224] if form.endswith("fused") and size > 32768 else [224]
-    return [each | {"kept_kib": kib} for each in found for kib in kept]
+    found = [each | {"kept_kib": kib} for each in found for kib in kept]
+    if form.endswith("fused") and has_clusters and size > 16384:
+        found += every_combination(
+            wide=[True], cluster=[1, 2, 4, 8], threads=[256, 512], loads=[2, 4]
+        )
+    return found
 
 
 def _logits(normal: Function, rows: int, classes: int) -> dict[str, Tensor]:
@@ -118,26 +127,17 @@ def _projection(normal: Function, rows: int, width: int, classes: int) -> dict[s
     return {"hidden": hidden, "weight": weight, "target": target}
 
 
-_LIGER = "liger_kernel.transformers.functional"
-_PEERS = {
-    "Liger": lambda x, y: external(f"{_LIGER}:liger_cross_entropy")(x, y, in_place=True),
-    "torch.compile": compiled(lambda x, y: functional.cross_entropy(x.float(), y), dynamic=True),
-}
-_LINEAR_PEERS = {
-    "eager": lambda x, weight, y: functional.cross_entropy(functional.linear(x, weight), y),
-    "Liger": external(f"{_LIGER}:liger_fused_linear_cross_entropy"),
-}
-_SHAPES = [(8192, 2**power) for power in range(12, 18)]
+_SHAPES = [(8192, 2**power) for power in range(12, 19)]
 BENCHMARKS = [
     Benchmark(cross_entropy, _logits, _SHAPES, [BOTH]),
-    Benchmark(cross_entropy, _logits, _SHAPES, [BOTH], {"inplace": True}, _PEERS),
+    Benchmark(cross_entropy, _logits, _SHAPES, [BOTH], {"inplace": True}, peers.IN_PLACE),
     Benchmark(cross_entropy, _logits, _SHAPES, [BOTH], {"softcap": _SOFTCAP}),
     Benchmark(
         linear_cross_entropy,
         _projection,
         [(8192, 896, 32000), (8192, 4096, 128256)],
         [BOTH],
-        peers=_LINEAR_PEERS,
+        peers=peers.LINEAR,
         flops=lambda rows, width, classes: 2 * rows * width * classes,
     ),
 ]
