@@ -40,6 +40,11 @@ class Settings(NamedTuple):
     group: str | None  # its name, which an op can take
     vocab_start: int | torch.SymInt
 
+    @property
+    def all_extras(self) -> bool:
+        """Whether any but the entropy is wanted, which the kernels find either way."""
+        return any(self.extras[1:])
+
 
 def checked_settings(
     extras: Sequence[str],

@@ -1,19 +1,18 @@
 """The family's forms, for some rows and their targets."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from cake_jit.families.head_gemm.head import PARTIAL_WORDS
 from cake_jit.families.log_probs import vocabulary
 from cake_jit.families.log_probs.call import Settings, stats_in
 from cake_jit.jit.load import Binding
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.dispatch import load
-
-PARTIAL_WIDTH = 8  # the float32 values of a TokenPartial
 
 
 class Upstream(NamedTuple):
@@ -24,7 +23,10 @@ class Upstream(NamedTuple):
 
     @classmethod
     def of(cls, log_probs: Tensor | None, entropy: Tensor | None) -> "Upstream":
-        return cls(*(None if each is None else _vector(each) for each in (log_probs, entropy)))
+        return cls(log_probs, entropy).map(_vector)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Upstream":
+        return Upstream(*(None if each is None else function(each) for each in self))
 
 
 class Kernels:
@@ -36,12 +38,12 @@ class Kernels:
             torch.get_num_threads()  # applies `torch.set_num_threads` to a new thread
 
     def new_partials(self, parts: int) -> Tensor:
-        shape = (parts, len(self._target), PARTIAL_WIDTH)
+        shape = (parts, len(self._target), PARTIAL_WORDS)
         return self._target.new_empty(shape, dtype=torch.float32)
 
     def stats(self, logits: Tensor, partials: Tensor, first_col: int = 0) -> None:
         """Writes one part's `[rows, 8]`, but for the ignored rows."""
-        binding = self._for_logits("stats", logits, all_extras=any(self._settings.extras[1:]))
+        binding = self._for_logits("stats", logits, all_extras=self._settings.all_extras)
         binding(*self._first_arguments(first_col), logits, partials)
 
     def merge(self, partials: Tensor, classes: int, merged: Tensor) -> None:
@@ -52,18 +54,18 @@ class Kernels:
         """From the partials of this rank's `classes` to `new_results`, with the one collective."""
         if not len(self._target):
             return
-        is_split = self._settings.group is not None
-        if self._settings.group is not None:
-            own = partials.new_empty(len(self._target) + 1, PARTIAL_WIDTH)
+        group = self._settings.group
+        if group is not None:
+            own = partials.new_empty(len(self._target) + 1, PARTIAL_WORDS)
             self.merge(partials, classes, own)
-            partials = vocabulary.all_gather(own, vocabulary.group_named(self._settings.group))
+            partials = vocabulary.all_gather(own, vocabulary.group_named(group))
         if partials.is_cpu:
-            whole = _vocabulary_in(partials) if is_split else classes
+            whole = classes if group is None else _vocabulary_in(partials)
             vocabulary.check_targets(self._target, whole, self._settings.ignore_index)
         stats = [
             each if each is None else each.view(-1) for each in stats_in(results, self._settings)
         ]
-        inputs = (partials, None if is_split else classes)
+        inputs = (partials, classes if group is None else None)
         _binding("finish", partials.device)(*self._first_arguments(), *inputs, results[0], *stats)
 
     def grad(

@@ -1,8 +1,8 @@
-"""`linear_log_probs`'s forward and backward, a chunk of logits at a time.
+"""`linear_log_probs`'s forward and backward, a slice of the classes at a time.
 
-A chunk is every token's logits for a slice of the classes. In forward each gives one partial a row.
-Backward makes the same chunks again. One GEMM then sums over all the tokens for a slice of the
-weight's gradient, so that needs no FP32 copy.
+In forward each slice gives one partial for every token. Backward makes each slice's logits again.
+One GEMM then sums over all the tokens for that slice of the weight's gradient, which so needs no
+FP32 copy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,95 +11,119 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cake_jit.families.head_gemm.head import PARTIAL_CLASSES, PARTIAL_WORDS, Block, Head, Transform
 from cake_jit.families.log_probs.call import Settings, mark_constants, new_results, stats_in
 from cake_jit.families.log_probs.kernels import Kernels, Upstream
 from cake_jit.families.log_probs.vocabulary import group_named
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.composite import CompositeOp
-from cake_jit.ops.gemm import linear_into, multiply_into, padded
+from cake_jit.ops.gemm import padded
 from cake_jit.ops.views import as_matrix
 
-CHUNK_BYTES = 1 << 29
-CLASS_MULTIPLE = 256  # a GEMM's widest tile
+# What a slice may take: of logits, or of the partials that a GEMM's epilogue writes in their place.
+CHUNK_BYTES, PARTIALS_BYTES = 512 << 20, 28 << 20
+_MOST_SLICES = 32  # since each has a partial for every token, and adds to all of hidden's gradient
 _INPUTS = ("hidden", "weight", "bias")
 
 
+def _slices(classes: int, count: int) -> list[slice]:
+    """About `count` even ones, of whole tiles."""
+    tiles = ceil_div(classes, min(max(count, 1), _MOST_SLICES) * PARTIAL_CLASSES)
+    size = max(tiles, 1) * PARTIAL_CLASSES
+    return [slice(first, min(first + size, classes)) for first in range(0, classes, size)]
+
+
 class _Chunks:
-    """Gives each slice of the classes with its logits, which the next overwrite."""
+    """Gives each slice with its logits, which the next overwrite."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden, self._weight, self._bias = as_matrix(hidden).to(weight.dtype), weight, bias
-        classes = len(weight)
-        count = ceil_div(len(self.hidden) * classes * weight.element_size(), CHUNK_BYTES)
-        tiles = ceil_div(classes, max(count, 1) * CLASS_MULTIPLE)
-        self._size = max(min(tiles * CLASS_MULTIPLE, classes), 1)
-
-    def __len__(self) -> int:
-        return ceil_div(len(self._weight), self._size)
+    def __init__(self, head: Head) -> None:
+        logits_bytes = len(head.hidden) * len(head.weight) * head.weight.element_size()
+        self._head = head
+        self.slices = _slices(len(head.weight), ceil_div(logits_bytes, CHUNK_BYTES))
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        buffer = self.hidden.new_empty(len(self.hidden), padded(self._size))
-        for first in range(0, len(self._weight), self._size):
-            classes = slice(first, min(first + self._size, len(self._weight)))
-            logits = buffer[:, : classes.stop - first]
-            bias = None if self._bias is None else self._bias[classes]
-            linear_into(logits, self.hidden, self._weight[classes], bias)
+        widest = self.slices[0].stop if self.slices else 0
+        buffer = self._head.hidden.new_empty(len(self._head.hidden), padded(widest))
+        for classes in self.slices:
+            logits = buffer[:, : classes.stop - classes.start]
+            self._head.logits(Block(classes=classes), logits)
             yield classes, logits
 
 
-def _partials(kernels: Kernels, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    chunks = _Chunks(hidden, weight, bias)
-    partials = kernels.new_partials(len(chunks))
+def _partials_from_logits(head: Head, settings: Settings) -> Tensor:
+    kernels, chunks = Kernels(settings, head.target), _Chunks(head)
+    partials = kernels.new_partials(len(chunks.slices))
     for part, (classes, logits) in enumerate(chunks):
         kernels.stats(logits, partials[part], classes.start)
+    return partials
+
+
+def _partials_from_epilogue(head: Head, settings: Settings) -> Tensor | None:
+    """The same with no logit stored, where the head has such a GEMM."""
+    if not head.skips_ignored:
+        return None
+    tiles_bytes = len(head.hidden) * ceil_div(len(head.weight), PARTIAL_CLASSES) * PARTIAL_WORDS * 4
+    slices = _slices(len(head.weight), ceil_div(tiles_bytes, PARTIALS_BYTES))
+    transform = Transform(settings.logit_scale, settings.softcap, settings.temperature)
+    kernels, start = Kernels(settings, head.target), int(settings.vocab_start)
+    partials = kernels.new_partials(len(slices))
+    for part, classes in enumerate(slices):
+        of_tiles = head.partials(Block(classes=classes), start, transform, settings.all_extras)
+        if of_tiles is None:
+            return None
+        kernels.merge(of_tiles, classes.stop - classes.start, partials[part])
+        del of_tiles  # before the next are allocated
     return partials
 
 
 def _forward(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, settings: Settings
 ) -> list[Tensor]:
-    kernels, results = Kernels(settings, target), new_results(target, settings)
-    with without_autocast(hidden):
-        partials = _partials(kernels, hidden, weight, bias)
-    kernels.finish(partials, len(weight), results)
+    head = Head(hidden.to(weight.dtype), weight, bias, target, settings.ignore_index)
+    partials = _partials_from_epilogue(head, settings)
+    if partials is None:
+        with without_autocast(hidden):
+            partials = _partials_from_logits(head, settings)
+    head.to_tokens(partials.transpose(0, 1))
+    results = new_results(target, settings)
+    Kernels(settings, target).finish(partials, len(weight), results)
     return results
 
 
 class _Gradients:
-    """Those of hidden, weight and bias that `needs` asks for, from each chunk's of the logits.
+    """Those of hidden, weight and bias that `needs` asks for, from each slice's of the logits.
 
-    Args:
-        hidden: A matrix, in the weight's dtype.
-        unscale: Multiplies each, before it is rounded.
+    `unscale` multiplies each before it is rounded.
     """
 
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, needs: Sequence[bool], unscale: Tensor | None
-    ) -> None:
-        self._hidden, self._weight, self._unscale = hidden, weight, unscale
+    def __init__(self, head: Head, needs: Sequence[bool], unscale: Tensor | None) -> None:
+        self._head, self._unscale = head, unscale
+        hidden, weight = head.hidden, head.weight
         self.hidden_sum = hidden.new_zeros(hidden.shape, dtype=torch.float32) if needs[0] else None
         self.weight_grad = weight.new_empty(weight.shape) if needs[1] else None
         self.bias_grad = weight.new_empty(len(weight)) if needs[2] else None
 
     def add(self, classes: slice, logits_grad: Tensor) -> None:
         if self.hidden_sum is not None:
-            weight, most = self._weight[classes], logits_grad.numel()
-            multiply_into(self.hidden_sum, logits_grad, weight, add=True, most_widened=most)
+            self._head.add_hidden_grad(Block(classes=classes), logits_grad, self.hidden_sum)
         if self.weight_grad is not None:
-            self._write_weight_grad(self.weight_grad[classes], logits_grad)
+            self._write_weight_grad(classes, logits_grad, self.weight_grad[classes])
         if self.bias_grad is not None:
             self.bias_grad[classes] = self.unscaled(logits_grad.sum(0, dtype=torch.float32))
 
     def unscaled(self, total: Tensor) -> Tensor:
         return total if self._unscale is None else total.mul_(self._unscale)
 
-    def _write_weight_grad(self, out: Tensor, logits_grad: Tensor) -> None:
-        if self._unscale is None:
-            torch.mm(logits_grad.t(), self._hidden, out=out)
+    def _write_weight_grad(self, classes: slice, logits_grad: Tensor, out: Tensor) -> None:
+        if self._head.skips_ignored:
+            factor = self.unscaled(out.new_ones((), dtype=torch.float32))
+            self._head.write_weight_grad(logits_grad, factor, out)
+        elif self._unscale is None:
+            torch.mm(logits_grad.t(), self._head.hidden, out=out)
         else:
             total = torch.empty_like(out, dtype=torch.float32)
-            multiply_into(total, logits_grad.t(), self._hidden, add=False)
+            self._head.add_weight_grad(Block(classes=classes), logits_grad, total)
             out.copy_(self.unscaled(total))
 
 
@@ -113,7 +137,7 @@ def _scaled_for_fp16(
     given = torch.stack([each for each in upstream if each is not None]).where(counted, 0)
     largest = given.abs().nan_to_num_(0, 0).amax() * (settings.logit_scale / settings.temperature)
     unscale = (largest / 1024).clamp_(min=1e-30)
-    return Upstream(*(None if each is None else each / unscale for each in upstream)), unscale
+    return upstream.map(lambda each: each / unscale), unscale
 
 
 def _gradients(
@@ -129,16 +153,19 @@ def _gradients(
 ) -> list[Tensor]:
     if not target.numel():
         return [each.zero_() for each in _new_gradients(hidden, weight, bias, needs)]
-    kernels, chunks = Kernels(settings, target), _Chunks(hidden, weight, bias)
     counted = target.reshape(-1) != settings.ignore_index
     upstream, unscale = Upstream.of(log_probs_grad, entropy_grad), None
     if weight.dtype == torch.float16:
         upstream, unscale = _scaled_for_fp16(upstream, counted, settings)
-    # An ignored row may hold NaN, which its gradient of zero would carry into the weight's.
-    cleared = chunks.hidden.where(counted[:, None], 0) if needs[1] else chunks.hidden
-    gradients = _Gradients(cleared, weight, needs, unscale)
+
+    # An ignored token may hold NaN, which its gradient of zero would carry into the weight's.
+    cleared = as_matrix(hidden).where(counted[:, None], 0).to(weight.dtype)
+    head = Head(cleared, weight, bias, target, settings.ignore_index)
+    del cleared  # the head may have its own copy
+    softmax, upstream = head.by_row(softmax), upstream.map(head.by_row)
+    kernels, gradients = Kernels(settings, head.target), _Gradients(head, needs, unscale)
     with without_autocast(hidden):
-        for classes, logits in chunks:
+        for classes, logits in _Chunks(head):
             kernels.grad(logits, softmax, upstream, logits, classes.start)
             gradients.add(classes, logits)
 

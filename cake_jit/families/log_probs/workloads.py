@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cake_jit.families.log_probs import reference
-from cake_jit.families.log_probs.call import EXTRAS, Settings, new_results
+from cake_jit.families.head_gemm.head import PARTIAL_CLASSES, PARTIAL_WORDS
+from cake_jit.families.log_probs import peers, reference
+from cake_jit.families.log_probs.call import EXTRAS, checked_settings, new_results
 from cake_jit.families.log_probs.op import linear_log_probs, token_log_probs
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
-from cake_jit.ops.benchmark import BOTH, FORWARD, Benchmark, compiled, external
+from cake_jit.ops.benchmark import BOTH, FORWARD, Benchmark
 from cake_jit.ops.shapes import VOCABULARIES, Draw
 from cake_jit.ops.workload import (
     Function,
@@ -29,7 +30,6 @@ from cake_jit.ops.workload import (
 )
 
 _SOFTCAP = 30.0
-_PART_CLASSES = 256
 _REFERENCE_ROWS = 256  # at a time, since they are float64
 _TOLERANCE = 1e-5
 
@@ -65,19 +65,19 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
         all_extras = bool(options.get("all_extras"))
 
         def partials() -> list[Tensor]:
-            return [by_rows(functools.partial(_partial, all_extras=all_extras))]
+            return [by_rows(functools.partial(partial_of, all_extras=all_extras))]
 
-        out = torch.empty(rows, 8, device=device)
+        out = torch.empty(rows, PARTIAL_WORDS, device=device)
         return Workload(classes, (*first, logits), [out], partials, _TOLERANCE, rows=rows)
 
     if form.endswith("finish"):
 
         def results() -> list[Tensor]:
-            *floats, predicted = by_rows(_results).unbind(1)
-            return [by_rows(_softmax), *floats[:2], predicted.long(), *floats[2:]]
+            log_probs, entropy, predicted, *rest = by_rows(_results).unbind(1)
+            return [by_rows(_softmax), log_probs, entropy, predicted.long(), *rest]
 
         parts = by_rows(_partials).transpose(0, 1).contiguous()
-        outputs = new_results(target, Settings([True] * 4, 1.0, 1.0, None, -100, None, 0))
+        outputs = new_results(target, checked_settings(EXTRAS, 1.0, 1.0, None, -100, None, 0, 0))
         return Workload(classes, (*first, parts, classes), outputs, results, _TOLERANCE)
 
     upstream = normal(2, rows, dtype=torch.float32).unbind()
@@ -91,7 +91,7 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
     )
 
 
-def _partial(
+def partial_of(
     logits: Tensor, target: Tensor, softcap: float | None, all_extras: bool = True, first: int = 0
 ) -> Tensor:
     """The `TokenPartial` of each row, for the classes from `first` on."""
@@ -118,15 +118,15 @@ def _partial(
 
 
 def _partials(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
-    parts = enumerate(logits.split(_PART_CLASSES, 1))
-    found = [_partial(part, target, softcap, first=i * _PART_CLASSES) for i, part in parts]
+    parts = enumerate(logits.split(PARTIAL_CLASSES, 1))
+    found = [partial_of(part, target, softcap, first=i * PARTIAL_CLASSES) for i, part in parts]
     return torch.stack(found, 1)
 
 
 def _softmax(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
     """The `RowSoftmax` of each row."""
     largest, own, exp_sum, exponent_sum = (
-        _partial(logits, target, softcap)[:, :4].double().unbind(1)
+        partial_of(logits, target, softcap)[:, :4].double().unbind(1)
     )
     exponent = (own - largest) * (softcap or 1) / math.log(2)
     mean = (exponent_sum + exponent.exp2() * exponent) / (exp_sum + exponent.exp2())
@@ -135,7 +135,7 @@ def _softmax(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
 
 def _results(logits: Tensor, target: Tensor, softcap: float | None) -> Tensor:
     stats = reference.token_log_probs(logits, target, extras=EXTRAS, softcap=softcap)
-    return torch.stack([*stats[:2], *stats[3:], stats.predicted], 1)
+    return torch.stack([each.double() for each in stats if each is not None], 1)
 
 
 def _gradient(logits: Tensor, target: Tensor, *upstream: Tensor, softcap: float | None) -> Tensor:
@@ -168,28 +168,7 @@ def _projection(normal: Function, rows: int, width: int, classes: int) -> dict[s
     return {"hidden": hidden, "weight": weight, "target": target}
 
 
-def _plain(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    log_p = logits.float().log_softmax(-1)
-    return log_p.gather(-1, target[:, None])[:, 0], -(log_p.exp() * log_p).sum(-1)
-
-
-def _trl_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Sequence[Tensor]:
-    """With the chunk of classes that TRL's trainers use."""
-    head = external("trl.kernels:ChunkedLogProbFunction.apply")
-    return tuple(head(hidden, weight, None, target, 1.0, 32768, None, 1.0, ("entropy",))[:2])
-
-
-def _liger_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Any:
-    module = "liger_kernel.ops.fused_linear_scaled_cross_entropy"
-    head = external(f"{module}:LigerFusedLinearScaledCrossEntropyFunction.apply")
-    return head(hidden, weight, target, return_entropy=True)
-
-
 _ENTROPY = {"extras": ("entropy",)}
-_PEERS = {
-    "TRL": external("trl.trainer.utils:selective_log_softmax_and_entropy"),
-    "torch.compile": compiled(_plain, dynamic=True),
-}
 BENCHMARKS = [
     Benchmark(
         token_log_probs,
@@ -197,7 +176,7 @@ BENCHMARKS = [
         [(8192, classes) for classes in (4096, 32768, 128256)],
         [FORWARD, BOTH],
         _ENTROPY,
-        _PEERS,
+        peers.FROM_LOGITS,
     ),
     Benchmark(
         linear_log_probs,
@@ -205,7 +184,7 @@ BENCHMARKS = [
         [(8192, 896, 32000), (8192, 4096, 128256)],
         [FORWARD, BOTH],
         _ENTROPY,
-        {"TRL": _trl_head, "Liger": _liger_head},
+        peers.LINEAR,
         flops=lambda rows, width, classes: 2 * rows * width * classes,
     ),
 ]
