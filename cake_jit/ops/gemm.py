@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from cake_jit.formats import ceil_div
+from cake_jit.ops.library import is_direct
 
 
 def padded(width: int) -> int:
@@ -31,3 +32,10 @@ def multiply_into(out: Tensor, a: Tensor, b: Tensor, add: bool, most_widened: in
         step = ceil_div(most_widened, b.shape[1]) if 0 < most_widened < b.numel() else len(b)
         for i, (left, right) in enumerate(zip(a.split(step, 1), b.split(step), strict=True)):
             out.addmm_(left.float(), right.float(), beta=int(add or i > 0))
+
+
+def scaled_sum(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With no FP32 temporary, which for the weight would be as large as its sum."""
+    if not is_direct((total, factor), hide_from_profiler=True):
+        return (total * factor).to(dtype)
+    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))

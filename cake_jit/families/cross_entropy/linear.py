@@ -18,8 +18,7 @@ from cake_jit.families.cross_entropy.weighted_op import WeightedOp
 from cake_jit.families.head_gemm.head import Block, Head
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import refuse_shape, without_autocast
-from cake_jit.ops.gemm import padded
-from cake_jit.ops.library import is_direct
+from cake_jit.ops.gemm import padded, scaled_sum
 from cake_jit.ops.views import as_matrix
 
 CHUNK_BYTES = 1 << 30  # of logits
@@ -194,7 +193,7 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
     factor, found = factor / (totals[0].where(any_counted, 1) * lift), iter(sums)
     in_order = [next(found) if each else None for each in summed[:3]]
     gradients = {
-        name: _scaled(total, factor, ctx.dtype)
+        name: scaled_sum(total, factor, ctx.dtype)
         for name, total, needed in zip(("hidden", "weight", "bias"), in_order, needs, strict=True)
         if needed and total is not None
     }
@@ -203,13 +202,6 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
         rest = (next(found), softmax, totals, factors, factor)
         gradients["weight"] = weight_grad.OP(*inputs, *rest, ctx.settings, class_weights)
     return gradients
-
-
-def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With no FP32 temporary, which for the weight would be as large as its sum."""
-    if not is_direct((total, factor), hide_from_profiler=True):
-        return (total * factor).to(dtype)
-    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
 
 
 LOSS = WeightedOp("linear_cross_entropy", _forward, _forward_fake, save=_save, backward=_backward)

@@ -15,8 +15,7 @@ from cake_jit.families.divergence.call import Settings
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.composite import CompositeOp
-from cake_jit.ops.gemm import linear_into, multiply_into, padded
-from cake_jit.ops.library import is_direct
+from cake_jit.ops.gemm import linear_into, multiply_into, padded, scaled_sum
 from cake_jit.ops.views import as_matrix, rows_of
 
 CHUNK_BYTES = 1 << 30  # of both models' logits together
@@ -190,14 +189,9 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
         *sums, factor = _SUMS(*tensors, summed, summary, grad, ctx.settings)
     factor = factor * share * (1 / _lift(ctx.settings))
     names = [name for name, each in zip(_STUDENT, summed, strict=True) if each]
-    return {name: _scaled(each, factor, ctx.dtype) for name, each in zip(names, sums, strict=True)}
-
-
-def _scaled(total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With no FP32 temporary, which for the weight would be as large as its sum."""
-    if not is_direct((total, factor), hide_from_profiler=True):
-        return (total * factor).to(dtype)
-    return torch.mul(total, factor, out=torch.empty_like(total, dtype=dtype))
+    return {
+        name: scaled_sum(each, factor, ctx.dtype) for name, each in zip(names, sums, strict=True)
+    }
 
 
 FORWARD = CompositeOp("linear_divergence", _forward, _forward_fake, save=_save, backward=_backward)
