@@ -29,7 +29,10 @@ def generate(request, result):
     from vllm import LLM, SamplingParams
 
     request = json.loads(Path(request).read_text())
+    exec(request["before"], {})
     llm = LLM(**request["engine"])
+    if request["watch"]:
+        llm.collective_rpc(_inspector(request["watch"]))
     prompts = [{"prompt_token_ids": each} for each in request["prompts"]]
     outputs = llm.generate(prompts, SamplingParams(**request["sampling"]), use_tqdm=False)
     answers = [each.outputs[0] for each in outputs]
@@ -51,9 +54,10 @@ def _chosen(ids, steps):
 
 def _inspector(code):
     def inspect(worker):
-        names = {"worker": worker, "model": worker.get_model()}
+        names = vars(worker).setdefault("test_names", {"worker": worker})
+        names["model"] = worker.get_model()
         exec(code, names)
-        return names["result"]
+        return names.get("result")
 
     return inspect
 

@@ -77,35 +77,56 @@ class Generated:
     log: str = dataclasses.field(repr=False)
 
 
-def generate(model, prompts=PROMPTS, *, tokens=8, env=None, inspect=None, fresh=False, **engine):
+def generate(
+    model,
+    prompts=PROMPTS,
+    *,
+    tokens=8,
+    env=None,
+    before="",
+    watch="",
+    inspect="",
+    fresh=False,
+    **engine,
+):
     """Greedy answers of `vllm.LLM(model, **engine)`. Fails with the log if there are none.
 
-    `inspect` is code that each worker then runs. It sees `model` and `worker`, and sets `result`.
+    `before` is code that runs before the engine starts. Each worker runs `watch` before the prompts
+    and `inspect` after them. Those two share their names, see `model` and `worker`, and the second
+    sets `result`.
     """
     request = {
         "engine": {"model": str(model), "skip_tokenizer_init": True, **ENGINE, **engine},
         "prompts": prompts,
         "sampling": {"max_tokens": tokens, "temperature": 0, "logprobs": 0, "prompt_logprobs": 0},
-        "inspect": inspect and textwrap.dedent(inspect),
+        "before": textwrap.dedent(before),
+        "watch": textwrap.dedent(watch),
+        "inspect": textwrap.dedent(inspect),
     }
     request["sampling"] |= {"ignore_eos": True, "detokenize": False}
     folder = Path(tempfile.mkdtemp(dir=_scratch()))
     asked, result = folder / "request.json", folder / "result.json"
     asked.write_text(json.dumps(request))
     ours = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}
-    with _started(["generate", asked, result], ours | (env or {}), fresh, result.exists) as log:
+    command = [*COMMAND, "generate", asked, result]
+    with _started(command, ours | (env or {}), fresh, result.exists) as log:
         return Generated(**json.loads(result.read_text()), log=log.read_text())
 
 
-@contextlib.contextmanager
 def serve(model, *arguments, env=None, fresh=False, **engine):
-    """Yields the URL of a healthy `vllm serve`, and the path of its log."""
+    """A context that gives the URL of a healthy `vllm serve`, and the path of its log."""
+    return served_by([*COMMAND, "serve", model, *arguments], env=env, fresh=fresh, **engine)
+
+
+@contextlib.contextmanager
+def served_by(command, *, env=None, fresh=False, **engine):
+    """As `serve`, for any command that takes the flags of `vllm serve`."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
     engine = {"api_server_count": 1, **ENGINE, **engine}  # each further one imports vLLM anew
     flags = [_flag(name, value) for name, value in engine.items()]
-    command = ["serve", model, "--host=127.0.0.1", f"--port={port}", *flags, *arguments]
+    command = [*command, "--host=127.0.0.1", f"--port={port}", *flags]
     with _started(command, env or {}, fresh, lambda: _is_healthy(url)) as log:
         yield url, log
 
@@ -135,18 +156,19 @@ def _flag(name, value):
 
 
 @contextlib.contextmanager
-def _started(arguments, changes, fresh, is_ready):
+def _started(command, changes, fresh, is_ready):
     """Unless `fresh`, a process on the CPU is forked from one that has imported vLLM."""
-    arguments, env = list(map(str, arguments)), environment(changes)
+    command, env = tuple(map(str, command)), environment(changes)
+    fresh = fresh or command[: len(COMMAND)] != COMMAND
     log = Path(tempfile.mkdtemp(dir=_scratch()), "vllm.log")
     with log.open("a") as file:
         if fresh or not ON_CPU or any(name.startswith(_READ_ON_IMPORT) for name in changes):
             process = subprocess.Popen(
-                [*COMMAND, *arguments], env=env, stdout=file, stderr=file, start_new_session=True
+                command, env=env, stdout=file, stderr=file, start_new_session=True
             )
             pid = process.pid
         else:
-            process, pid = None, _fork(arguments, env, log)
+            process, pid = None, _fork(command[len(COMMAND) :], env, log)
     try:
         deadline = time.monotonic() + TIMEOUT
         while not is_ready():

@@ -32,6 +32,10 @@ class Backend(AttentionBackend):
     def get_supported_kernel_block_sizes(kv_cache_spec=None):
         return [MultipleOf(16)]
 
+    @classmethod
+    def supports_batch_invariance(cls):
+        return True
+
 
 class Builder(AttentionMetadataBuilder):
     def __init__(self, *args, **kwargs):

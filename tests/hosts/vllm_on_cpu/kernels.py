@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 from torch.nn.functional import silu
+from vllm.model_executor.determinism import batch_invariant
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.quantization.utils import fp8_utils
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import next_power_of_2
@@ -30,6 +32,8 @@ def install():
     for name in NAMED_BY_PASSES:
         torch.library.define(f"_C::{name}", "() -> ()")
     SiluAndMul.op = torch.ops._C.silu_and_mul
+    batch_invariant.enable_batch_invariant_mode = lambda: None
+    RMSNorm.forward_cuda = RMSNorm.forward_native  # they differ only in that mode
 
     fp8_utils._per_token_group_quant_fp8 = _QuantizeKernel()
     fp8_utils.triton.next_power_of_2 = next_power_of_2

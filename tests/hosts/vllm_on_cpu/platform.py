@@ -44,6 +44,10 @@ class StandInPlatform(Platform):
         return "vllm_on_cpu.collectives.Communicator"
 
     @classmethod
+    def get_punica_wrapper(cls):
+        return "vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU"
+
+    @classmethod
     def uses_standalone_cpu_model_runner(cls):
         return True
 
