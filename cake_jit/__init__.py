@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     )
     from cake_jit.families.gated_act.ungated import act, act_quantize, act_quantize_backward
     from cake_jit.families.gated_mlp.op import gated_mlp
-    from cake_jit.families.log_probs.op import TokenStats, linear_log_probs, token_log_probs
+    from cake_jit.families.log_probs.call import TokenStats
+    from cake_jit.families.log_probs.op import linear_log_probs, token_log_probs
     from cake_jit.families.moe_experts.op import moe_experts
     from cake_jit.families.moe_route.op import moe_route
     from cake_jit.families.reproducible_linear.op import reproducible_linear
@@ -124,7 +125,8 @@ _NAMES = {
     ],
     "families.gated_act.ungated": ["act", "act_quantize", "act_quantize_backward"],
     "families.gated_mlp.op": ["gated_mlp"],
-    "families.log_probs.op": ["TokenStats", "linear_log_probs", "token_log_probs"],
+    "families.log_probs.call": ["TokenStats"],
+    "families.log_probs.op": ["linear_log_probs", "token_log_probs"],
     "families.moe_experts.op": ["moe_experts"],
     "families.moe_route.op": ["moe_route"],
     "families.reproducible_linear.op": ["reproducible_linear"],

@@ -15,7 +15,7 @@ namespace cake::cross_entropy {
 class SharedRuns {
  public:
   // Starts the copies. The CTA must sync before `for_each`.
-  CAKE_DEVICE SharedRuns(const Row& slice, ptx::CachePolicy<true> policy)
+  explicit CAKE_DEVICE SharedRuns(const Row& slice)
       : count_(max<u32>(slice.runs(), kBatch) - kBatch) {
     if (threadIdx.x > 0) return;
 #pragma unroll 1
@@ -25,7 +25,7 @@ class SharedRuns {
       const u32 bytes = min(count_ - first, kChunk) * kRunBytes;
       barrier(first).arrive_expect_tx(bytes);
       ptx::cp_async_bulk(runs() + first, slice.address(kBatch + first), bytes, barrier(first),
-                         policy);
+                         ptx::evict_first_if(false));
     }
   }
 
@@ -71,10 +71,9 @@ CAKE_DEVICE void fused_wide(const Args& args) {
   }
 
   // Start every load. Initializing a barrier has a fence, so those into registers come last.
-  const auto policy = ptx::evict_first_if(config::evict_first);
   if constexpr (kCtas > 1) Exchange::open();
-  const SharedRuns in_shared(slice, policy);
-  Row::Batch in_registers = slice.load(0, policy);
+  const SharedRuns in_shared(slice);
+  Row::Batch in_registers = slice.load(0);
   __syncthreads();
 
   // Reduce. No CTA gets the total, and so overwrites a logit, before all have done their reading.

@@ -42,6 +42,7 @@ def skipping(device, monkeypatch):
     if device.type == "cuda" and target_of(device).arch != "sm_90a":
         pytest.skip("needs Hopper")
     monkeypatch.setattr(linear, "CHUNK_BYTES", 1 << 17)
+    monkeypatch.setattr(linear, "CHUNK_TOKENS", 1)
     monkeypatch.setattr(log_probs, "CHUNK_BYTES", 1 << 17)
     find, ran = head._find, set()
 

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from cake_jit.families.cross_entropy import weight_grad
 from cake_jit.families.cross_entropy.call import Settings
-from cake_jit.families.cross_entropy.kernels import Kernels, group_named, new_finished, upstream
+from cake_jit.families.cross_entropy.kernels import Kernels, new_finished, upstream
 from cake_jit.families.cross_entropy.weighted_op import WeightedOp
 from cake_jit.families.head_gemm.head import Block, Head
+from cake_jit.families.log_probs.vocabulary import group_named
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import refuse_shape, without_autocast
 from cake_jit.ops.gemm import padded, scaled_sum
 from cake_jit.ops.views import as_matrix
 
 CHUNK_BYTES = 1 << 30  # of logits
+CHUNK_TOKENS = 4096  # for our GEMMs, since hidden's gradient has too few tiles with fewer
 
 
 def _lift(settings: Settings) -> float:
@@ -61,7 +63,8 @@ class _Chunks:
 
     def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
         tokens, width = len(self._head.hidden), len(self._head.weight)
-        most = max(CHUNK_BYTES // max(width * self._head.hidden.element_size(), 1), 1)
+        most = CHUNK_BYTES // max(width * self._head.hidden.element_size(), 1)
+        most = max(most, CHUNK_TOKENS if self._head.skips_ignored else 1)
         size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
         if (buffer := self._kept_logits) is None:
             buffer = self._head.hidden.new_empty(size, padded(width))[:, :width]

@@ -86,8 +86,8 @@ def new_results(target: Tensor, settings: Settings) -> list[Tensor]:
 
 def stats_in(results: Sequence[Any], settings: Settings) -> TokenStats:
     """Names an op's results, or their gradients."""
-    _, log_probs, *extras = results
-    return TokenStats(log_probs, *[extras.pop(0) if wanted else None for wanted in settings.extras])
+    extras = iter(results[2:])
+    return TokenStats(results[1], *[next(extras) if wanted else None for wanted in settings.extras])
 
 
 def mark_constants(ctx: Any, results: Sequence[Tensor], settings: Settings) -> None:
