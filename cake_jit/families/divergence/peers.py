@@ -31,12 +31,18 @@ def _distillation(name: str) -> Function:
     return loss
 
 
-# These take no softmax: KL and JSD are given log-probabilities. TVD wants probabilities, and is
-# timed on the same tensors.
-OF_LOGITS: dict[str, dict[str, Function]] = {
-    "kl": {"Liger": _kl},
-    "jsd": {"Liger": external(f"{_FUNCTIONAL}:liger_jsd")},
-    "tvd": {"Liger": external(f"{_FUNCTIONAL}:liger_tvd")},
+def _of_logits(kernel: Function, softmax: Function) -> dict[str, Function]:
+    """Liger's kernels start from probabilities or their logs, so alone they do part of the work."""
+    return {
+        "softmax, then Liger": lambda *logits: kernel(*(softmax(each, -1) for each in logits)),
+        "Liger alone": kernel,
+    }
+
+
+OF_LOGITS = {
+    "kl": _of_logits(_kl, torch.log_softmax),
+    "jsd": _of_logits(external(f"{_FUNCTIONAL}:liger_jsd"), torch.log_softmax),
+    "tvd": _of_logits(external(f"{_FUNCTIONAL}:liger_tvd"), torch.softmax),
 }
 OF_HEADS = {
     "kl": {"Liger": _fused_linear_jsd(0.0)},

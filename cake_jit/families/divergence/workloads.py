@@ -108,7 +108,7 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if form.endswith("bwd") or torch.cuda.get_device_capability(device) < (9, 0):
         return found
     rest = every_combination(
-        loads=[2, 4], resident_threads=[512, 768], kept_kib=[24, 32, 48, 72], prefetch=[True]
+        loads=[2, 4], resident_threads=[768, 1024], kept_kib=[24, 32, 48], prefetch=[True]
     )
     clusters = [{"cluster": 8, "threads": 128}, {"cluster": 4, "threads": 256}]
     return found + [cluster | each for cluster in clusters for each in rest]
