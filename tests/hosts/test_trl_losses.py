@@ -45,7 +45,7 @@ PLAIN += ["apo_zero", "apo_down", "discopop"]
 
 
 def test_every_kind_of_dpo_is_compared():
-    assert sorted(PLAIN + SMOOTHED) == sorted(losses._PAIR_LOSSES)
+    assert sorted(PLAIN + SMOOTHED) == sorted(losses.preferences._PAIR_LOSSES)
 
 
 @pytest.mark.parametrize(

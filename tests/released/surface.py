@@ -29,7 +29,8 @@ def surface():
 
 
 def _python():
-    for module in (cake_jit, cake_jit.nn, cake_jit.reference):
+    later = [cake_jit.losses] if hasattr(cake_jit, "losses") else []  # than the first release
+    for module in (cake_jit, cake_jit.nn, cake_jit.reference, *later):
         for name in module.__all__:
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             yield label
