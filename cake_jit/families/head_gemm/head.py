@@ -49,7 +49,8 @@ class Head:
     ) -> None:
         self.hidden, self.weight, self.bias = as_matrix(hidden), weight, bias
         self.target = target.resolve_neg().contiguous().view(-1)
-        self._gemms = _find_gemms(weight.device, weight.dtype, *self.hidden.shape, len(weight))
+        tokens, width = self.hidden.shape
+        self._gemms = _find_gemms(weight.device, weight.dtype, tokens, width, len(weight))
         if self._gemms is not None:
             is_ignored = self.target == ignore_index
             self._tokens = is_ignored.argsort(stable=True)  # of each row

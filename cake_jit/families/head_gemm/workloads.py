@@ -44,8 +44,8 @@ class _Call:
     ) -> None:
         self.tokens, self.width, self.classes = expect_sizes(shape, "tokens x hidden x classes")
         self.normal = normals(device, dtype_named(options.get("dtype", "bf16")))
-        self.hidden = self.normal(self.tokens, self.width)
-        self.weight = self.normal(self.classes, self.width) * self.width**-0.5
+        self.hidden: Tensor = self.normal(self.tokens, self.width)
+        self.weight: Tensor = self.normal(self.classes, self.width) * self.width**-0.5
         self.options, self.live = options, max(counted, 0)
         self.counted = torch.tensor([_FIRST + counted], dtype=torch.int32, device=device), _FIRST
 
@@ -129,7 +129,7 @@ class _Call:
         return self.hidden @ self.weight.T
 
     def _gradient(self) -> Tensor:
-        gradient = self.normal(self.tokens, self.classes)
+        gradient: Tensor = self.normal(self.tokens, self.classes)
         gradient[self.live :] = 0
         return gradient
 

@@ -53,7 +53,7 @@ def uninstall(trainer: Any) -> None:
 
 def _method(trainer: Any) -> FunctionType:
     method = getattr(trainer, METHOD, None)
-    function = reader_of(NAME, method)
+    function: FunctionType | None = reader_of(NAME, method)
     if function is None or function is not getattr(method, "__func__", None):
         raise Refusal(f"the trainer's {METHOD} does not call {NAME} itself")
     return function
