@@ -13,7 +13,7 @@ from support import ROOT
 
 import cake_jit
 
-LAYERS, FP8 = "docs/performance-layers.md", "docs/performance-fp8.md"
+LAYERS, FP8, LOSSES = (f"docs/performance-{name}.md" for name in ("layers", "fp8", "losses"))
 
 
 def update_docs(root, *arguments, **keywords):
@@ -32,7 +32,7 @@ def test_the_figures_are_the_stored_measurements():
     update_docs(ROOT, "--check")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/performance.md", LAYERS, FP8])
+@pytest.mark.parametrize("page", ["README.md", "docs/performance.md", LAYERS, FP8, LOSSES])
 def test_no_table_of_figures_is_kept_by_hand(page):
     rest = re.sub(r"(?s)<!-- generated:.*?<!-- end -->", "", (ROOT / page).read_text())
     rest = re.sub(r"[A-Z]+\d+|fp8\.md", "", rest)  # FP8 is no figure
