@@ -53,8 +53,9 @@ def uninstall(trainer: Any) -> None:
 
 def _method(trainer: Any) -> FunctionType:
     method = getattr(trainer, METHOD, None)
-    function: FunctionType | None = reader_of(NAME, method)
-    if function is None or function is not getattr(method, "__func__", None):
+    function = reader_of(NAME, method)
+    own: object = getattr(method, "__func__", None)
+    if function is None or function is not own:
         raise Refusal(f"the trainer's {METHOD} does not call {NAME} itself")
     return function
 
