@@ -13,7 +13,7 @@ template <u32 kEighths, bool kIsPair>
 CAKE_DEVICE void prefetch_weight(const Projection& args, u32 first, u32 count, u32 row_bytes) {
   constexpr u32 kLineBytes = 128, kMaxBytes = 4096;
   const u32 bytes = min(row_bytes / 8 * kEighths / kLineBytes * kLineBytes, kMaxBytes);
-  if (kEighths == 0 || bytes == 0) return;
+  if (bytes == 0) return;
 #pragma unroll 1
   for (u32 i = threadIdx.x; i < count << kIsPair; i += blockDim.x) {
     const u32 row = first + (i >> kIsPair);
