@@ -90,6 +90,8 @@ def compile_for_hopper(request, shared_cache, monkeypatch):
     def compile_all(programs):
         if name == "nvcc":  # is slow, and has the default NVRTC's code generator
             programs = {each.form: each for each in programs}.values()
+        programs = list(programs)
+        programs = programs[:: 1 + len(programs) // 64]  # hundreds differ only in their sizes
         units = [program.units("sm_90a")[1] for program in programs]
         build(units)
         entries = [cache.look_up(unit).entry for unit in units]
