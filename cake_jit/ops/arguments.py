@@ -99,6 +99,13 @@ def autocast(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(t.to(dtype) if isinstance(t, Tensor) and t.dtype in FLOATS else t for t in tensors)
 
 
+def is_certain(condition: "bool | torch.SymBool") -> bool:
+    """Whether a condition on sizes holds for all that a traced graph may meet. It adds no guard."""
+    if torch.compiler.is_dynamo_compiling() or not isinstance(condition, bool):
+        return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
+    return condition
+
+
 def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
     kind = "cuda" if x.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from support import ROOT
 from token_stats import SHAPED, assert_close, results
 
 from cake_jit import linear_log_probs, reference, token_log_probs
-from cake_jit.families.log_probs import linear
+from cake_jit.families.head_gemm.head import Head
+from cake_jit.families.log_probs import slices
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -21,7 +23,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """`head`'s classes then take several slices."""
-    monkeypatch.setattr(linear, "CHUNK_BYTES", 20000)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 20000)
 
 
 def head(device, dtype=FP32, ignore_index=-100, classes=1003):
@@ -50,6 +52,25 @@ def test_every_field_and_gradient_over_several_chunks(device, dtype, keywords):
     found = results(ours, tensors, target, **keywords)
     tolerance = max(torch.finfo(dtype).eps / 2, 1e-5)
     assert_close(found, exact_results(tensors, target, **keywords), grad_tolerance=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "trained", "recompute", "gemms"),
+    [(32, True, False, 1), (33, True, False, 2), (32, False, False, 2), (32, True, True, 2)],
+)
+def test_logits_are_kept_within_the_size_of_an_fp32_weight(
+    device, tokens, trained, recompute, gemms
+):
+    hidden, target = problem(device, (tokens, 16), BF16)
+    weight = torch.randn(1003, 16, device=device, dtype=BF16, requires_grad=trained)
+    leaves = [hidden.requires_grad_(), weight][: 1 + trained]
+    with mock.patch.object(Head, "logits", autospec=True, side_effect=Head.logits) as made:
+        loss = linear_log_probs(hidden, weight, target, recompute=recompute).log_probs.sum()
+        found = torch.autograd.grad(loss, leaves, retain_graph=True)
+    assert sum(call.args[2].shape[1] for call in made.call_args_list) == gemms * len(weight)
+    remade = linear_log_probs(hidden, weight, target, recompute=True).log_probs.sum()
+    for each in (loss, remade):
+        assert all(map(torch.equal, found, torch.autograd.grad(each, leaves)))
 
 
 def test_logits_are_rounded_as_by_a_linear_layer(device):
@@ -134,7 +155,7 @@ def test_a_bias_masks_classes(device):
 
 @pytest.mark.gpu
 def test_the_logits_never_exist_at_once(monkeypatch):
-    monkeypatch.setattr(linear, "CHUNK_BYTES", 2**24)
+    monkeypatch.setattr(slices, "SLICE_BYTES", 2**24)
     hidden, target = problem("cuda", (4096, 64), BF16)
     weight = torch.randn(65536, 64, device="cuda", dtype=BF16)
     results(linear_log_probs, [hidden, weight], target)  # cuBLAS takes its workspaces

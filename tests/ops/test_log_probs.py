@@ -9,9 +9,9 @@ from support import Guarded
 from token_stats import SHAPED, assert_close, results
 
 from cake_jit import TokenStats, reference, token_log_probs
-from cake_jit.families.log_probs import vocabulary
 from cake_jit.families.log_probs.call import EXTRAS, checked_settings, new_results, stats_in
 from cake_jit.families.log_probs.kernels import Kernels, Upstream
+from cake_jit.ops import vocabulary
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

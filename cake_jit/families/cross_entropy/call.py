@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from cake_jit.errors import unknown
-from cake_jit.families.log_probs.vocabulary import checked_shard, expect_integer
 from cake_jit.ops.arguments import (
     FLOATS,
     any_requires_grad,
@@ -15,6 +14,7 @@ from cake_jit.ops.arguments import (
     expect_tensor,
     refuse_shape,
 )
+from cake_jit.ops.vocabulary import checked_shard, expect_integer
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -51,17 +51,6 @@ def checked_settings(
         softcap = expect_number("softcap", softcap, 1e-30, 1e30)
     shaping = (ignore_index, reduction, label_smoothing, logit_scale, softcap, z_loss)
     return Settings(*shaping, *checked_shard(group, vocab_start, width))
-
-
-def checked_target(target: Tensor, beside: Tensor) -> Tensor:
-    """`beside` has one more dimension. Returns int64."""
-    expect_tensor("target", target, torch.int64, torch.int32)
-    expect_device("target", target, beside.device)
-    if target.shape != beside.shape[:-1]:
-        raise refuse_shape(
-            "target", target, f"shape {list(beside.shape[:-1])}, as the classes come last"
-        )
-    return target.long()
 
 
 def checked_class_weights(

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.cross_entropy.call import Settings
-from cake_jit.families.log_probs.vocabulary import (
+from cake_jit.jit.load import Binding
+from cake_jit.ops.arguments import FLOATS, refuse_shape
+from cake_jit.ops.vocabulary import (
     all_gather,
     check_targets,
     group_named,
     vocabulary_of,
 )
-from cake_jit.jit.load import Binding
-from cake_jit.ops.arguments import FLOATS, refuse_shape
 from cake_jit.routing.dispatch import load
 
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cake_jit.families.cross_entropy import weight_grad
+from cake_jit.families.cross_entropy import from_epilogue, weight_grad
 from cake_jit.families.cross_entropy.call import Settings
 from cake_jit.families.cross_entropy.kernels import Kernels, new_finished, upstream
 from cake_jit.families.cross_entropy.weighted_op import WeightedOp
 from cake_jit.families.head_gemm.head import Block, Head
-from cake_jit.families.log_probs.vocabulary import group_named
 from cake_jit.formats import ceil_div
-from cake_jit.ops.arguments import refuse_shape, without_autocast
+from cake_jit.ops.arguments import is_certain, refuse_shape, without_autocast
 from cake_jit.ops.gemm import padded, scaled_sum
 from cake_jit.ops.views import as_matrix
+from cake_jit.ops.vocabulary import group_named
 
 CHUNK_BYTES = 1 << 30  # of logits
 CHUNK_TOKENS = 4096  # for our GEMMs, since hidden's gradient has too few tiles with fewer
@@ -37,9 +37,7 @@ def sums_for(needs: Sequence[bool], hidden: Tensor) -> list[bool]:
     Unless the batch is known to be large, a fourth asks for `weight_grad.new_kept` in place of the
     weight's sum.
     """
-    is_large = weight_grad.keeps_the_sum(hidden)
-    if torch.compiler.is_dynamo_compiling() or not isinstance(is_large, bool):
-        is_large = torch.fx.experimental.symbolic_shapes.statically_known_true(is_large)
+    is_large = is_certain(weight_grad.keeps_the_sum(hidden))
     return [needs[0], False, needs[2], True] if needs[1] and not is_large else list(needs)
 
 
@@ -114,12 +112,14 @@ def _forward(
     if target.is_cpu and settings.group is None:
         whole.check_targets(len(weight))
     with without_autocast(hidden):
-        for rows, logits in chunks:
-            kernels = Kernels(settings, head.target[rows], class_weights)
-            if any(needs):
+        if any(needs):
+            for rows, logits in chunks:
+                kernels = Kernels(settings, head.target[rows], class_weights)
                 kernels.fused(logits, None, stats.new_full((), _lift(settings)), stats[rows])
                 chunks.add(rows, logits)
-            else:
+        elif not from_epilogue.try_stats(head, settings, stats):
+            for rows, logits in chunks:
+                kernels = Kernels(settings, head.target[rows], class_weights)
                 is_last = rows.stop == target.numel()  # a shard's last row of stats comes along
                 kernels.stats(logits, stats[rows.start :] if is_last else stats[rows])
     head.to_tokens(stats[: target.numel()])
@@ -195,15 +195,14 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
     # With every target ignored the sums are zero, and so is the divisor.
     factor, found = factor / (totals[0].where(any_counted, 1) * lift), iter(sums)
     in_order = [next(found) if each else None for each in summed[:3]]
-    gradients = {
-        name: scaled_sum(total, factor, ctx.dtype)
-        for name, total, needed in zip(("hidden", "weight", "bias"), in_order, needs, strict=True)
-        if needed and total is not None
-    }
-    if needs[1] and any(summed[3:]):
+    gradients = {}
+    if needs[1] and any(summed[3:]):  # first, so that its scratch is freed before the others come
         factors = grad.new_full((), lift) if factors is None else factors
         rest = (next(found), softmax, totals, factors, factor)
         gradients["weight"] = weight_grad.OP(*inputs, *rest, ctx.settings, class_weights)
+    for name, total, needed in zip(("hidden", "weight", "bias"), in_order, needs, strict=True):
+        if needed and total is not None:
+            gradients[name] = scaled_sum(total, factor, ctx.dtype)
     return gradients
 
 

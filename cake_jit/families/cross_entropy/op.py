@@ -9,7 +9,6 @@ from cake_jit.families.cross_entropy import from_logits, linear
 from cake_jit.families.cross_entropy.call import (
     checked_class_weights,
     checked_settings,
-    checked_target,
 )
 from cake_jit.ops.arguments import (
     any_requires_grad,
@@ -18,6 +17,7 @@ from cake_jit.ops.arguments import (
     expect_like,
     expect_rows,
 )
+from cake_jit.ops.vocabulary import checked_target
 
 
 def cross_entropy(

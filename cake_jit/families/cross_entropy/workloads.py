@@ -7,7 +7,7 @@ from cake_jit.families.cross_entropy import peers
 from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
 from cake_jit.jit.family import Value
 from cake_jit.ops.arguments import dtype_named
-from cake_jit.ops.benchmark import BOTH, Benchmark
+from cake_jit.ops.benchmark import BOTH, FORWARD, Benchmark
 from cake_jit.ops.shapes import VOCABULARIES, Draw
 from cake_jit.ops.workload import Function, Shape, Workload, every_combination, expect_sizes
 
@@ -136,7 +136,7 @@ BENCHMARKS = [
         linear_cross_entropy,
         _projection,
         [(8192, 896, 32000), (8192, 4096, 128256)],
-        [BOTH],
+        [FORWARD, BOTH],
         peers=peers.LINEAR,
         flops=lambda rows, width, classes: 2 * rows * width * classes,
     ),

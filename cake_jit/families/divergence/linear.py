@@ -12,17 +12,19 @@ from torch import Tensor
 
 from cake_jit.families.divergence import from_logits
 from cake_jit.families.divergence.call import Settings
+from cake_jit.families.head_gemm.head import Block, Head
 from cake_jit.formats import ceil_div
 from cake_jit.ops.arguments import without_autocast
 from cake_jit.ops.composite import CompositeOp
-from cake_jit.ops.gemm import linear_into, multiply_into, padded, scaled_sum
+from cake_jit.ops.gemm import padded, scaled_sum
 from cake_jit.ops.views import as_matrix, rows_of
 
 CHUNK_BYTES = 1 << 30  # of both models' logits together
+CHUNK_HIDDEN = 1 << 22  # values for our GEMMs, since hidden's gradient has too few tiles with fewer
 _STUDENT = ("student_hidden", "student_weight", "student_bias")
 
 
-class Head(NamedTuple):
+class Layer(NamedTuple):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
@@ -42,47 +44,49 @@ class _Chunk(NamedTuple):
     mask: Tensor | None
 
 
-def _chunks(student: Head, teacher: Head, mask: Tensor | None) -> Iterator[_Chunk]:
-    heads = [each._replace(hidden=as_matrix(each.hidden)) for each in (student, teacher)]
-    tokens, classes = rows_of(student.hidden), len(student.weight)
-    row_bytes = classes * sum(each.hidden.element_size() for each in heads)
-    most = max(CHUNK_BYTES // max(row_bytes, 1), 1)
-    size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
-    buffers = [each.hidden.new_empty(size, padded(classes)) for each in heads]
-    mask = None if mask is None else mask.flatten()
-    for first in range(0, tokens, size):
-        rows = slice(first, min(first + size, tokens))
-        logits = [each[: rows.stop - first, :classes] for each in buffers]
-        for out, (hidden, weight, bias) in zip(logits, heads, strict=True):
-            linear_into(out, hidden[rows], weight, bias)
-        yield _Chunk(rows, logits[0], logits[1], None if mask is None else mask[rows])
+class _Chunks:
+    """Makes both models' logits for each chunk of rows, and adds up the student's gradients."""
 
-
-class _Sums:
-    """Adds up in FP32 those of the student's gradients that `needs` asks for."""
-
-    def __init__(self, student: Head, needs: Sequence[bool]) -> None:
-        self._hidden, self._weight = as_matrix(student.hidden), student.weight
+    def __init__(
+        self, student: Layer, teacher: Layer, mask: Tensor | None, needs: Sequence[bool]
+    ) -> None:
+        self.head = Head(*student, mask, ignore_index=False)
+        self._teacher = self.head.beside(*teacher)
+        self._mask = None if mask is None else self.head.target
         self._sums = _new_sums(student, needs)
-        self.found = [each for each in self._sums if each is not None]
-        if not len(self._hidden):
-            for each in self.found:
+        self.sums = [each for each in self._sums if each is not None]
+        if not len(self.head.hidden):
+            for each in self.sums:
                 each.zero_()
 
+    def __iter__(self) -> Iterator[_Chunk]:
+        heads = self.head, self._teacher
+        (tokens, width), classes = self.head.hidden.shape, len(self.head.weight)
+        row_bytes = classes * sum(each.hidden.element_size() for each in heads)
+        least = ceil_div(CHUNK_HIDDEN, width) if self.head.skips_ignored else 1
+        most = max(CHUNK_BYTES // max(row_bytes, 1), least)
+        size = max(ceil_div(tokens, max(ceil_div(tokens, most), 1)), 1)
+        buffers = [each.hidden.new_empty(size, padded(classes)) for each in heads]
+        for first in range(0, tokens, size):
+            rows = slice(first, min(first + size, tokens))
+            student, teacher = (each[: rows.stop - first, :classes] for each in buffers)
+            self.head.logits(Block(rows), student)
+            self._teacher.logits(Block(rows), teacher)
+            yield _Chunk(rows, student, teacher, None if self._mask is None else self._mask[rows])
+
     def add(self, chunk: _Chunk, summary: Tensor, factors: Tensor, settings: Settings) -> None:
-        """`factors` multiplies each token's gradient, which replaces the student's logits."""
-        rows, gradient, first = chunk.rows, chunk.student, chunk.rows.start == 0
+        """`factors` multiplies each row's gradient, which replaces the student's logits."""
+        rows, gradient = chunk.rows, chunk.student
         inputs = (chunk.student, chunk.teacher, chunk.mask, summary[rows], factors[rows])
         from_logits.BACKWARD.run((*inputs, settings), [gradient])
         hidden_sum, weight_sum, bias_sum = self._sums
         if hidden_sum is not None:
-            out = as_matrix(hidden_sum)[rows]
-            multiply_into(out, gradient, self._weight, add=False, most_widened=gradient.numel())
+            self.head.add_hidden_grad(Block(rows), gradient, as_matrix(hidden_sum))
         if weight_sum is not None:
-            multiply_into(weight_sum, gradient.t(), self._hidden[rows], add=not first)
+            self.head.add_weight_grad(Block(rows), gradient, weight_sum)
         if bias_sum is not None:
             part = gradient.sum(0, dtype=torch.float32)
-            (bias_sum.copy_ if first else bias_sum.add_)(part)
+            (bias_sum.copy_ if rows.start == 0 else bias_sum.add_)(part)
 
 
 def _new_sums(student: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:
@@ -113,23 +117,27 @@ def _forward(
     settings: Settings,
 ) -> list[Tensor]:
     """`_new_results`, and then the sums that `needs` asks for."""
-    student = Head(student_hidden, student_weight, student_bias)
-    teacher = Head(teacher_hidden, teacher_weight, teacher_bias)
+    student = Layer(student_hidden, student_weight, student_bias)
+    teacher = Layer(teacher_hidden, teacher_weight, teacher_bias)
     result, entropy, summary, share = _new_results(student_hidden, "none")
-    sums, factors = _Sums(student, needs), result.new_full((result.numel(),), _lift(settings))
+    by_row = result.view(-1), entropy.view(-1), summary
+    chunks = _Chunks(student, teacher, mask, needs)
+    factors = result.new_full((result.numel(),), _lift(settings))
     with without_autocast(student_hidden):
-        for chunk in _chunks(student, teacher, mask):
-            out = [each[chunk.rows] for each in (result.view(-1), entropy.view(-1), summary)]
+        for chunk in chunks:
+            out = [each[chunk.rows] for each in by_row]
             from_logits.FORWARD.run((chunk.student, chunk.teacher, chunk.mask, settings), out)
-            if sums.found:
-                sums.add(chunk, summary, factors, settings)
+            if chunks.sums:
+                chunks.add(chunk, summary, factors, settings)
+    for each in by_row:
+        chunks.head.to_tokens(each)
     share.fill_(1)
     if reduction == "mean":
         counted = share * (result.numel() if mask is None else mask.sum())
         result, share = result.sum() / counted, share / counted.clamp(min=1)
     elif reduction == "sum":
         result = result.sum()
-    return [result, entropy, summary, share, *sums.found]
+    return [result, entropy, summary, share, *chunks.sums]
 
 
 def _forward_fake(*args: Any) -> list[Tensor]:
@@ -151,16 +159,17 @@ def _sums(
     settings: Settings,
 ) -> list[Tensor]:
     """The same sums from logits that are made again, and then the factor that they still lack."""
-    student = Head(student_hidden, student_weight, student_bias)
-    teacher = Head(teacher_hidden, teacher_weight, teacher_bias)
+    student = Layer(student_hidden, student_weight, student_bias)
+    teacher = Layer(teacher_hidden, teacher_weight, teacher_bias)
     upstream = upstream.expand(student_hidden.shape[:-1])
     upstream = (upstream if mask is None else upstream.where(mask, 0)).flatten()
     largest = upstream.abs().amax().clamp(min=1e-30) if len(upstream) else upstream.new_ones(())
-    sums, factors = _Sums(student, needs), upstream / largest * _lift(settings)
+    chunks = _Chunks(student, teacher, mask, needs)
+    summary, factors = map(chunks.head.by_row, (summary, upstream / largest * _lift(settings)))
     with without_autocast(student_hidden):
-        for chunk in _chunks(student, teacher, mask):
-            sums.add(chunk, summary, factors, settings)
-    return [*sums.found, largest]
+        for chunk in chunks:
+            chunks.add(chunk, summary, factors, settings)
+    return [*chunks.sums, largest]
 
 
 def _sums_fake(*args: Any) -> list[Tensor]:

@@ -103,8 +103,8 @@ def _checked_head(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    student: linear.Head | None = None,
-) -> linear.Head:
+    student: linear.Layer | None = None,
+) -> linear.Layer:
     hidden, weight, bias = autocast((hidden, weight, bias))
     expect_rows(f"{model}_hidden", hidden)
     expect_rows(f"{model}_weight", weight)
@@ -119,4 +119,4 @@ def _checked_head(
     expect_like(f"{model}_weight", weight, hidden, (weight.shape[0], hidden.shape[-1]))
     if bias is not None:
         expect_like(f"{model}_bias", bias, hidden, weight.shape[:1])
-    return linear.Head(hidden, weight, bias)
+    return linear.Layer(hidden, weight, bias)

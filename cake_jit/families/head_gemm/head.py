@@ -42,13 +42,22 @@ class Head:
     With our kernels, the tokens that are ignored come last, and no GEMM touches them. Their
     logits then hold anything, and the gradient that is given for them must be zero. The order
     depends only on the targets and on the tensors' shapes, so backward finds the same.
+    With no `target`, every token counts and the GEMMs are PyTorch's.
     """
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        target: Tensor | None = None,
+        ignore_index: int = 0,
     ) -> None:
         self.hidden, self.weight, self.bias = as_matrix(hidden), weight, bias
-        self.target = target.resolve_neg().contiguous().view(-1)
+        self._gemms: _Gemms | None = None
+        if target is None:
+            return
+        self.target, self._ignore_index = target.resolve_neg().contiguous().view(-1), ignore_index
         tokens, width = self.hidden.shape
         self._gemms = _find_gemms(weight.device, weight.dtype, tokens, width, len(weight))
         if self._gemms is not None:
@@ -57,6 +66,12 @@ class Head:
             self._counted = (~is_ignored).sum(dtype=torch.int32)
             self.hidden, self.target = self.by_row(self.hidden), self.by_row(self.target)
             self.weight, self.bias = aligned(weight), None if bias is None else aligned(bias)
+
+    def beside(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> "Head":
+        """Another model's head over the same rows, whose tokens are therefore already in order."""
+        if self._gemms is None:
+            return Head(hidden, weight, bias)
+        return Head(self.by_row(as_matrix(hidden)), weight, bias, self.target, self._ignore_index)
 
     @property
     def skips_ignored(self) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from cake_jit.errors import unknown
-from cake_jit.families.log_probs.vocabulary import checked_shard, expect_integer
 from cake_jit.ops.arguments import expect_number
+from cake_jit.ops.vocabulary import checked_shard, expect_integer
 
 EXTRAS = ("entropy", "predicted", "mean_logits", "log_sum_sq_probs")
 
@@ -90,7 +90,9 @@ def stats_in(results: Sequence[Any], settings: Settings) -> TokenStats:
     return TokenStats(results[1], *[next(extras) if wanted else None for wanted in settings.extras])
 
 
-def mark_constants(ctx: Any, results: Sequence[Tensor], settings: Settings) -> None:
+def mark_constants(
+    ctx: Any, results: Sequence[Tensor], settings: Settings, *others: Tensor | None
+) -> None:
     """Only `log_probs` and `entropy` have gradients."""
-    constants = [results[0], *stats_in(results, settings)[2:]]
+    constants = [results[0], *stats_in(results, settings)[2:], *others]
     ctx.mark_non_differentiable(*[each for each in constants if each is not None])

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cake_jit.families.head_gemm.head import PARTIAL_WORDS
-from cake_jit.families.log_probs import vocabulary
 from cake_jit.families.log_probs.call import Settings, stats_in
 from cake_jit.jit.load import Binding
+from cake_jit.ops import vocabulary
 from cake_jit.ops.arguments import FLOATS
 from cake_jit.routing.dispatch import load
 

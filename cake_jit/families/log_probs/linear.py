@@ -1,92 +1,56 @@
 """`linear_log_probs`'s forward and backward, a slice of the classes at a time.
 
-In forward each slice gives one partial for every token. Backward makes each slice's logits again.
-One GEMM then sums over all the tokens for that slice of the weight's gradient, which so needs no
-FP32 copy.
+In forward each slice gives one partial for every token. Backward makes each slice's logits again,
+unless they were kept. One GEMM then sums over all the tokens for that slice of the weight's
+gradient, which so needs no FP32 copy.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cake_jit.families.head_gemm.head import PARTIAL_CLASSES, PARTIAL_WORDS, Block, Head, Transform
+from cake_jit.families.head_gemm.head import Block, Head
+from cake_jit.families.log_probs import slices
 from cake_jit.families.log_probs.call import Settings, mark_constants, new_results, stats_in
 from cake_jit.families.log_probs.kernels import Kernels, Upstream
-from cake_jit.families.log_probs.vocabulary import group_named
-from cake_jit.formats import ceil_div
-from cake_jit.ops.arguments import without_autocast
+from cake_jit.ops.arguments import any_requires_grad, is_certain, without_autocast
 from cake_jit.ops.composite import CompositeOp
 from cake_jit.ops.gemm import padded
-from cake_jit.ops.views import as_matrix
+from cake_jit.ops.views import as_matrix, rows_of
+from cake_jit.ops.vocabulary import group_named
 
-# What a slice may take: of logits, or of the partials that a GEMM's epilogue writes in their place.
-CHUNK_BYTES, PARTIALS_BYTES = 512 << 20, 28 << 20
-_MOST_SLICES = 32  # since each has a partial for every token, and adds to all of hidden's gradient
 _INPUTS = ("hidden", "weight", "bias")
 
 
-def _slices(classes: int, count: int) -> list[slice]:
-    """About `count` even ones, of whole tiles."""
-    tiles = ceil_div(classes, min(max(count, 1), _MOST_SLICES) * PARTIAL_CLASSES)
-    size = max(tiles, 1) * PARTIAL_CLASSES
-    return [slice(first, min(first + size, classes)) for first in range(0, classes, size)]
+def keeps_logits(hidden: Tensor, weight: Tensor) -> bool:
+    """If they take no more than the FP32 sum that a loss by chunks of tokens holds instead."""
+    fits = rows_of(hidden) * weight.element_size() <= 4 * hidden.shape[-1]
+    return any_requires_grad(weight) and is_certain(fits)
 
 
-class _Chunks:
-    """Gives each slice with its logits, which the next overwrite."""
-
-    def __init__(self, head: Head) -> None:
-        logits_bytes = len(head.hidden) * len(head.weight) * head.weight.element_size()
-        self._head = head
-        self.slices = _slices(len(head.weight), ceil_div(logits_bytes, CHUNK_BYTES))
-
-    def __iter__(self) -> Iterator[tuple[slice, Tensor]]:
-        widest = self.slices[0].stop if self.slices else 0
-        buffer = self._head.hidden.new_empty(len(self._head.hidden), padded(widest))
-        for classes in self.slices:
-            logits = buffer[:, : classes.stop - classes.start]
-            self._head.logits(Block(classes=classes), logits)
-            yield classes, logits
-
-
-def _partials_from_logits(head: Head, settings: Settings) -> Tensor:
-    kernels, chunks = Kernels(settings, head.target), _Chunks(head)
-    partials = kernels.new_partials(len(chunks.slices))
-    for part, (classes, logits) in enumerate(chunks):
-        kernels.stats(logits, partials[part], classes.start)
-    return partials
-
-
-def _partials_from_epilogue(head: Head, settings: Settings) -> Tensor | None:
-    """The same with no logit stored, where the head has such a GEMM."""
-    if not head.skips_ignored:
-        return None
-    tiles_bytes = len(head.hidden) * ceil_div(len(head.weight), PARTIAL_CLASSES) * PARTIAL_WORDS * 4
-    slices = _slices(len(head.weight), ceil_div(tiles_bytes, PARTIALS_BYTES))
-    transform = Transform(settings.logit_scale, settings.softcap, settings.temperature)
-    kernels, start = Kernels(settings, head.target), int(settings.vocab_start)
-    partials = kernels.new_partials(len(slices))
-    for part, classes in enumerate(slices):
-        of_tiles = head.partials(Block(classes=classes), start, transform, settings.all_extras)
-        if of_tiles is None:
-            return None
-        kernels.merge(of_tiles, classes.stop - classes.start, partials[part])
-        del of_tiles  # before the next are allocated
-    return partials
+def _new_results(target: Tensor, weight: Tensor, keeps: bool, settings: Settings) -> list[Tensor]:
+    """`new_results`, and then any logits that are kept."""
+    kept = [weight.new_empty(target.numel(), padded(weight.shape[0]))] if keeps else []
+    return [*new_results(target, settings), *kept]
 
 
 def _forward(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, settings: Settings
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    keeps: bool,
+    settings: Settings,
 ) -> list[Tensor]:
     head = Head(hidden.to(weight.dtype), weight, bias, target, settings.ignore_index)
-    partials = _partials_from_epilogue(head, settings)
+    results = _new_results(target, weight, keeps, settings)
+    partials = None if keeps else slices.partials_from_epilogue(head, settings)
     if partials is None:
         with without_autocast(hidden):
-            partials = _partials_from_logits(head, settings)
+            partials = slices.partials_from_logits(head, settings, results[-1] if keeps else None)
     head.to_tokens(partials.transpose(0, 1))
-    results = new_results(target, settings)
     Kernels(settings, target).finish(partials, len(weight), results)
     return results
 
@@ -146,6 +110,7 @@ def _gradients(
     bias: Tensor | None,
     target: Tensor,
     softmax: Tensor,
+    kept: Tensor | None,
     log_probs_grad: Tensor | None,
     entropy_grad: Tensor | None,
     needs: list[bool],
@@ -165,9 +130,12 @@ def _gradients(
     softmax, upstream = head.by_row(softmax), upstream.map(head.by_row)
     kernels, gradients = Kernels(settings, head.target), _Gradients(head, needs, unscale)
     with without_autocast(hidden):
-        for classes, logits in _Chunks(head):
-            kernels.grad(logits, softmax, upstream, logits, classes.start)
-            gradients.add(classes, logits)
+        for classes, buffer in slices.buffered(head):
+            if kept is None:
+                head.logits(Block(classes=classes), buffer)
+            logits = buffer if kept is None else kept[:, classes]
+            kernels.grad(logits, softmax, upstream, buffer, classes.start)
+            gradients.add(classes, buffer)
 
     hidden_grad = gradients.hidden_sum
     if hidden_grad is not None:
@@ -187,9 +155,10 @@ def _new_gradients(
 
 
 def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> None:
-    *tensors, ctx.settings = args
-    mark_constants(ctx, results, ctx.settings)
-    ctx.save_for_backward(*tensors, results[0])
+    *tensors, keeps, ctx.settings = args
+    kept = results[-1] if keeps else None
+    mark_constants(ctx, results, ctx.settings, kept)
+    ctx.save_for_backward(*tensors, results[0], kept)
 
 
 def _backward(ctx: Any, *grads: Tensor | None) -> dict[str, Tensor]:
@@ -204,7 +173,7 @@ def _backward(ctx: Any, *grads: Tensor | None) -> dict[str, Tensor]:
 OP = CompositeOp(
     "linear_log_probs",
     _forward,
-    lambda hidden, weight, bias, target, settings: new_results(target, settings),
+    lambda hidden, weight, bias, target, *rest: _new_results(target, weight, *rest),
     save=_save,
     backward=_backward,
 )

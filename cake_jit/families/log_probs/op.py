@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cake_jit.families.cross_entropy.call import checked_target
 from cake_jit.families.log_probs import from_logits, linear
 from cake_jit.families.log_probs.call import TokenStats, checked_settings, stats_in
-from cake_jit.ops.arguments import autocast, expect_like, expect_rows
+from cake_jit.ops.arguments import autocast, expect_flags, expect_like, expect_rows
+from cake_jit.ops.vocabulary import checked_target
 
 __all__ = ["TokenStats", "linear_log_probs", "token_log_probs"]
 
@@ -59,13 +59,18 @@ def linear_log_probs(
     ignore_index: int = -100,
     group: Any = None,
     vocab_start: int | None = None,
+    recompute: bool = False,
 ) -> TokenStats:
-    """`token_log_probs(F.linear(hidden, weight, bias), target)`, a chunk of logits at a time.
+    """`token_log_probs(F.linear(hidden, weight, bias), target)`, a slice of the classes at a time.
 
     `hidden` is `[..., width]` and `weight` is `[classes, width]`. `weight` and `bias` have the
     dtype of `hidden`, or both float32. With `group` they are this rank's shard, every rank has the
     same `hidden`, and backward adds up its gradient.
+
+    Where `weight` is trained and the logits are no larger than it would be in FP32, they are kept
+    for backward, which saves a GEMM. `recompute` keeps none, for the least memory.
     """
+    expect_flags(recompute=recompute)
     hidden, weight, bias = autocast((hidden, weight, bias))
     expect_rows("hidden", hidden)
     expect_rows("weight", weight)
@@ -74,5 +79,6 @@ def linear_log_probs(
         expect_like("bias", bias, weight, weight.shape[:1])
     shaping = (extras, temperature, logit_scale, softcap, ignore_index)
     settings = checked_settings(*shaping, group, vocab_start, weight.shape[0])
-    results = linear.OP(hidden, weight, bias, checked_target(target, hidden), settings)
+    keeps = not recompute and linear.keeps_logits(hidden, weight)
+    results = linear.OP(hidden, weight, bias, checked_target(target, hidden), keeps, settings)
     return stats_in(results, settings)

@@ -39,7 +39,13 @@ def token_log_probs(
 
 
 def linear_log_probs(
-    hidden: Tensor, weight: Tensor, target: Tensor, *, bias: Tensor | None = None, **keywords: Any
+    hidden: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    recompute: bool = False,
+    **keywords: Any,
 ) -> TokenStats:
     logits = F.linear(hidden.double(), weight.double(), None if bias is None else bias.double())
     return token_log_probs(logits, target, **keywords)

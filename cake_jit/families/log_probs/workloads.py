@@ -187,4 +187,11 @@ BENCHMARKS = [
         peers.LINEAR,
         flops=lambda rows, width, classes: 2 * rows * width * classes,
     ),
+    Benchmark(
+        linear_log_probs,
+        _projection,
+        [(8192, 4096, 128256)],
+        [BOTH],
+        _ENTROPY | {"recompute": True},
+    ),
 ]

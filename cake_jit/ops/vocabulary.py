@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cake_jit.ops.arguments import expect_device, expect_tensor, refuse_shape
 from cake_jit.scalars import as_builtin
 
 
@@ -16,6 +17,17 @@ def expect_integer(name: str, value: object, least: int) -> int:
     if not least <= value < 2**63:
         raise ValueError(f"{name} must be from {least} to 2^63 - 1, got {value}")
     return value
+
+
+def checked_target(target: Tensor, beside: Tensor) -> Tensor:
+    """`beside` has one more dimension. Returns int64."""
+    expect_tensor("target", target, torch.int64, torch.int32)
+    expect_device("target", target, beside.device)
+    if target.shape != beside.shape[:-1]:
+        raise refuse_shape(
+            "target", target, f"shape {list(beside.shape[:-1])}, as the classes come last"
+        )
+    return target.long()
 
 
 def checked_shard(group: Any, vocab_start: int | None, width: int) -> tuple[str | None, int]:
