@@ -1,0 +1,45 @@
+// A thread's share of the work: the same 16 bytes of each row in a group.
+#pragma once
+
+#include "common/global_memory.cuh"
+#include "embedding/problem.h"
+
+namespace cake::embedding {
+
+template <Dtype kDtype, Fit kFit>
+class Columns {
+ public:
+  static constexpr int kCols = kChunkBytes / bytes_of(kDtype);
+  using Chunk = Run<kDtype, kCols>;
+
+  // Neighbouring threads go along a row, and then on to the next group.
+  CAKE_DEVICE Columns(const Args& args, u32 thread)
+      : group(args.per_row.divide(thread)), chunk(thread - group * args.chunks), args_(args) {}
+
+  // Zeros unless `live`.
+  CAKE_DEVICE Chunk load(u32 row, bool live) const {
+    const Element* const from = args_.from.at<Element, false>(row, chunk * kCols);
+    return Memory::template load_or_zero<kDtype, kCols>(
+        from, live ? room() : 0, ptx::evict_first_if<config::evict_first>(true));
+  }
+
+  CAKE_DEVICE void store(u32 row, Chunk values, bool live = true) const {
+    u8* const to = reinterpret_cast<u8*>(args_.to.at<Element, false>(row, chunk * kCols));
+    Memory::store(to, values, live ? room() * sizeof(Element) : 0);
+  }
+
+  // All ones are a NaN in every dtype.
+  static CAKE_DEVICE Chunk nans() { return {{{~0u, ~0u, ~0u, ~0u}}}; }
+
+  const u32 group, chunk;
+
+ private:
+  using Element = Bits<kDtype>;
+  using Memory = GlobalMemory<kFit>;
+
+  CAKE_DEVICE int room() const { return kFit == Fit::kAny ? args_.cols - chunk * kCols : kCols; }
+
+  const Args& args_;
+};
+
+}  // namespace cake::embedding

@@ -1,0 +1,62 @@
+// What the kernels and the binding agree on.
+#pragma once
+
+#include "common/rows/strided.h"
+
+namespace cake::embedding {
+
+// A thread takes this many bytes of a row.
+constexpr u32 kChunkBytes = 16;
+
+// The order of a row's sum, which depends on nothing but that row's tokens. They are cut into
+// pieces of kPieceTokens, and the last piece also takes what is left over. A piece is added up in
+// the order of its tokens. The pieces' sums are then added kFanIn at a time, until one remains.
+constexpr u32 kPieceTokens = 32, kFanIn = 16;
+
+CAKE_INLINE constexpr u32 pieces_of(u32 tokens) { return max(tokens / kPieceTokens, 1u); }
+
+// The most rows that a CTA of the sort takes.
+constexpr u32 kMaxBins = 512;
+
+// A token in sorted order: it is number `rank` of the `count` that have the id `row`.
+struct alignas(16) Entry {
+  u32 token, row, rank, count;
+};
+
+struct alignas(16) Summary {
+  u32 entries;  // padding has none
+  u32 has_bad_id;
+};
+
+// The parts of backward's workspace. A piece of a row that has several is at least kPieceTokens
+// long, so its first entry's index over kPieceTokens is a slot of its own.
+struct Workspace {
+  Summary* summary;
+  Entry* entries;  // [tokens]
+  void* partials;  // [slots, chunks], each a chunk's sums in FP32
+  u32* arrivals;   // [slots, chunks]
+  u8* is_used;     // [rows]
+};
+
+struct Args {
+  u32 tokens, rows, cols, chunks;  // the weight is [rows, cols], and a row has that many chunks
+  FastDivisor per_row;             // divides by `chunks`
+  const void* ids;
+  bool has_wide_ids;
+  u32 padding_row;   // `rows` if there is none
+  StridedRows from;  // the weight, or the result's gradient
+  StridedRows to;    // the result, or the weight's gradient
+  bool is_aligned;   // both have whole chunks, at multiples of 16 bytes
+  Workspace workspace;
+  u32 bins;      // the rows that each CTA of the sort takes
+  u32 sum_ctas;  // those of backward that come before the ones that fill unused rows
+  u32 prefetch_bytes;
+
+  CAKE_INLINE i64 id(u32 token) const {
+    return has_wide_ids ? static_cast<const i64*>(ids)[token] : static_cast<const int*>(ids)[token];
+  }
+  CAKE_INLINE bool is_in_range(i64 id) const { return u64(id) < rows; }
+  CAKE_INLINE u32 slots() const { return tokens / kPieceTokens; }
+};
+
+}  // namespace cake::embedding

@@ -1,0 +1,133 @@
+// A stable counting sort of the tokens by id, in one launch. A CTA takes a range of rows, and reads
+// every id: those below its range tell it where its entries start, so CTAs exchange nothing.
+#pragma once
+
+#include "common/rows/reduce.cuh"
+#include "embedding/problem.h"
+
+namespace cake::embedding {
+
+// Each warp has a run of tokens, and a histogram of the CTA's rows. Thread i also owns row i.
+template <int kThreads, class Id>
+class SortCta {
+ public:
+  CAKE_DEVICE explicit SortCta(const Args& args) : args_(args) {}
+
+  CAKE_DEVICE void sort() const {
+    __shared__ Shared shared;
+#pragma unroll 1
+    for (u32 bin = lane_; bin < bins_; bin += kWarpSize) histogram(warp_)[bin] = 0;
+    __syncwarp();
+    const bool has_bad_id = __syncthreads_or(count(shared));
+#pragma unroll 1
+    for (u32 i = threadIdx.x * 4096; i < args_.prefetch_bytes; i += kThreads * 4096)
+      ptx::prefetch_to_l2(args_.from.at<u8, false>(0, blockIdx.x * args_.prefetch_bytes + i), 4096,
+                          ptx::evict_first_if(false));
+    find_starts(shared, has_bad_id);
+    __syncthreads();
+    if (!has_bad_id) place(shared);
+  }
+
+ private:
+  static constexpr u32 kWarps = kThreads / kWarpSize;
+  static constexpr int kLoads = config::sort_loads;
+  static_assert(kMaxBins <= kThreads);
+
+  struct Shared {
+    u32 below[kWarps];      // how many of each warp's tokens belong to earlier CTAs
+    u32 warp_sums[kWarps];  // of the counts of each warp's rows
+    u32 starts[kMaxBins], counts[kMaxBins];
+  };
+
+  // Returns whether this thread saw an id out of range.
+  CAKE_DEVICE bool count(Shared& shared) const {
+    u32 below = 0;
+    bool has_bad_id = false;
+    for_each_token([&](u32, Id id, bool counts) {
+      has_bad_id |= !args_.is_in_range(id);
+      below += counts & (u32(id) < first_row_);
+      atomicAdd(&histogram(warp_)[counts ? min(u32(id) - first_row_, bins_) : bins_], 1);
+    });
+    below = __reduce_add_sync(~0u, below);
+    if (lane_ == 0) shared.below[warp_] = below;
+    return has_bad_id;
+  }
+
+  // Also leaves in each warp's histogram what the warps before it have counted.
+  CAKE_DEVICE void find_starts(Shared& shared, bool has_bad_id) const {
+    const u32 bin = threadIdx.x;
+    u32 count = 0;
+    for (u32 first = 0; first < kWarps && bin < bins_; first += kLoads) {
+      u32 counts[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) counts[i] = histogram(first + i)[bin];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) histogram(first + i)[bin] = count, count += counts[i];
+    }
+    const u32 end_in_warp = inclusive_sum(count);
+    if (lane_ == kWarpSize - 1) shared.warp_sums[warp_] = end_in_warp;
+    __syncthreads();
+
+    u32 earlier = lane_ < kWarps ? shared.below[lane_] : 0;
+    if (lane_ < warp_) earlier += shared.warp_sums[lane_];
+    const u32 end = __reduce_add_sync(~0u, earlier) + end_in_warp;
+    if (bin >= bins_) return;
+    shared.starts[bin] = end - count, shared.counts[bin] = count;
+
+    // A bad id leaves no entries and no row in use, so that every row is filled with NaN.
+    const Workspace& workspace = args_.workspace;
+    workspace.is_used[first_row_ + bin] = count > 0 && !has_bad_id;
+    if (first_row_ + bin == args_.rows - 1) *workspace.summary = {has_bad_id ? 0 : end, has_bad_id};
+  }
+
+  CAKE_DEVICE void place(const Shared& shared) const {
+    for_each_token([&](u32 token, u32 row, bool counts) {
+      const u32 bin = row - first_row_;
+      const bool is_own = counts & (bin < bins_);
+      if (!__any_sync(~0u, is_own)) return;
+      const u32 alike = __match_any_sync(~0u, is_own ? bin : bins_);
+      const u32 lanes_before = __popc(alike & (1u << lane_) - 1);
+      const u32 rank = is_own ? histogram(warp_)[bin] + lanes_before : 0;
+      __syncwarp();
+      if (is_own) {
+        args_.workspace.entries[shared.starts[bin] + rank] = {token, row, rank, shared.counts[bin]};
+        if (lanes_before == 0) histogram(warp_)[bin] = rank + __popc(alike);
+      }
+      __syncwarp();
+    });
+  }
+
+  // Calls `body(token, id, counts)` with the whole warp, for its run in order. Padding does not
+  // count, and nor does a token past the end, whose id is 0.
+  template <class Body>
+  CAKE_DEVICE void for_each_token(Body body) const {
+    constexpr u32 kBatch = kLoads * kWarpSize;
+    const u32 run = round_up(ceil_div(args_.tokens, kWarps), kBatch);
+#pragma unroll 1
+    for (u32 done = 0; done < run; done += kBatch) {
+      const u32 first = warp_ * run + done + lane_;
+      const int room = args_.tokens - first;
+      const Id* const from = static_cast<const Id*>(args_.ids) + first;
+      Id ids[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) ids[i] = i * kWarpSize < room ? from[i * kWarpSize] : 0;
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        const bool counts = (i * kWarpSize < room) & (u32(ids[i]) != args_.padding_row);
+        body(first + i * kWarpSize, ids[i], counts);
+      }
+    }
+  }
+
+  // Its last bin takes all other tokens, which saves a branch.
+  CAKE_DEVICE u32* histogram(u32 warp) const {
+    extern __shared__ u32 histograms[];
+    return histograms + warp * (bins_ + 1);
+  }
+
+  const Args& args_;
+  const u32 first_row_ = blockIdx.x * args_.bins, bins_ = min(args_.bins, args_.rows - first_row_);
+  const u32 warp_ = threadIdx.x / kWarpSize, lane_ = threadIdx.x % kWarpSize;
+};
+
+}  // namespace cake::embedding
