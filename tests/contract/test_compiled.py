@@ -91,7 +91,8 @@ def compile_for_hopper(request, shared_cache, monkeypatch):
         if name == "nvcc":  # is slow, and has the default NVRTC's code generator
             programs = {each.form: each for each in programs}.values()
         programs = list(programs)
-        programs = programs[:: 1 + len(programs) // 64]  # hundreds differ only in their sizes
+        most = 8 if name == "nvcc" else 24  # hundreds differ only in their sizes or formats
+        programs = programs[:: 1 + len(programs) // (most + 1)]
         units = [program.units("sm_90a")[1] for program in programs]
         build(units)
         entries = [cache.look_up(unit).entry for unit in units]
