@@ -1,0 +1,28 @@
+// Softmax and sparsemax. A row is read once, and held by a team of threads or by a cluster.
+#include "softmax/register_row.cuh"
+#include "softmax/shared_row.cuh"
+
+namespace cake::softmax {
+
+constexpr int kThreads = config::row_threads;
+constexpr int kResident = max(config::resident_threads / kThreads, 1);
+
+template <class Row>
+CAKE_DEVICE void run(const Args& args) {
+  wait_for_previous_kernel();
+  Row row(args);
+  compute(args, row);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, kResident)
+    softmax_registers(const Args args) {
+  if constexpr (config::part != 2) run<RegisterRow>(args);
+}
+
+extern "C" __global__ void __launch_bounds__(1024, 1) softmax_shared(const Args args) {
+  if constexpr (config::part == 0 || config::part == 2) run<SharedRow>(args);
+}
+
+}  // namespace cake::softmax
+
+template __global__ void cake::declare_block<cake::softmax::kThreads, 0>();
