@@ -1,0 +1,75 @@
+// The arithmetic that the CPU and the GPU share.
+#pragma once
+
+#ifdef __CUDACC__
+#include "common/run.cuh"
+#else
+#include <math.h>
+
+#include "common/cpu_math.h"
+#endif
+
+#include "config.h"
+#include "group_norm/problem.h"
+
+namespace cake::group_norm {
+
+constexpr Dtype kDtype = dtype_named(config::dtype);
+constexpr bool kBackward = config::backward;
+using Element = Bits<kDtype>;
+
+CAKE_KERNEL_INLINE float vector_at(const Args& args, const void* vector, u32 channel, float usual) {
+  if (!vector) return usual;
+  if (args.fp32_vectors) return static_cast<const float*>(vector)[channel];
+  return widen<kDtype>(static_cast<const Element*>(vector)[channel]);
+}
+
+CAKE_KERNEL_INLINE Sums recentered(Sums sums, float center) {
+  const float step = sums.center - center, first = sums.first + sums.count * step;
+  return {sums.count, center, first, sums.second + step * (sums.first + first)};
+}
+
+// The new center is near the joint mean, so that the variance never comes from a cancellation.
+CAKE_KERNEL_INLINE Sums merged(Sums a, Sums b) {
+  const float count = a.count + b.count;
+  if (!kBackward) {
+    const float center = a.center + (b.center - a.center) * (b.count / max(count, 1.0f));
+    a = recentered(a, center), b = recentered(b, center);
+  }
+  return {count, a.center, a.first + b.first, a.second + b.second};
+}
+
+CAKE_KERNEL_INLINE Stats stats_of(Sums sums, float eps) {
+  const float offset = sums.first / sums.count, mean = sums.center + offset;
+  const float variance = max(sums.second / sums.count - offset * offset, 0.0f);
+  return {mean, offset - (mean - sums.center), 1.0f / sqrtf(variance + eps)};
+}
+
+// A channel's part of the weight's gradient, from its sums of grad and of grad * (x - mean).
+CAKE_KERNEL_INLINE float weight_grad_of(Stats stats, float grad_sum, float product_sum) {
+  return (product_sum - stats.rest * grad_sum) * stats.inverse_std;
+}
+
+// Within a channel of a sample, the result is affine in x, and its gradient in x and grad.
+struct Affine {
+  float mean, slope, shift, grad_slope;
+
+  static CAKE_KERNEL_INLINE Affine of_forward(Stats stats, float weight, float bias) {
+    const float slope = stats.inverse_std * weight;
+    return {stats.mean, slope, bias - stats.rest * slope};
+  }
+
+  // The means are those of the group's two `Sums`.
+  static CAKE_KERNEL_INLINE Affine of_backward(Stats stats, float weight, float first_mean,
+                                               float second_mean) {
+    const float inverse = stats.inverse_std, slope = -second_mean * inverse * inverse;
+    return {stats.mean, slope, -first_mean * inverse - stats.rest * slope, inverse * weight};
+  }
+
+  CAKE_KERNEL_INLINE float operator()(float x, float grad) const {
+    const float of_x = fused_multiply_add(x - mean, slope, shift);
+    return kBackward ? fused_multiply_add(grad, grad_slope, of_x) : of_x;
+  }
+};
+
+}  // namespace cake::group_norm

@@ -1,0 +1,147 @@
+// What a CTA does with its tile: it loads it, reduces it to its groups' sums, and writes it out.
+#pragma once
+
+#include "group_norm/exchange.cuh"
+#include "group_norm/tile.cuh"
+
+namespace cake::group_norm {
+
+template <bool kChannelsLast, bool kAligned>
+class Phases {
+ public:
+  CAKE_DEVICE Phases(const TileArgs& args, u32 slab, u32 part)
+      : args_(args), place_(args, slab, part), team_{args.tiling.log2_group_lanes} {}
+
+  CAKE_DEVICE PartSums part_sums() const {
+    return {args_, team_, first_group() + team_.group(), team_.group() < place_.groups};
+  }
+
+  CAKE_DEVICE void load() const {
+    tile().start_loads(blockIdx.x >= args_.first_evicted);
+#pragma unroll 1
+    for (u32 channel = threadIdx.x; channel < place_.channels; channel += kThreads) {
+      const float weight = vector_at(args_, args_.weight, place_.first_channel + channel, 1);
+      const float bias = vector_at(args_, args_.bias, place_.first_channel + channel, 0);
+      tables().weight[channel] = weight, tables().bias[channel] = bias;
+    }
+    if (kBackward && threadIdx.x < place_.groups)
+      tables().stats[threadIdx.x] = args_.stats[first_group() + threadIdx.x];
+    __syncthreads();
+    ptx::cp_async_wait_all();
+  }
+
+  // The first lane of each team gets its group's sums.
+  CAKE_DEVICE Sums reduce() const { return kBackward ? reduce_grads() : reduce_moments(); }
+
+  // Takes the whole groups' sums, from the same lanes.
+  CAKE_DEVICE void write(Sums total, bool stores_stats) const {
+    const u32 group = team_.group();
+    if (leads_a_group() && kBackward) {
+      tables().means[group] = {total.first / total.count, total.second / total.count};
+    } else if (leads_a_group()) {
+      const Stats stats = tables().stats[group] = stats_of(total, args_.eps);
+      if (stores_stats) args_.stats[first_group() + group] = stats;
+    }
+    __syncthreads();
+    tile().write([&](u32 channel) {
+      const float weight = tables().weight[channel];
+      if (!kBackward) return Affine::of_forward(stats(channel), weight, tables().bias[channel]);
+      const Pair means = tables().means[group_of(channel)];
+      return Affine::of_backward(stats(channel), weight, means.first, means.second);
+    });
+  }
+
+ private:
+  struct Tables {
+    Stats stats[kMaxTileGroups];
+    Pair means[kMaxTileGroups];
+    float weight[kMaxTileChannels], bias[kMaxTileChannels];
+    Pair shares[kMaxTileChannels];  // of the group's Sums
+  };
+
+  // One pass finds the tile's mean of each group, and the next takes the sums about it.
+  CAKE_DEVICE Sums reduce_moments() const {
+    const auto as_they_are = [](u32, Pair sums) { return sums; };
+    tile().sum_channels([](u32) { return 0.0f; },
+                        [](Pair& sums, float x, float) { sums.first += x; });
+    const Sums of_x = sum_groups(as_they_are);
+    const float center = of_x.first / of_x.count;
+    if (leads_a_group()) tables().stats[team_.group()].mean = center;
+    __syncthreads();
+
+    tile().sum_channels([&](u32 channel) { return stats(channel).mean; },
+                        [](Pair& sums, float centered, float) {
+                          sums.first += centered;
+                          sums.second = fused_multiply_add(centered, centered, sums.second);
+                        });
+    Sums sums = sum_groups(as_they_are);
+    sums.center = center;
+    return sums;
+  }
+
+  // A channel's sums are also the tile's part of the gradients of the bias and the weight.
+  CAKE_DEVICE Sums reduce_grads() const {
+    tile().sum_channels([&](u32 channel) { return stats(channel).mean; },
+                        [](Pair& sums, float centered, float grad) {
+                          sums.first += grad;
+                          sums.second = fused_multiply_add(grad, centered, sums.second);
+                        });
+    return sum_groups([&](u32 channel, Pair sums) {
+      const float bias_grad = sums.first;
+      const float weight_grad = weight_grad_of(stats(channel), sums.first, sums.second);
+      if (args_.channel_sums) {
+        const u32 channels = args_.shape.channels;
+        const u64 row = u64(place_.sample) * args_.tiling.position_parts + place_.position_part;
+        float* const to = args_.channel_sums + row * 2 * channels + place_.first_channel + channel;
+        to[0] = weight_grad, to[channels] = bias_grad;
+      }
+      const float weight = tables().weight[channel];
+      return Pair{bias_grad * weight, weight_grad * weight};
+    });
+  }
+
+  // Adds up `share_of(channel, its sums)` over each group, after `sum_channels`.
+  template <class ShareOf>
+  CAKE_DEVICE Sums sum_groups(ShareOf share_of) const {
+    __syncthreads();
+#pragma unroll 1
+    for (u32 channel = threadIdx.x; channel < place_.channels; channel += kThreads)
+      tables().shares[channel] = share_of(channel, tile().channel_total(channel));
+    __syncthreads();
+
+    const u32 width = min(args_.tiling.group_channels.value, place_.channels);
+    const u32 first = team_.group() * width, end = min(first + width, place_.channels);
+    Sums sums{float(width * place_.positions)};
+#pragma unroll 1
+    for (u32 channel = first + team_.lane(); channel < end; channel += team_.lanes()) {
+      const Pair share = tables().shares[channel];
+      sums.first += share.first, sums.second += share.second;
+    }
+    return team_.reduce(sums, [](Sums own, auto other) {
+      return Sums{own.count, 0, own.first + other(own.first), own.second + other(own.second)};
+    });
+  }
+
+  static CAKE_DEVICE Tables& tables() {
+    __shared__ Tables tables;
+    return tables;
+  }
+
+  CAKE_DEVICE Tile<kChannelsLast, kAligned> tile() const { return {args_, place_}; }
+  CAKE_DEVICE bool leads_a_group() const {
+    return team_.lane() == 0 && team_.group() < place_.groups;
+  }
+  CAKE_DEVICE u32 first_group() const {  // among those of all samples
+    return place_.sample * args_.shape.groups + place_.first_group;
+  }
+  CAKE_DEVICE u32 group_of(u32 channel) const {
+    return args_.tiling.group_channels.divide(channel);
+  }
+  CAKE_DEVICE const Stats& stats(u32 channel) const { return tables().stats[group_of(channel)]; }
+
+  const TileArgs& args_;
+  const Place place_;
+  const GroupTeam team_;
+};
+
+}  // namespace cake::group_norm
