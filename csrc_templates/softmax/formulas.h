@@ -32,8 +32,18 @@ CAKE_DEVICE float exp2(float t) { return ptx::exp2_approx(t); }
 CAKE_DEVICE float larger(float a, float b) { return ptx::max_keeping_nan(a, b); }
 #else
 using Math = CpuMath<kDtype>;
-CAKE_INLINE float exp2(float t) { return Math::exp2(t); }
-CAKE_INLINE float larger(float a, float b) { return a > b || a != a ? a : b; }
+CAKE_INLINE float larger(float a, float b) { return (a > b) | (a != a) ? a : b; }
+
+// For t <= 0. It stays in FP32, where CpuMath's works in float64 to round correctly.
+CAKE_INLINE float exp2(float t) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves a biased exponent in the low bits
+  const float x = max(t, -127.0f), shifted = x + kRounder;
+  const float r = (x - (shifted - kRounder)) * float(1 / kLog2E);
+  float series = 0, coefficient = 1.0f / 5040;  // e^r, from 1 / 7! down
+#pragma GCC unroll 8
+  for (int n = 7; n >= 2; coefficient *= n--) series = series * r + coefficient;
+  return ((series * r + 1) * r + 1) * float_from(bits_of(shifted) << 23);
+}
 #endif
 
 // Partial results
@@ -146,7 +156,7 @@ CAKE_KERNEL_INLINE void log_softmax_backward(const Args& args, Row& row) {
   const auto add = [](Sums<1>& own, float, float dy) { own.terms[0] += dy; };
   const float sum = row.sum(row.fold(Sums<1>(), add)).terms[0];
   row.write([=, scale = args.scale](float y, float dy) {
-    return scale * fused_multiply_add(Math::exp(y), -sum, dy);
+    return scale * fused_multiply_add(exp2(y * float(kLog2E)), -sum, dy);
   });
 }
 

@@ -36,6 +36,9 @@ class Owner {
 
   static CAKE_DEVICE bool any(bool condition) { return __any_sync(~0u, condition); }
 
+ protected:
+  const u32 log2_ctas_;
+
  private:
   static constexpr bool kClusters = kMayCluster && __CUDA_ARCH__ >= 900;
   using Exchange = ClusterExchange<2>;
@@ -69,7 +72,6 @@ class Owner {
     return own;
   }
 
-  const u32 log2_ctas_;
   u32 round_ = 0;
 };
 

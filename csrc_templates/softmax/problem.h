@@ -15,23 +15,22 @@ CAKE_INLINE constexpr Kind kind_named(const char* name) {
 constexpr int kChunkBytes = 16;
 constexpr int kMaxCtas = 16;  // in a cluster
 
+// What the first load needs comes first, in one line of the constant cache.
 struct Args {
   u32 rows, cols;
+  u32 queries;  // the rows of a causal matrix, of which the last sees every column; or else 1
+  FastDivisor per_matrix;
+  u32 first_evicted_row;  // from it on, a GPU's loads have an evict-first hint
   StridedRows inputs[2];  // x, or in backward the result and its gradient
   StridedRows out;
 
   // The scale is sign * magnitude. The magnitude is above zero, so that infinities stay infinite.
   float scale, sign, magnitude;
 
-  // The rows of each causal matrix, of which the last sees every column. With no mask it is 1.
-  u32 queries;
-  FastDivisor per_matrix;
-
-  // The CUDA launcher sets these.
-  u32 first_evicted_row;  // from it on, loads have an evict-first hint
-  u32 log2_ctas;          // of the cluster that holds a row
-  u32 kept_chunks;        // of each input, by each thread, in shared memory
-  u32 rows_ahead;         // how far ahead the L2 is asked for a row, unless 0
+  // For a row in shared memory.
+  u32 log2_ctas;    // of the cluster that holds it
+  u32 kept_chunks;  // of each input, by each thread
+  u32 rows_ahead;   // how far ahead the L2 is asked for a row, unless 0
 
   // The columns of a row that are not masked.
   CAKE_INLINE u32 visible_cols(u32 row) const {

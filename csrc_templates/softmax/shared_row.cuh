@@ -16,18 +16,20 @@ class SharedRow : public Owner<true> {
       : Owner(args),
         args_(args),
         out_(args.out.at<Element, false>(row(), 0)),
+        slots_(first_slot()),
         first_(row() < args.rows ? thread() * kChunkCols - misalignment(out_) : args.cols),
         visible_(row() < args.rows ? args.visible_cols(row()) : 0),
         kept_end_(min<int>(visible_, first_ + args.kept_chunks * stride())) {
     const auto policy = ptx::evict_first_if(row() >= args.first_evicted_row);
+    Chunk* slot = slots_;
 #pragma unroll 1
-    for (int col = first_, step = 0; col < kept_end_; col += stride(), ++step) {
+    for (int col = first_; col < kept_end_; col += stride()) {
 #pragma unroll
-      for (int i = 0; i < kInputs; ++i) {
+      for (int i = 0; i < kInputs; ++i, slot += slot_stride()) {
         if (is_whole(input(i), col, visible_)) {
-          ptx::cp_async(&slot(step, i), input(i) + col, policy);
+          ptx::cp_async(slot, input(i) + col, policy);
         } else {
-          slot(step, i) = load_values(input(i), col);
+          *slot = load_values(input(i), col);
         }
       }
     }
@@ -63,10 +65,11 @@ class SharedRow : public Owner<true> {
   static CAKE_DEVICE int misalignment(const Element* values) {
     return u64(values) % kChunkBytes / sizeof(Element);
   }
-  static CAKE_DEVICE Chunk& slot(int step, int input) {
+  static CAKE_DEVICE Chunk* first_slot() {
     extern __shared__ Chunk slots[];
-    return slots[((step * kInputs + input) * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+    return slots + threadIdx.y * blockDim.x + threadIdx.x;
   }
+  static CAKE_DEVICE int slot_stride() { return blockDim.x * blockDim.y; }
 
   CAKE_DEVICE const Element* input(int i) const {
     return args_.inputs[i].at<Element, false>(row(), 0);
@@ -79,11 +82,12 @@ class SharedRow : public Owner<true> {
   template <class Body>
   CAKE_DEVICE int for_each(Body body) const {
     int col = first_;
+    const Chunk* slot = slots_;
     Inputs inputs;
 #pragma unroll(config::unroll)
-    for (int step = 0; col < kept_end_; col += stride(), ++step) {
+    for (; col < kept_end_; col += stride()) {
 #pragma unroll
-      for (int i = 0; i < kInputs; ++i) inputs.chunks[i] = slot(step, i);
+      for (int i = 0; i < kInputs; ++i, slot += slot_stride()) inputs.chunks[i] = *slot;
       body(col, inputs);
     }
 #pragma unroll 1
@@ -101,10 +105,11 @@ class SharedRow : public Owner<true> {
   }
 
   CAKE_DEVICE Chunk load_values(const Element* values, int col) const {
+    const Element* const from = values + col;
     Chunk chunk = filled(padding(args_));
 #pragma unroll
     for (int i = 0; i < kChunkCols; ++i) {
-      if (u32(col + i) < visible_) reinterpret_cast<Element*>(chunk.word)[i] = values[col + i];
+      if (u32(col + i) < visible_) reinterpret_cast<Element*>(chunk.word)[i] = from[i];
     }
     return chunk;
   }
@@ -125,7 +130,7 @@ class SharedRow : public Owner<true> {
   CAKE_DEVICE void prefetch(u32 index) const {
     if (index >= args_.rows) return;
     const int chunks = args_.visible_cols(index) / kChunkCols - 1;
-    const int share = ceil_div<int, int>(chunks, ctas()), first = cta() * share;
+    const int share = (chunks + int(ctas()) - 1) >> log2_ctas_, first = cta() * share;
     if (first >= chunks) return;
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
@@ -138,6 +143,7 @@ class SharedRow : public Owner<true> {
 
   const Args& args_;
   Element* const out_;
+  Chunk* const slots_;  // this thread's
   const int first_, visible_, kept_end_;  // columns
 };
 

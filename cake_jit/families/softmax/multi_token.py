@@ -33,7 +33,7 @@ def multi_token_attention(
     groups = as_builtin(groups)
     _check(scores, weight, bias, groups)
     (probabilities,) = (SPARSEMAX if sparse else SOFTMAX).forward(scores, Settings(causal=True))
-    return conv2d(probabilities, weight, bias, padding="same", groups=groups).tril()
+    return conv2d(probabilities, weight, bias, padding="same", groups=groups).tril_()
 
 
 def _check(scores: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
@@ -44,7 +44,9 @@ def _check(scores: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> 
         raise TypeError(f"groups must be an integer, got {type(groups).__name__}")
     if groups < 1 or heads % groups:
         raise ValueError(f"groups must divide the {heads} heads, got {groups}")
-    check.expect_device("weight", check.expect_tensor("weight", weight, scores.dtype), scores.device)
+    check.expect_device(
+        "weight", check.expect_tensor("weight", weight, scores.dtype), scores.device
+    )
     if weight.dim() != 4 or weight.shape[1] != heads // groups or 0 in weight.shape:
         raise check.refuse_shape(
             "weight", weight, f"shape [out_heads, {heads // groups}, height, width]"

@@ -110,9 +110,7 @@ _WIDTHS = [(2048, 128), (32768, 1024), (32768, 4096), (2048, 65536), (1024, 2621
 BENCHMARKS = [
     Benchmark(op.softmax, _rows, _WIDTHS, _TIMED, peers=peers.SOFTMAX),
     Benchmark(op.log_softmax, _rows, [(4096, 50257)], _TIMED, peers=peers.LOG_SOFTMAX),
-    Benchmark(
-        op.sparsemax, _rows, [(2048, 1024), (2048, 32768)], _TIMED, peers=peers.SPARSEMAX
-    ),
+    Benchmark(op.sparsemax, _rows, [(2048, 1024), (2048, 32768)], _TIMED, peers=peers.SPARSEMAX),
     Benchmark(
         multi_token_attention, _scores, [(2, 32), (2, 1024)], _TIMED, peers=peers.MULTI_TOKEN
     ),
