@@ -9,9 +9,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from liger_kernels import post_training
 
 import cake_jit
 from cake_jit import losses
+from cake_jit.ops.benchmark import external
+from cake_jit.ops.workload import normals
 from cake_jit.tuning import bench, ledger, timer
 
 PARTS = ["linear_log_probs", "grpo", "distillation", "dpo", "kto", "orpo", "cpo", "simpo"]
@@ -30,64 +33,20 @@ device = torch.empty(1, device="cpu" if args.tiny else "cuda").device
 BATCH, LENGTH, WIDTH, CLASSES = (4, 8, 32, 64) if args.tiny else (8, 1024, 4096, 128256)
 
 torch.manual_seed(0)
-with device:
-    hidden = torch.randn(BATCH, LENGTH, WIDTH, dtype=torch.bfloat16)
-    weight = torch.randn(CLASSES, WIDTH, dtype=torch.bfloat16) * WIDTH**-0.5
-    # The reference, which is also the teacher.
-    ref_hidden, ref_weight = hidden + 0.25 * torch.randn_like(hidden), weight.clone()
-    target = torch.randint(CLASSES, (BATCH, LENGTH))
-    mask = torch.ones(BATCH, LENGTH, dtype=torch.int64)
-    desirable, kl = torch.arange(BATCH) % 2 == 0, torch.zeros(1)
-    advantages = torch.rand(BATCH) - 0.25
+batch = post_training.draw(normals(device, torch.bfloat16), BATCH, LENGTH, WIDTH, CLASSES)
+hidden, weight, target = batch.hidden, batch.weight, batch.target
+ref_hidden, ref_weight = batch.ref_hidden, batch.ref_weight  # the reference is also the teacher
 trained = hidden.requires_grad_(), weight.requires_grad_()
 
 
-def fused(hidden, weight):
-    return cake_jit.linear_log_probs(hidden, weight, target).log_probs
-
-
-def from_logits(hidden, weight):
-    """It keeps the logits for backward, which saves a GEMM."""
-    return cake_jit.token_log_probs(hidden @ weight.t(), target).log_probs
-
-
-def ours(name, log_probs):
-    """As in Liger's calls, the reference's head is part of the time."""
-    if name in ("orpo", "cpo", "simpo"):
-        return getattr(losses, name)(log_probs(hidden, weight), mask)
-    ref = fused(ref_hidden, ref_weight)
-    policy = log_probs(hidden, weight)
-    if name == "dpo":
-        return losses.dpo(policy, ref, mask)
-    if name == "kto":
-        return losses.kto(policy, ref, mask, desirable, kl=kl)
-    return losses.grpo(policy, advantages, mask, ref_log_probs=ref, kind="dapo", beta=0.04)
-
-
 def liger(name):
-    from liger_kernel import chunked_loss
-
-    def loss(kind, **settings):
-        compiled = not (args.eager_liger or args.tiny)
-        return getattr(chunked_loss, f"LigerFusedLinear{kind}Loss")(compiled=compiled, **settings)
-
-    ref = {"ref_input": ref_hidden, "ref_weight": ref_weight}
+    compiled = not (args.eager_liger or args.tiny)
+    if name != "distillation":
+        return post_training.liger_loss(name, batch, compiled)
+    make = external("liger_kernel.chunked_loss:LigerFusedLinearJSDLoss")
+    loss = make(weight_hard_loss=0.0, weight_soft_loss=1.0, compiled=compiled)
     rows, ref_rows = hidden.flatten(0, 1), ref_hidden.flatten(0, 1)
-    return {
-        "dpo": lambda: loss("DPO")(weight, hidden, target, **ref),
-        "kto": lambda: loss("KTO", use_ref_model=True)(
-            hidden, weight, target, preference_labels=desirable, kl=kl, **ref
-        ),
-        "orpo": lambda: loss("ORPO")(weight, hidden, target),
-        "cpo": lambda: loss("CPO")(weight, hidden, target),
-        "simpo": lambda: loss("SimPO", beta=2.0, compute_nll_loss=False)(weight, hidden, target),
-        "grpo": lambda: loss("GRPO", use_bias_correction_kl=True)(
-            hidden, weight, target, mask, advantages, **ref
-        ),
-        "distillation": lambda: loss("JSD", weight_hard_loss=0.0, weight_soft_loss=1.0)(
-            rows, weight, ref_rows, ref_weight, target.flatten()
-        ),
-    }[name]
+    return loss(rows, weight, ref_rows, ref_weight, target.flatten())
 
 
 def head_of_trl():
@@ -113,18 +72,18 @@ def our_distillation():
 
 
 def candidates(name):
-    """Each returns the loss, or a tuple that starts with it. Ours is the last."""
+    """Each returns the loss. Ours is the last."""
     if name == "linear_log_probs":
         peers = {"TRL": head_of_trl} if importlib.util.find_spec("trl") else {}
         return peers | {ledger.OURS: our_head}
     peers = {}
     if importlib.util.find_spec("liger_kernel"):
-        peers["Liger, not compiled" if args.eager_liger else "Liger"] = liger(name)
+        peers["Liger, not compiled" if args.eager_liger else "Liger"] = lambda: liger(name)
     if name == "distillation":
         return peers | {ledger.OURS: our_distillation}
     return peers | {
-        FROM_LOGITS: lambda: ours(name, from_logits),
-        ledger.OURS: lambda: ours(name, fused),
+        FROM_LOGITS: lambda: post_training.loss(name, batch, post_training.from_logits),
+        ledger.OURS: lambda: post_training.loss(name, batch),
     }
 
 
@@ -136,8 +95,7 @@ def step(call):
     held = 0 if args.tiny else torch.cuda.memory_allocated()
     synchronize()
     start = time.perf_counter()
-    result = call()
-    loss = result[0] if isinstance(result, tuple) else result
+    loss = call()
     torch.autograd.grad(loss, trained)
     synchronize()
     microseconds = (time.perf_counter() - start) * 1e6

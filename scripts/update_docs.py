@@ -13,7 +13,7 @@ from pathlib import Path
 
 from cake_jit.jit.choices import assignments
 from cake_jit.routing.table import current_table
-from cake_jit.tuning import ledger, plot
+from cake_jit.tuning import ledger, liger_table, plot
 
 ROOT = Path(__file__).parents[1]
 MARKER = r"(?s)(<!-- generated:(.*?)-->\n).*?(<!-- end -->)"
@@ -60,7 +60,22 @@ def markdown(rows, labels):
     return "".join(f"| {' | '.join(cells)} |\n" for cells in text)
 
 
-def table(lines, declaration):
+def beside_liger(standings, pass_):
+    hardware = DEFAULTS["hardware"]
+    tables = liger_table.by_pass(s for s in standings if fnmatchcase(s.record.hardware, hardware))
+    if pass_ not in tables:
+        raise ValueError(f"no measurement matches liger={pass_}")
+    text = [liger_table.COLUMNS]
+    for row in tables[pass_]:
+        kernel, result, shape, *rest = row.cells()
+        result = f"**{result}**" if row.is_lost else result
+        text.append([f"`{kernel}`", result, label("workload", shape), *rest])
+    return f"{liger_table.summary(tables[pass_])}\n\n{markdown(text, liger_table.LABELS)}"
+
+
+def table(standings, lines, declaration):
+    if match := re.fullmatch(r"\s*liger=(\S+)\s*", declaration):
+        return beside_liger(standings, match[1])
     if match := re.fullmatch(r"\s*csv=(\S+)\s*", declaration):
         return markdown(csv.reader((ROOT / "docs" / match[1]).read_text().splitlines()), 1)
     chosen = []
@@ -92,9 +107,13 @@ def generated():
         for standing in standings
         for each in sorted(standing.entrants, key=lambda m: (bool(m.speedup), m.implementation))
     ]
+
+    def fill(marker):
+        return marker[1] + table(standings, lines, marker[2]) + marker[3]
+
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
         try:
-            yield page, re.sub(MARKER, lambda m: m[1] + table(lines, m[2]) + m[3], page.read_text())
+            yield page, re.sub(MARKER, fill, page.read_text())
         except (ValueError, KeyError, FileNotFoundError) as error:
             sys.exit(f"{page} has a bad marker: {error}")
     contest = ("NVIDIA H100 80GB HBM3", "gated_act.mxfp8_fwd_row")

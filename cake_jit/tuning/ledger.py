@@ -43,7 +43,7 @@ class Measurement:
     implementation: str  # OURS, what a record's `use` led to, or a peer
     hash: str = ""  # of cake_jit's program
     kernel_hash: str = ""  # of the code that it ran on the device; version 1 has none
-    params: Mapping[str, Value] = field(default_factory=dict)
+    params: Mapping[str, Value] = field(default_factory=dict)  # or what a table says of a peer
     size: int = 0
     rows: int | None = None  # if its route was looked up with them
     bytes: int | None = None

@@ -48,30 +48,46 @@ class OpSubject:
         def op(*tensors: Tensor) -> Any:
             return benchmark.op(**dict(zip(inputs, tensors, strict=True)), **benchmark.options)
 
-        bind = functools.partial(_Pass, self._pass, inputs, benchmark.constants)
+        bind = functools.partial(Pass, self._pass, inputs, benchmark.constants)
         ours = bind(op)
+        flops = benchmark.flops(*shape) if benchmark.flops else 0
         # A compiled backward can be repeated only if it leaves its saved tensors alone.
         with autograd_compiler.patch(donated_buffer=self._pass != BACKWARD):
-            calls = peers.calls(benchmark.peers, bind) | {OURS: ours}
-            moved = ours.bytes_moved() - (benchmark.unread(**inputs) if benchmark.unread else 0)
-            floor, timings = timer.time_with_floor(list(calls.values()), moved, self.device, rounds)
-            memories = [_memory(call, self.device) for call in calls.values()]
-        flops = benchmark.flops(*shape) if benchmark.flops else 0
-        shared = {
-            "operation": self.operation,
-            "workload": spell_shape(shape),
-            "options": self.options,
-            "size": math.prod(shape),
-            "bytes": moved,
-            "flops": flops * _FLOPS_OVER_FORWARD[self._pass] or None,
-        }
-        return bench.with_speedups(
-            bench.timed(self.device, timing, floor, implementation=name, **shared, **memory)
-            for name, timing, memory in zip(calls, timings, memories, strict=True)
-        )
+            return measure(
+                peers.calls(benchmark.peers, bind) | {OURS: ours},
+                shape,
+                self.device,
+                rounds,
+                ours.bytes_moved() - (benchmark.unread(**inputs) if benchmark.unread else 0),
+                operation=self.operation,
+                options=self.options,
+                flops=flops * _FLOPS_OVER_FORWARD[self._pass] or None,
+            )
 
 
-class _Pass:
+def measure(
+    calls: Mapping[str, timer.Call],
+    shape: Shape,
+    device: torch.device,
+    rounds: int,
+    bytes_moved: int | None = None,
+    **fields: Any,
+) -> list[Measurement]:
+    """The time and memory of each `Pass`, by implementation. Ours is the last."""
+    passes = list(calls.values())
+    if bytes_moved is None:
+        floor, timings = None, timer.time_calls(passes, device, rounds)
+    else:
+        floor, timings = timer.time_with_floor(passes, bytes_moved, device, rounds)
+    memories = [_memory(each, device) for each in passes]
+    fields |= {"workload": spell_shape(shape), "size": math.prod(shape), "bytes": bytes_moved}
+    return bench.with_speedups(
+        bench.timed(device, timing, floor, implementation=name, **fields, **memory)
+        for name, timing, memory in zip(calls, timings, memories, strict=True)
+    )
+
+
+class Pass:
     """Runs one pass of a function, on its own copy of the inputs."""
 
     def __init__(
@@ -79,15 +95,21 @@ class _Pass:
     ) -> None:
         self._name, self._function = name, function
         self._inputs = tree_map(torch.clone, list(inputs.values()))
-        given = zip(inputs, self._inputs, strict=True)
-        tensors = [each for key, each in given if torch.is_tensor(each) and key not in constants]
-        floats = [each for each in tensors if each.is_floating_point()]
-        self._leaves = [] if name == FORWARD else [each.requires_grad_() for each in floats]
+        self._leaves = {
+            key: each.requires_grad_()
+            for key, each in zip(inputs, self._inputs, strict=True)
+            if name != FORWARD and key not in constants
+            if torch.is_tensor(each) and each.is_floating_point()
+        }
         self._outputs = self.forward()
-        # The gradient of a loss is 1.
-        self._grads: list[Any] = []
-        if name != FORWARD:
-            self._grads = [torch.randn_like(each) if each.dim() else None for each in self._outputs]
+        self._grads = [] if name == FORWARD else _upstream(self._outputs)
+
+    def first_results(self) -> dict[str, Tensor]:
+        """The outputs, and each input's gradient under its name. Ask before any other call."""
+        results = {f"output {i}": each.detach() for i, each in enumerate(self._outputs)}
+        if self._leaves:
+            results.update(zip(self._leaves, self._backward(self._outputs), strict=True))
+        return results
 
     def forward(self) -> list[Tensor]:
         return [each for each in tree_leaves(self._function(*self._inputs)) if each is not None]
@@ -95,15 +117,25 @@ class _Pass:
     def __call__(self) -> Sequence[Tensor]:
         if self._name == FORWARD:
             return self.forward()
-        again = self._name == BACKWARD
-        outputs = self._outputs if again else self.forward()
-        return torch.autograd.grad(outputs, self._leaves, self._grads, retain_graph=again)
+        return self._backward(self._outputs if self._name == BACKWARD else self.forward())
+
+    def _backward(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        leaves, again = list(self._leaves.values()), self._name == BACKWARD
+        return torch.autograd.grad(outputs, leaves, self._grads, retain_graph=again)
 
     def bytes_moved(self) -> int:
         """Each input, output and gradient once."""
         outputs = self._outputs if self._name == BOTH else []
         tensors = tree_leaves([self._inputs, outputs, self._grads, self()])
         return sum(each.nbytes for each in tensors if each is not None)
+
+
+def _upstream(outputs: Sequence[Tensor]) -> list[Any]:
+    """The same values for every implementation, each in its own layout. That of a loss is 1."""
+    device = outputs[0].device
+    generator = torch.Generator(device).manual_seed(1)
+    draw = functools.partial(torch.randn, dtype=torch.bfloat16, device=device, generator=generator)
+    return [torch.empty_like(y).copy_(draw(y.shape)) if y.dim() else None for y in outputs]
 
 
 def _memory(call: Any, device: torch.device) -> dict[str, int]:

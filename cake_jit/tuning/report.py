@@ -7,6 +7,7 @@ from itertools import groupby
 from cake_jit.jit import arch as archs
 from cake_jit.jit.choices import assignments
 from cake_jit.jit.family import Value
+from cake_jit.tuning import liger_table
 from cake_jit.tuning.ledger import Measurement, Standing
 from cake_jit.tuning.plot import plot
 
@@ -20,10 +21,14 @@ svg { width: 100%; height: auto }
 .table { overflow-x: auto }
 table { border-collapse: collapse; white-space: nowrap; font-size: 13px; width: 100% }
 th, td { padding: .25rem .4rem; border-bottom: 1px solid #e5e7eb; text-align: left }
-td:is(:nth-child(1), :nth-child(3), :nth-child(8), :nth-child(9)) {
+.records td:is(:nth-child(1), :nth-child(3), :nth-child(8), :nth-child(9)) {
   white-space: pre-line; overflow-wrap: anywhere; min-width: 8.5rem }
-td:nth-child(1) { min-width: 14rem }
-:is(th, td):nth-child(n+4):nth-child(-n+7) { text-align: right; font-variant-numeric: tabular-nums }
+.records td:nth-child(1) { min-width: 14rem }
+.records :is(th, td):nth-child(n+4):nth-child(-n+7), .liger :is(th, td):nth-child(n+5) {
+  text-align: right; font-variant-numeric: tabular-nums }
+.liger td:is(:nth-child(2), :nth-child(4)) { white-space: normal; min-width: 9rem }
+.lost { background: #fee2e2 }
+.lost td:nth-child(-n+2) { color: #991b1b; font-weight: 600 }
 """
 _COLUMNS = [
     "Operation",
@@ -58,6 +63,8 @@ their defaults.</p>
 
 def _section(hardware: str, standings: list[Standing], defaults: Defaults) -> str:
     methods = "; ".join(dict.fromkeys(each.record.method for each in standings))
+    beside_liger = liger_table.by_pass(standings)
+    standings = [each for each in standings if not liger_table.includes(each.record)]
     of_forms = [each for each in standings if "." in each.record.operation]
     operations = groupby(of_forms, key=lambda each: each.record.contest[:-1])
     groups = [list(group) for _, group in operations]
@@ -65,11 +72,25 @@ def _section(hardware: str, standings: list[Standing], defaults: Defaults) -> st
     rows = "".join(_row("td", _cells(each, defaults)) for each in standings)
     return f"""<h2>{escape(hardware)}</h2>
 <p>Method: {escape(methods)}.</p>
-<div class="table"><table>
-<thead>{_row("th", _COLUMNS)}</thead>
-<tbody>{rows}</tbody>
-</table></div>
+{"".join(_beside_liger(*each) for each in sorted(beside_liger.items(), reverse=True))}
+{"<h3>Records</h3>" + _table("records", _COLUMNS, rows) if rows else ""}
 <div class="plots">{"".join(plots)}</div>
+"""
+
+
+def _beside_liger(pass_: str, rows: list[liger_table.Row]) -> str:
+    body = "".join(_row("td", each.cells(), each.is_lost) for each in rows)
+    return f"""<h3>Liger's kernels, {escape(pass_)}</h3>
+<p>{liger_table.summary(rows)} Times are in microseconds, and a factor is the peer's time over ours
+in the same run.</p>
+{_table("liger", liger_table.COLUMNS, body)}"""
+
+
+def _table(kind: str, columns: Sequence[str], body: str) -> str:
+    return f"""<div class="table"><table class="{kind}">
+<thead>{_row("th", columns)}</thead>
+<tbody>{body}</tbody>
+</table></div>
 """
 
 
@@ -104,5 +125,6 @@ def _name(measurement: Measurement) -> str:
     return f"{measurement.implementation} {measurement.hash[:8]}".strip()
 
 
-def _row(tag: str, cells: Sequence[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
+def _row(tag: str, cells: Sequence[str], is_lost: bool = False) -> str:
+    start = '<tr class="lost">' if is_lost else "<tr>"
+    return start + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"

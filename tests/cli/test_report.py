@@ -26,6 +26,8 @@ document.body.textContent = JSON.stringify({
   title: page.title,
   headings: all('h2').map((each) => each.textContent),
   rows: all('tbody tr').length,
+  tinted: all('tbody tr').filter((each) => getComputedStyle(each).backgroundColor
+    != 'rgba(0, 0, 0, 0)').map((each) => [...each.cells].map((cell) => cell.textContent)),
   plots: all('svg').filter((each) => each.getBoundingClientRect().height > 150).length,
   points: all('circle').length,
   clipped: all('svg text, circle').filter(outside).map((each) => each.textContent),
@@ -73,6 +75,7 @@ def test_the_page(tmp_path, width):
     assert seen == {
         "title": "cake_jit measurements",
         "rows": len(contests),
+        "tinted": [],
         "plots": len({contest[:-1] for contest in of_forms}),
         "points": len(of_forms) + len(set(of_forms)),  # each has its floor
         "clipped": [],
@@ -85,6 +88,37 @@ def test_every_cell_of_the_shipped_ledgers_is_in_view_on_a_laptop(tmp_path):
     cli("report", *ROOT.glob("routes/*.jsonl"), "-o", tmp_path / "report.html")
     seen = inspect(tmp_path, 1300)
     assert (seen["headings"][0], seen["hidden"], seen["clipped"]) == (GPU, 0, [])
+
+
+def test_the_rows_that_we_lose_are_marked(tmp_path):
+    ours = dataclasses.replace(
+        ledger.read(FIXTURES / "ledger_v2.jsonl")[0],
+        implementation=ledger.OURS,
+        workload="2x3",
+        options={"pass": "forward"},
+        microseconds=200,
+    )
+    lines = []
+    for kernel, peer, speedup in [
+        ("won", "Liger", 1.5),
+        ("level", "Liger", 0.995),
+        ("lost", "Liger", 0.98),
+        ("behind", "eager", 0.5),
+    ]:
+        lines.append(dataclasses.replace(ours, operation=f"liger:{kernel}"))
+        theirs = {"microseconds": 200 * speedup, "speedup": speedup, "params": {"note": HOSTILE}}
+        lines.append(dataclasses.replace(lines[-1], implementation=peer, **theirs))
+    ledger.append(tmp_path / "l.jsonl", lines)
+    cli("report", "l.jsonl", "-o", "report.html", cwd=tmp_path)
+
+    seen = inspect(tmp_path, 1280)
+    assert (seen["rows"], seen["hidden"], seen["foreign"]) == (4, 0, 0)
+    assert seen["tinted"] == [
+        ["behind", "Lost to eager", "2x3", HOSTILE, "200", "", "100 (0.50x)", ""],
+        ["lost", "Lost to Liger", "2x3", HOSTILE, "200", "196 (0.98x)", "", ""],
+    ]
+    counts = "beside Liger: 3. Lost to Liger by more than 1%: 1. Lost to PyTorch alone: 1."
+    assert counts in (tmp_path / "report.html").read_text()
 
 
 def test_only_options_that_differ_from_the_defaults_are_named(tmp_path):
