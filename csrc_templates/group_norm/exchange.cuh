@@ -9,6 +9,22 @@ namespace cake::group_norm {
 
 constexpr u32 kMissing = ~0u;  // a NaN that no arithmetic gives
 
+CAKE_DEVICE Sums recentered(Sums sums, float center) {
+  const float step = sums.center - center, first = sums.first + sums.count * step;
+  return {sums.count, center, first, sums.second + step * (sums.first + first)};
+}
+
+// The new center is near the joint mean, so that the variance never comes from a cancellation.
+CAKE_DEVICE Sums merged(Sums a, Sums b) {
+  const float count = a.count + b.count;
+  if (!kBackward) {
+    const float share = b.count * ptx::reciprocal_approx(max(count, 1.0f));
+    const float center = a.center + (b.center - a.center) * share;
+    a = recentered(a, center), b = recentered(b, center);
+  }
+  return {count, a.center, a.first + b.first, a.second + b.second};
+}
+
 // The neighbouring lanes that work on one group. The whole warp must call `reduce`.
 struct GroupTeam {
   u32 log2_lanes;

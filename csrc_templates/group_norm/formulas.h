@@ -24,21 +24,6 @@ CAKE_KERNEL_INLINE float vector_at(const Args& args, const void* vector, u32 cha
   return widen<kDtype>(static_cast<const Element*>(vector)[channel]);
 }
 
-CAKE_KERNEL_INLINE Sums recentered(Sums sums, float center) {
-  const float step = sums.center - center, first = sums.first + sums.count * step;
-  return {sums.count, center, first, sums.second + step * (sums.first + first)};
-}
-
-// The new center is near the joint mean, so that the variance never comes from a cancellation.
-CAKE_KERNEL_INLINE Sums merged(Sums a, Sums b) {
-  const float count = a.count + b.count;
-  if (!kBackward) {
-    const float center = a.center + (b.center - a.center) * (b.count / max(count, 1.0f));
-    a = recentered(a, center), b = recentered(b, center);
-  }
-  return {count, a.center, a.first + b.first, a.second + b.second};
-}
-
 CAKE_KERNEL_INLINE Stats stats_of(Sums sums, float eps) {
   const float offset = sums.first / sums.count, mean = sums.center + offset;
   const float variance = max(sums.second / sums.count - offset * offset, 0.0f);

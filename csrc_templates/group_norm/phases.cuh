@@ -19,15 +19,21 @@ class Phases {
   CAKE_DEVICE void load() const {
     tile().start_loads(blockIdx.x >= args_.first_evicted);
 #pragma unroll 1
-    for (u32 channel = threadIdx.x; channel < place_.channels; channel += kThreads) {
-      const float weight = vector_at(args_, args_.weight, place_.first_channel + channel, 1);
-      const float bias = vector_at(args_, args_.bias, place_.first_channel + channel, 0);
-      tables().weight[channel] = weight, tables().bias[channel] = bias;
+    for (u32 channel = threadIdx.x; channel < place_.channels; channel += kThreads)
+      tables().weight[channel] = vector_at(args_, args_.weight, place_.first_channel + channel, 1);
+
+    // The warps at the other end take the rest, so that their loads do not wait for the weight.
+    const u32 from_end = kThreads - 1 - threadIdx.x;
+    if constexpr (kBackward) {
+      if (from_end < place_.groups)
+        tables().stats[from_end] = args_.stats[first_group() + from_end];
+    } else {
+#pragma unroll 1
+      for (u32 channel = from_end; channel < place_.channels; channel += kThreads)
+        tables().bias[channel] = vector_at(args_, args_.bias, place_.first_channel + channel, 0);
     }
-    if (kBackward && threadIdx.x < place_.groups)
-      tables().stats[threadIdx.x] = args_.stats[first_group() + threadIdx.x];
-    __syncthreads();
     ptx::cp_async_wait_all();
+    __syncthreads();
   }
 
   // The first lane of each team gets its group's sums.
@@ -59,13 +65,25 @@ class Phases {
     Pair shares[kMaxTileChannels];  // of the group's Sums
   };
 
-  // One pass finds the tile's mean of each group, and the next takes the sums about it.
+  // A center for the team's group: the mean of a few values, which are scattered by the R2
+  // sequence. It is near enough to the true mean that the sums about it lose nothing to
+  // cancellation.
+  CAKE_DEVICE float sample_center() const {
+    constexpr int kSamples = 4;
+    const u32 first = min(team_.group(), place_.groups - 1) * group_width();
+    float samples[kSamples];
+#pragma unroll
+    for (int i = 0; i < kSamples; ++i) {
+      const u32 n = team_.lane() * kSamples + i + 1;
+      samples[i] = tile().x_at(first + __umulhi(n * 0xC13FA9A9, group_width()),
+                               __umulhi(n * 0x91E10DA5, place_.positions));
+    }
+    return team_.reduce(sum_pairwise(samples) / kSamples,
+                        [](float own, auto other) { return (own + other(own)) / 2; });
+  }
+
   CAKE_DEVICE Sums reduce_moments() const {
-    const auto as_they_are = [](u32, Pair sums) { return sums; };
-    tile().sum_channels([](u32) { return 0.0f; },
-                        [](Pair& sums, float x, float) { sums.first += x; });
-    const Sums of_x = sum_groups(as_they_are);
-    const float center = of_x.first / of_x.count;
+    const float center = sample_center();
     if (leads_a_group()) tables().stats[team_.group()].mean = center;
     __syncthreads();
 
@@ -74,7 +92,7 @@ class Phases {
                           sums.first += centered;
                           sums.second = fused_multiply_add(centered, centered, sums.second);
                         });
-    Sums sums = sum_groups(as_they_are);
+    Sums sums = sum_groups([](u32, Pair sums) { return sums; });
     sums.center = center;
     return sums;
   }
@@ -109,7 +127,7 @@ class Phases {
       tables().shares[channel] = share_of(channel, tile().channel_total(channel));
     __syncthreads();
 
-    const u32 width = min(args_.tiling.group_channels.value, place_.channels);
+    const u32 width = group_width();
     const u32 first = team_.group() * width, end = min(first + width, place_.channels);
     Sums sums{float(width * place_.positions)};
 #pragma unroll 1
@@ -133,6 +151,9 @@ class Phases {
   }
   CAKE_DEVICE u32 first_group() const {  // among those of all samples
     return place_.sample * args_.shape.groups + place_.first_group;
+  }
+  CAKE_DEVICE u32 group_width() const {  // within the tile
+    return min(args_.tiling.group_channels.value, place_.channels);
   }
   CAKE_DEVICE u32 group_of(u32 channel) const {
     return args_.tiling.group_channels.divide(channel);

@@ -100,10 +100,7 @@ struct Planner {
     const u32 along = is_last ? tiling.positions : ceil_div(tiling.positions / values, lanes);
     tiling.strands_across = Divisor::of(across);
     tiling.segments = max(min(threads / lanes / across, along), 1u);
-
-    const u32 terms = max(tiling.group_channels.value, tiling.parts.value);
-    const u32 most = min(min<u32>(threads / tiling.slab_groups, kWarpSize), 2 * terms - 1);
-    tiling.log2_group_lanes = 31 - __builtin_clz(most);
+    tiling.log2_group_lanes = 31 - __builtin_clz(min<u32>(threads / tiling.slab_groups, kWarpSize));
   }
 };
 

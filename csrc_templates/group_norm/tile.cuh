@@ -36,7 +36,7 @@ struct Place {
 
 // A run is 16 bytes or, unless kAligned, one value. A strand is a few lanes that go along the
 // positions, and keep to one channel or, with kChannelsLast, to one run of channels. So a thread's
-// sums and factors stay in registers. Each thread reads only the runs that it copied itself.
+// sums and factors stay in registers.
 template <bool kChannelsLast, bool kAligned>
 class Tile {
  public:
@@ -63,6 +63,12 @@ class Tile {
         strand.offset += strand.stride;
       }
     });
+  }
+
+  CAKE_DEVICE float x_at(u32 channel, u32 position) const {
+    const u32 index = kChannelsLast ? position * args_.tiling.channels + channel
+                                    : channel * args_.tiling.positions + position;
+    return widen<kDtype>(reinterpret_cast<const Element*>(held(0))[index]);
   }
 
   // Calls `add(sums, x - mean_of(channel), grad)` for every value. Afterwards, and after a barrier,

@@ -114,9 +114,9 @@ def test_a_mean_near_1000(shape, last, device):
 
 
 @over_layouts
-def test_a_first_value_far_from_the_rest(last, device):
+def test_corners_and_edges_far_from_the_rest(last, device):
     x, *rest = problem(device, (2, 8, 200, 200), FP32, last)
-    x[:, :, 0, 0] = 3000
+    x[0, :, 0, 0] = x[1, :, :, 0] = 3000
     assert_right(2, x, *rest)
 
 
