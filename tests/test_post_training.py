@@ -122,6 +122,29 @@ def test_distillation_adds_the_students_cross_entropy(device):
     torch.testing.assert_close(found, soft + 0.7 * hard)
 
 
+@pytest.mark.parametrize("kind", ["jsd", "cosine"])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_distillation_adds_both_gradients_in_each_chunk(kind, is_compiled, device, monkeypatch):
+    monkeypatch.setattr("cake_jit.families.divergence.linear.CHUNK_BYTES", 2 * 11 * 8)
+    given = heads(device) | {"kind": kind}
+    target = torch.tensor([1, 3, 5, 3, 0, 10], dtype=torch.int32, device=device)
+    student = [given[f"student_{each}"].requires_grad_() for each in ("hidden", "weight", "bias")]
+    hard = F.cross_entropy(4 * (F.linear(*student) / 8).tanh(), target.long(), ignore_index=3)
+    expected = reference.linear_divergence(**given)[target != 3].mean().float() + 0.7 * hard
+
+    def loss(target):
+        return losses.distillation(**given, target=target, nll_weight=0.7, ignore_index=3)
+
+    found = (torch.compile(loss, backend="aot_eager", fullgraph=True) if is_compiled else loss)(
+        target
+    )
+    torch.testing.assert_close(found, expected)
+    gradients = [torch.autograd.grad(3 * each, student) for each in (found, expected)]
+    torch.testing.assert_close(*gradients)
+    all_ignored = torch.autograd.grad(loss(torch.full_like(target, 3)), student)
+    assert not any(each.any() for each in all_ignored)
+
+
 ROWS = torch.zeros(3, 5)
 
 

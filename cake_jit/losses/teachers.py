@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
-from cake_jit.families.cross_entropy.op import linear_cross_entropy
-from cake_jit.families.divergence.op import linear_divergence
+from cake_jit.families.divergence import linear, with_labels
+from cake_jit.families.divergence.call import Settings, checked_settings
+from cake_jit.families.divergence.op import checked_head
 from cake_jit.losses import checks
 from cake_jit.ops import arguments as check
+from cake_jit.ops.vocabulary import expect_integer
 from cake_jit.scalars import as_number
 
 
@@ -38,35 +40,18 @@ def distillation(
         "target", target, student_hidden, checks.INTEGERS, student_hidden.shape[:-1]
     )
     nll_weight = checks.not_negative("nll_weight", nll_weight)
-    loss = linear_divergence(
-        student_hidden,
-        student_weight,
-        teacher_hidden,
-        teacher_weight,
-        kind=kind,
-        beta=beta,
-        temperature=temperature,
-        mask=target != as_number("ignore_index", ignore_index),
-        reduction="mean",
-        student_bias=student_bias,
-        teacher_bias=teacher_bias,
-        student_logit_scale=student_logit_scale,
-        teacher_logit_scale=teacher_logit_scale,
-        student_softcap=student_softcap,
-        teacher_softcap=teacher_softcap,
-    )
-    assert isinstance(loss, Tensor)
+    student = checked_head("student", student_hidden, student_weight, student_bias)
+    teacher = checked_head("teacher", teacher_hidden, teacher_weight, teacher_bias, student)
+    scales = (student_logit_scale, student_softcap, teacher_logit_scale, teacher_softcap)
+    settings = checked_settings(Settings(kind, beta, temperature, *scales), False)
+    needs = [check.any_requires_grad(each) for each in student]
+    layers = (*student, *(None if each is None else each.detach() for each in teacher))
+    loss: Tensor
     if nll_weight == 0:
-        return loss
-    return loss + nll_weight * linear_cross_entropy(
-        student_hidden,
-        student_weight,
-        target,
-        bias=student_bias,
-        ignore_index=ignore_index,
-        logit_scale=student_logit_scale,
-        softcap=student_softcap,
-    )
-
-
-# The losses of a pair
+        mask = target != as_number("ignore_index", ignore_index)
+        loss = linear.FORWARD(*layers, mask, needs, "mean", settings)[0]
+    else:
+        ignore_index = expect_integer("ignore_index", ignore_index, -(2**63))
+        rest = (target.long(), needs, ignore_index, nll_weight, settings)
+        loss = with_labels.LOSS(*layers, *rest)[0]
+    return loss

@@ -21,7 +21,7 @@ from cake_jit.ops.views import as_matrix, rows_of
 
 CHUNK_BYTES = 1 << 30  # of both models' logits together
 CHUNK_HIDDEN = 1 << 22  # values for our GEMMs, since hidden's gradient has too few tiles with fewer
-_STUDENT = ("student_hidden", "student_weight", "student_bias")
+STUDENT = ("student_hidden", "student_weight", "student_bias")
 
 
 class Layer(NamedTuple):
@@ -30,7 +30,7 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
 
-def _lift(settings: Settings) -> float:
+def lift(settings: Settings) -> float:
     """The logits' gradient is made this much too large, and not yet divided, to suit FP16."""
     if settings.kind == "cosine":
         return 64.0
@@ -44,7 +44,7 @@ class _Chunk(NamedTuple):
     mask: Tensor | None
 
 
-class _Chunks:
+class Chunks:
     """Makes both models' logits for each chunk of rows, and adds up the student's gradients."""
 
     def __init__(
@@ -79,6 +79,10 @@ class _Chunks:
         rows, gradient = chunk.rows, chunk.student
         inputs = (chunk.student, chunk.teacher, chunk.mask, summary[rows], factors[rows])
         from_logits.BACKWARD.run((*inputs, settings), [gradient])
+        self.add_gradient(rows, gradient)
+
+    def add_gradient(self, rows: slice, gradient: Tensor) -> None:
+        """Adds what follows from the gradient of these rows' logits."""
         hidden_sum, weight_sum, bias_sum = self._sums
         if hidden_sum is not None:
             self.head.add_hidden_grad(Block(rows), gradient, as_matrix(hidden_sum))
@@ -96,7 +100,7 @@ def _new_sums(student: Sequence[Tensor | None], needs: Sequence[bool]) -> list[T
     ]
 
 
-def _new_results(hidden: Tensor, reduction: str) -> list[Tensor]:
+def new_results(hidden: Tensor, reduction: str) -> list[Tensor]:
     """The result, the entropy, each token's summary, and each one's weight in the result."""
     tokens = hidden.shape[:-1]
     summary = (rows_of(hidden), from_logits.SUMMARY_WIDTH)
@@ -116,13 +120,13 @@ def _forward(
     reduction: str,
     settings: Settings,
 ) -> list[Tensor]:
-    """`_new_results`, and then the sums that `needs` asks for."""
+    """`new_results`, and then the sums that `needs` asks for."""
     student = Layer(student_hidden, student_weight, student_bias)
     teacher = Layer(teacher_hidden, teacher_weight, teacher_bias)
-    result, entropy, summary, share = _new_results(student_hidden, "none")
+    result, entropy, summary, share = new_results(student_hidden, "none")
     by_row = result.view(-1), entropy.view(-1), summary
-    chunks = _Chunks(student, teacher, mask, needs)
-    factors = result.new_full((result.numel(),), _lift(settings))
+    chunks = Chunks(student, teacher, mask, needs)
+    factors = result.new_full((result.numel(),), lift(settings))
     with without_autocast(student_hidden):
         for chunk in chunks:
             out = [each[chunk.rows] for each in by_row]
@@ -142,7 +146,7 @@ def _forward(
 
 def _forward_fake(*args: Any) -> list[Tensor]:
     *tensors, needs, reduction, _ = args
-    return [*_new_results(tensors[0], reduction), *_sums_fake(*tensors, needs)]
+    return [*new_results(tensors[0], reduction), *sums_fake(*tensors, needs)]
 
 
 def _sums(
@@ -164,26 +168,30 @@ def _sums(
     upstream = upstream.expand(student_hidden.shape[:-1])
     upstream = (upstream if mask is None else upstream.where(mask, 0)).flatten()
     largest = upstream.abs().amax().clamp(min=1e-30) if len(upstream) else upstream.new_ones(())
-    chunks = _Chunks(student, teacher, mask, needs)
-    summary, factors = map(chunks.head.by_row, (summary, upstream / largest * _lift(settings)))
+    chunks = Chunks(student, teacher, mask, needs)
+    summary, factors = map(chunks.head.by_row, (summary, upstream / largest * lift(settings)))
     with without_autocast(student_hidden):
         for chunk in chunks:
             chunks.add(chunk, summary, factors, settings)
     return [*chunks.sums, largest]
 
 
-def _sums_fake(*args: Any) -> list[Tensor]:
+def sums_fake(*args: Any) -> list[Tensor]:
     student, needs = args[:3], args[7]
     return [each for each in _new_sums(student, needs) if each is not None]
+
+
+def has_sums(student: Sequence[Tensor | None], needs: Sequence[bool]) -> bool:
+    """An exported program may meet other frozen tensors than it was traced with."""
+    pairs = zip(student, needs, strict=True)
+    return all(summed or each is None or not each.requires_grad for each, summed in pairs)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     *tensors, ctx.summed, _, ctx.settings = inputs
     _, entropy, summary, share, *sums = output
     ctx.dtype = tensors[0].dtype
-    # An exported program may meet other frozen tensors than it was traced with.
-    pairs = zip(tensors[:3], ctx.summed, strict=True)
-    ctx.has_sums = all(summed or each is None or not each.requires_grad for each, summed in pairs)
+    ctx.has_sums = has_sums(tensors[:3], ctx.summed)
     ctx.mark_non_differentiable(entropy, summary, share, *sums)
     ctx.save_for_backward(share, *(sums if ctx.has_sums else [*tensors, summary]))
 
@@ -196,8 +204,8 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
         *tensors, summary = saved
         summed = list(ctx.needs_input_grad[:3])
         *sums, factor = _SUMS(*tensors, summed, summary, grad, ctx.settings)
-    factor = factor * share * (1 / _lift(ctx.settings))
-    names = [name for name, each in zip(_STUDENT, summed, strict=True) if each]
+    factor = factor * share * (1 / lift(ctx.settings))
+    names = [name for name, each in zip(STUDENT, summed, strict=True) if each]
     return {
         name: scaled_sum(each, factor, ctx.dtype) for name, each in zip(names, sums, strict=True)
     }
@@ -207,5 +215,5 @@ FORWARD = CompositeOp("linear_divergence", _forward, _forward_fake, save=_save, 
 _SUMS = CompositeOp(
     "linear_divergence_backward",
     _sums,
-    lambda *args: [*_sums_fake(*args), args[0].new_empty((), dtype=torch.float32)],
+    lambda *args: [*sums_fake(*args), args[0].new_empty((), dtype=torch.float32)],
 )

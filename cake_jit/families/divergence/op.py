@@ -85,8 +85,8 @@ def linear_divergence(
     and dtype. `reduction` is `"none"`, `"sum"`, or `"mean"` over the tokens that are not masked.
     The last two save backward from making the logits again. The entropy is never reduced.
     """
-    student = _checked_head("student", student_hidden, student_weight, student_bias)
-    teacher = _checked_head("teacher", teacher_hidden, teacher_weight, teacher_bias, student)
+    student = checked_head("student", student_hidden, student_weight, student_bias)
+    teacher = checked_head("teacher", teacher_hidden, teacher_weight, teacher_bias, student)
     if reduction not in _REDUCTIONS:
         raise ValueError(unknown("reduction", reduction, _REDUCTIONS, list_all=True))
     scales = (student_logit_scale, student_softcap, teacher_logit_scale, teacher_softcap)
@@ -98,7 +98,7 @@ def linear_divergence(
     return (result, entropy) if return_entropy else result
 
 
-def _checked_head(
+def checked_head(
     model: str,
     hidden: Tensor,
     weight: Tensor,
