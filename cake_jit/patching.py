@@ -21,6 +21,7 @@ def patch(
     norm: bool = True,
     rope: bool = True,
     experts: bool = True,
+    embedding: bool | None = None,
     fp8_weights: bool = True,
     loss: bool = False,
     reproducible: bool = False,
@@ -35,10 +36,12 @@ def patch(
         model: Any module, on any device. Its weights are neither read nor changed. Or a trainer of
             transformers or TRL, whose reference and teacher models are then patched too.
         mlp: Patch gated MLPs, the activations of other MLPs, and experts.
-        norm: Patch RMSNorms and LayerNorms, and join residual additions to them.
+        norm: Patch RMSNorms, LayerNorms and GroupNorms, and join residual additions to norms.
         rope: Patch attention's rotary embedding, together with any norms of Q and K.
         experts: With `mlp`, fuse the whole of a layer of experts and its router, rather than just
             their activation.
+        embedding: Patch `nn.Embedding`, for the calls that train it on a GPU. By default it is on
+            unless `mlp` or `norm` is off, so a call that picks some parts gets only those.
         fp8_weights: Run the layers of an FP8 checkpoint on our GEMMs, and not on the hub's.
         loss: In training mode, compute a causal language model's loss without its logits. The
             output's `logits` is then None. In TRL's trainers, take the place of TRL's own head.
@@ -55,6 +58,7 @@ def patch(
         norm=norm,
         rope=rope,
         experts=experts,
+        embedding=embedding,
         fp8_weights=fp8_weights,
         reproducible=reproducible,
         precision=precision,

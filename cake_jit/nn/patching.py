@@ -8,6 +8,7 @@ from cake_jit.errors import Refusal
 from cake_jit.nn import (
     attention,
     causal_lm,
+    group_norm,
     linear,
     released,
     residual,
@@ -15,6 +16,7 @@ from cake_jit.nn import (
     ungated,
     weighted_inputs,
 )
+from cake_jit.nn import embedding as lookup
 from cake_jit.nn import experts as stacked_experts
 from cake_jit.nn import mlp as gated_mlp
 from cake_jit.nn import norm as rms_norm
@@ -43,6 +45,7 @@ def patch(
     norm: bool,
     rope: bool,
     experts: bool,
+    embedding: bool | None,
     fp8_weights: bool,
     loss: bool,
     reproducible: bool,
@@ -53,7 +56,9 @@ def patch(
 ) -> PatchReport:
     """`cake_jit.patch` of a module, which says what the keywords mean."""
     _expect_module(model)
-    expect_flags(mlp=mlp, norm=norm, rope=rope, experts=experts, loss=loss)
+    if embedding is None:
+        embedding = mlp and norm
+    expect_flags(mlp=mlp, norm=norm, rope=rope, experts=experts, embedding=embedding, loss=loss)
     expect_flags(fp8_weights=fp8_weights, reproducible=reproducible, strict=strict)
     options = Options(precision, recompute, match_eager)
     if reproducible:
@@ -69,6 +74,8 @@ def patch(
         fp8_experts.recognize: fuses_experts and fp8_weights,
         stacked_experts.recognize: mlp,
         ungated.recognize: mlp,
+        lookup.recognize: embedding,
+        group_norm.recognize: norm,
         rms_norm.recognize: norm,
         fp8_norms.recognize: norm and fp8_weights,
         residual.recognize: norm,

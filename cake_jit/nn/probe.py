@@ -32,6 +32,14 @@ def expect_own(module: nn.Module, *methods: str) -> None:
             raise Refusal(f"its {method} was already replaced")
 
 
+def expect_forward_of(module: nn.Module, cls: type[nn.Module]) -> None:
+    """For one of PyTorch's classes, whose code needs no probe."""
+    own = type(module)
+    if own.forward is not cls.forward:
+        raise Refusal(f"it is a {own.__module__}.{own.__name__}, which has its own forward")
+    expect_own(module, "forward")
+
+
 def settings_of(module: nn.Module) -> tuple[tuple[str, object], ...]:
     """Its numbers and words, by name. Layers that have the same need be probed only once."""
     return tuple(

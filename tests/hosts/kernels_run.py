@@ -7,7 +7,7 @@ import torch
 
 OPS = ("gated_mlp", "gated_act", "rms_norm", "linear_cross_entropy", "cross_entropy")
 OPS += ("moe_experts", "moe_route", "fp8_linear", "fp8_gated_mlp", "fp8_moe_experts")
-OPS += ("linear_log_probs", "linear_divergence")
+OPS += ("linear_log_probs", "linear_divergence", "embedding")
 # One forward of a Llama of two layers, with nothing in the way.
 ALL_FUSED = {"gated_mlp": 2, "rms_norm": 5, "linear_cross_entropy": 1}
 

@@ -15,6 +15,7 @@ from nn.models import batches, build, loss_of
 from torch.distributed import fsdp
 
 import cake_jit
+from cake_jit.nn import embedding
 
 RATE = 0.3
 ZERO3 = {
@@ -138,6 +139,7 @@ def train(library, when, settings):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    embedding.FASTER_ON = ("cpu",)
     results = [train(*case) for case in json.loads(sys.argv[1])]
     if dist.get_rank() == 0:
         print(json.dumps(results))

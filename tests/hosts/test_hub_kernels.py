@@ -64,7 +64,7 @@ def test_ours_run_beside_the_hubs_others(patch_first):
     for switch in (model.train, model.eval, model.train):
         assert ran(switch()) == {"gated_mlp": 1, "rms_norm": 3, "rope": 1}
     assert_same_step(model, build())
-    assert (len(report.patched), report.fallbacks) == (6, {})
+    assert (len(report.patched), report.fallbacks) == (7, {})
 
     cake_jit.patch(model, strict=True)
     assert ran(model.eval()) == {"gated_mlp": 1, "rms_norm": 3}

@@ -37,7 +37,8 @@ def test_every_rank_runs_all_that_an_unsharded_model_does(cases):
         patched = cake_jit.patch(llama(), **settings).patched
         if case[0].startswith("fsdp1") and case[1] == "after":
             del patched["model"]  # it hands nothing on between wrappers
-        expected = {"patched": patched, "skipped": {}, "fallbacks": {}, "kernels": ALL_FUSED}
+        kernels = ALL_FUSED | {"embedding": 1}
+        expected = {"patched": patched, "skipped": {}, "fallbacks": {}, "kernels": kernels}
         assert result["ranks"] == [expected] * 2, case
         # A colwise FP8 block spans tokens, so its scale depends on how the batch is split.
         assert result["error"] < (2e-2 if settings is FP8 else 1e-5), case

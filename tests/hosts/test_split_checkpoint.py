@@ -36,5 +36,6 @@ def test_every_rank_runs_our_gemms_and_gets_the_whole_models_results(tmp_path):
     for (case, kernels), ranks in zip(CASES.items(), results, strict=True):
         for seen in ranks:
             assert seen["kernels"].items() >= kernels.items(), case
-            assert (seen["skipped"], seen["restored"]) == ({}, True), case
+            skipped = seen["skipped"].keys() - {"model.embed_tokens"}  # which may be split
+            assert (skipped, seen["restored"]) == (set(), True), case
             assert seen["error"] < 1e-5, case

@@ -34,7 +34,7 @@ def test_fp32_losses_agree(family, device, ops, norms, launches):
     kinds = {name: type(each).__name__ for name, each in patched.named_modules()}
     rms_norms = {name for name, kind in kinds.items() if kind.endswith("Norm")}
     assert rms_norms <= report.patched.keys()
-    assert not report.skipped
+    assert list(report.skipped) == ["model.embed_tokens"] * family.startswith("gemma")  # it scales
 
     torch.testing.assert_close(train(patched), train(eager), rtol=0, atol=1e-5)
     assert ops["gated_act"] == 0
@@ -94,6 +94,6 @@ def test_a_real_model_generates_the_same_tokens(device, ops):
     prompt = tokenizer("The best way to bake a cake is", return_tensors="pt").to(device)
     settings = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False}
     expected = model.to(device).generate(**prompt, **settings)
-    assert len(cake_jit.patch(model).patched) == 5 * 30 + 2
+    assert len(cake_jit.patch(model).patched) == 5 * 30 + 3
     assert model.generate(**prompt, **settings).equal(expected)
     assert ops == {"gated_mlp": 30 * 16}

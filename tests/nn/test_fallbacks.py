@@ -105,7 +105,8 @@ def test_torch_func_runs_the_modules_own_code(ops, norms):
 
     torch.testing.assert_close(gradients(patched), gradients(eager), rtol=0, atol=0)
     assert (ops, norms) == ({}, {})
-    assert report.fallbacks.keys() == report.patched.keys() - {"model", "model.layers.0"}
+    silent = {"model", "model.embed_tokens", "model.layers.0"}
+    assert report.fallbacks.keys() == report.patched.keys() - silent
     assert all("torch.func" in why for why in report.fallbacks.values())
 
 

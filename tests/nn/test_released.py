@@ -38,7 +38,7 @@ def test_it_is_patched_again_and_unpatched(stored, ops, losses):
     models, reports, outputs = stored
     model = models["loss"]
     assert reports[0].fallbacks == {}
-    assert cake_jit.patch(model, loss=True).patched == reports[0].patched
+    assert cake_jit.patch(model, embedding=False, loss=True).patched == reports[0].patched
     torch.testing.assert_close(model(TOKENS, TOKENS), outputs["loss"])
     assert (ops["gated_mlp"], losses.total()) == (2, 1)
 

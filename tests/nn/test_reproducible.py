@@ -79,7 +79,7 @@ def test_other_layers_are_reported_and_hooks_run():
     foreign.__class__ = type("Foreign", (nn.Linear,), {})
     wrapped.forward = copy.deepcopy(wrapped).forward
     others = [layer(torch.float32), foreign, wrapped, nn.Conv1d(2, 2, 1), nn.Embedding(2, 2)]
-    report = cake_jit.patch(nn.ModuleList([hooked, *others]), reproducible=True)
+    report = cake_jit.patch(nn.ModuleList([hooked, *others]), embedding=False, reproducible=True)
     assert list(report.patched) == ["0"]
     assert "its hooks still run" in report.patched["0"]
     reasons = ["torch.float32", "Foreign, not nn.Linear", "already replaced", "Conv1d"]
