@@ -42,7 +42,7 @@ def _plan_backward(
     ids: Tensor, grad: Tensor, rows: int | torch.SymInt, padding_idx: int | None
 ) -> Launch:
     check.expect_rows("grad", grad)
-    weight_grad = Output("weight_grad", (rows, grad.shape[-1]), grad.dtype)
+    weight_grad = Output("weight_grad", (rows, grad.shape[-1]), grad.dtype)  # type: ignore[arg-type]
 
     def workspace() -> Output | None:
         """Has the parts of `Workspace` in problem.h."""
@@ -50,7 +50,7 @@ def _plan_backward(
             return None
         chunk_cols, tokens = _CHUNK_BYTES // grad.element_size(), ids.numel()
         partials = tokens // _PIECE_TOKENS * -(-grad.shape[-1] // chunk_cols)
-        size = 16 * (1 + tokens) + 4 * (chunk_cols + 1) * partials + rows
+        size = 16 * (1 + tokens) + 4 * (chunk_cols + 1) * partials + int(rows)
         return Output("workspace", (size,), torch.uint8)
 
     options, scalars = {"dtype": FLOATS[grad.dtype]}, (_padding_row(padding_idx, rows),)
