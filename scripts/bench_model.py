@@ -65,8 +65,8 @@ def repatch(model, options):
     cake_jit.unpatch(model)
     if options is not None:
         report = cake_jit.patch(model, **options)
-        # Each layer, its attention, MLP and two norms; the body and its last norm; and the loss.
-        expected = 5 * model.config.num_hidden_layers + 2 + options.get("loss", False)
+        # Each layer, its attention, MLP and two norms; the body, embedding and last norm; the loss.
+        expected = 5 * model.config.num_hidden_layers + 3 + options.get("loss", False)
         assert len(report.patched) == expected, report
 
 
