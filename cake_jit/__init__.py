@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     )
     from cake_jit.families.cross_entropy.op import cross_entropy, linear_cross_entropy
     from cake_jit.families.divergence.op import divergence, linear_divergence
+    from cake_jit.families.embedding.op import embedding
     from cake_jit.families.fp8_gemm.op import fp8_linear
     from cake_jit.families.gated_act.dequantize import dequantize
     from cake_jit.families.gated_act.op import (
@@ -32,10 +33,12 @@ if TYPE_CHECKING:
     )
     from cake_jit.families.gated_act.ungated import act, act_quantize, act_quantize_backward
     from cake_jit.families.gated_mlp.op import gated_mlp
+    from cake_jit.families.group_norm.op import group_norm
     from cake_jit.families.log_probs.call import TokenStats
     from cake_jit.families.log_probs.op import linear_log_probs, token_log_probs
     from cake_jit.families.moe_experts.op import moe_experts
     from cake_jit.families.moe_route.op import moe_route
+    from cake_jit.families.neighborhood_attention.op import neighborhood_attention
     from cake_jit.families.reproducible_linear.op import reproducible_linear
     from cake_jit.families.rms_norm.layer_norm import add_layer_norm, layer_norm
     from cake_jit.families.rms_norm.op import (
@@ -45,6 +48,8 @@ if TYPE_CHECKING:
         rms_norm_quantize,
     )
     from cake_jit.families.rope.op import norm_rope, rope
+    from cake_jit.families.softmax.multi_token import multi_token_attention
+    from cake_jit.families.softmax.op import log_softmax, softmax, sparsemax
     from cake_jit.nn.report import PatchReport
     from cake_jit.ops.workload import Workload
     from cake_jit.patching import patch, unpatch
@@ -78,20 +83,25 @@ __all__ = [
     "cross_entropy",
     "dequantize",
     "divergence",
+    "embedding",
     "find",
     "fp8_linear",
     "gated_act",
     "gated_act_quantize",
     "gated_act_quantize_backward",
     "gated_mlp",
+    "group_norm",
     "is_supported",
     "layer_norm",
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
     "load",
+    "log_softmax",
     "moe_experts",
     "moe_route",
+    "multi_token_attention",
+    "neighborhood_attention",
     "norm_rope",
     "patch",
     "prewarm",
@@ -103,6 +113,8 @@ __all__ = [
     "route",
     "silu_and_mul_mxfp8_quantize",
     "silu_and_mul_mxfp8_quantize_backward",
+    "softmax",
+    "sparsemax",
     "token_log_probs",
     "unpatch",
     "warmup",
@@ -113,6 +125,7 @@ _NAMES = {
     "errors": ["BuildError", "CakeJitError", "NotPrebuiltError", "RouteError", "ToolchainError"],
     "families.cross_entropy.op": ["cross_entropy", "linear_cross_entropy"],
     "families.divergence.op": ["divergence", "linear_divergence"],
+    "families.embedding.op": ["embedding"],
     "families.fp8_gemm.op": ["fp8_linear"],
     "families.gated_act.dequantize": ["dequantize"],
     "families.gated_act.op": [
@@ -125,10 +138,12 @@ _NAMES = {
     ],
     "families.gated_act.ungated": ["act", "act_quantize", "act_quantize_backward"],
     "families.gated_mlp.op": ["gated_mlp"],
+    "families.group_norm.op": ["group_norm"],
     "families.log_probs.call": ["TokenStats"],
     "families.log_probs.op": ["linear_log_probs", "token_log_probs"],
     "families.moe_experts.op": ["moe_experts"],
     "families.moe_route.op": ["moe_route"],
+    "families.neighborhood_attention.op": ["neighborhood_attention"],
     "families.reproducible_linear.op": ["reproducible_linear"],
     "families.rms_norm.layer_norm": ["add_layer_norm", "layer_norm"],
     "families.rms_norm.op": [
@@ -138,6 +153,8 @@ _NAMES = {
         "rms_norm_quantize",
     ],
     "families.rope.op": ["norm_rope", "rope"],
+    "families.softmax.multi_token": ["multi_token_attention"],
+    "families.softmax.op": ["log_softmax", "softmax", "sparsemax"],
     "patching": ["patch", "unpatch"],
     "nn.report": ["PatchReport"],
     "ops.workload": ["Workload"],

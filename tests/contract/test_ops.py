@@ -77,7 +77,7 @@ def test_every_op_has_an_example():
     ops = {
         name
         for name, module in public.items()
-        if re.search(r"\.families\.\w+\.(op|ungated|layer_norm)$", module)
+        if re.search(r"\.families\.\w+\.(op|ungated|layer_norm|multi_token)$", module)
     }
     assert {example.function for example in EXAMPLES.values()} == ops
 
@@ -157,7 +157,7 @@ def test_a_second_derivative_is_refused(example, path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script.*")
 def test_a_tangent_is_refused(example):
     arguments = example.arguments(Tensors("cpu"))
-    name, x = next(iter(arguments.items()))
+    name, x = next(pair for pair in tensors_in(arguments).items() if pair[1].is_floating_point())
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
         torch.func.jvp(lambda x: example(arguments | {name: x}), (x,), (x,))
     with forward_ad.dual_level():
