@@ -82,7 +82,7 @@ CAKE_DEVICE void rescale(const Args& args) {
         row.write_run(run, values);
       });
     }
-    row.for_each_end([&](u32 col) { row.write(col, row.logit(col) * factor); });
+    row.for_each_end([&](u32 col) { row.write(col, row.value(col) * factor); });
   }
 }
 

@@ -46,7 +46,7 @@ class RowRuns {
     CAKE_DEVICE void for_each(Body body) const {
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
-        if (run(i) < end) body(run(i), values[i]);
+        if (const u32 index = run(i); index < end) body(index, values[i]);
       }
     }
   };
@@ -75,12 +75,12 @@ class RowRuns {
     }
   }
 
- private:
+ protected:
   using Memory = GlobalMemory<Fit::kAligned, Access::kReadWrite>;
 
   const Element* const from_;
   Element* const to_;
-  const u32 head_, runs_, ends_;
+  u32 head_, runs_, ends_;
 };
 
 }  // namespace cake
