@@ -15,7 +15,7 @@ from cake_jit.ops.workload import normals
 from cake_jit.tuning import ledger, liger_table, op_bench
 from cake_jit.tuning.liger_table import COMPILED, DISAGREES, EAGER, LIGER, NOTE
 
-PASSES = [FORWARD, BOTH]
+PASSES = [BOTH, FORWARD]
 TOLERANCE = 2**-5  # of a result's norm; peers round to BF16 at other places, and some sum in it
 
 
@@ -118,7 +118,7 @@ def parse_arguments():
     parser.add_argument("--kernel", action="append", metavar="GLOB", help="default: all")
     parser.add_argument("--peer", action="append", metavar="GLOB", help="default: all")
     parser.add_argument("--pass", action="append", choices=PASSES, dest="passes")
-    parser.add_argument("--rounds", type=int, help="default: 5 to 20, by the kernel's time")
+    parser.add_argument("--rounds", type=int, help="default: 5 to 50, by the kernel's time")
     parser.add_argument("--tiny", action="store_true", help="a trial of the script, on the CPU")
     parser.add_argument("--ledger", type=Path, help="merge the times into this file")
     args = parser.parse_args()
@@ -138,8 +138,8 @@ def main():
     args = parse_arguments()
     device = torch.empty(1, device="cpu" if args.tiny else "cuda").device
     incomplete = []
-    for name in args.names:
-        for pass_ in args.passes or PASSES:
+    for pass_ in args.passes or PASSES:
+        for name in args.names:
             try:
                 lines, failures = measure(name, pass_, device, args.peer or ["*"], args.rounds)
             except Exception as error:  # the other kernels are still worth their time

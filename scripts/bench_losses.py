@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import sys
 import time
@@ -18,7 +19,7 @@ from cake_jit.ops.workload import normals
 from cake_jit.tuning import bench, ledger, timer
 
 PARTS = ["linear_log_probs", "grpo", "distillation", "dpo", "kto", "orpo", "cpo", "simpo"]
-FROM_LOGITS = "cake_jit, from logits"
+RECOMPUTE = "cake_jit, recompute"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--part", action="append", choices=PARTS)
@@ -81,8 +82,9 @@ def candidates(name):
         peers["Liger, not compiled" if args.eager_liger else "Liger"] = lambda: liger(name)
     if name == "distillation":
         return peers | {ledger.OURS: our_distillation}
+    recomputing = functools.partial(post_training.fused, recompute=True)
     return peers | {
-        FROM_LOGITS: lambda: post_training.loss(name, batch, post_training.from_logits),
+        RECOMPUTE: lambda: post_training.loss(name, batch, recomputing),
         ledger.OURS: lambda: post_training.loss(name, batch),
     }
 

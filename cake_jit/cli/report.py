@@ -8,7 +8,7 @@ from cake_jit.cli import common
 from cake_jit.errors import RouteError
 from cake_jit.routing.table import current_table
 from cake_jit.settings import log
-from cake_jit.tuning import evidence, ledger, liger_table, report
+from cake_jit.tuning import evidence, ledger, report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,6 @@ def run(args: argparse.Namespace) -> int:
         measurements = [each for path in args.ledgers for each in ledger.read(path)]
     else:
         measurements = ledger.read_existing(evidence.ledgers_of(current_table()))
-        measurements += liger_table.shipped()
     defaults = _defaults()
     standings = ledger.standings(measurements, defaults)
     if not standings:

@@ -31,8 +31,8 @@ class _Finding(NamedTuple):
 
 
 def ledgers_of(table: Table) -> list[Path | None]:
-    files = [*sorted(settings.ROUTES.glob("*.toml")), *table.user_files]
-    return [*map(ledger.beside, files), ledger.default_path()]
+    shipped = sorted(settings.ROUTES.glob("*.jsonl"))
+    return [*shipped, *map(ledger.beside, table.user_files), ledger.default_path()]
 
 
 class Evidence:

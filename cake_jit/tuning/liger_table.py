@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from cake_jit import settings
-from cake_jit.tuning import ledger
 from cake_jit.tuning.ledger import OURS, Measurement, Standing
 
 PREFIX = "liger:"  # of an operation, before Liger's name for the kernel
@@ -60,11 +58,6 @@ class Row(NamedTuple):
 
 def includes(measurement: Measurement) -> bool:
     return measurement.operation.startswith(PREFIX)
-
-
-def shipped() -> list[Measurement]:
-    found = ledger.read_existing([settings.ROUTES.parent / "docs/performance.jsonl"])
-    return [each for each in found if includes(each)]
 
 
 def by_pass(standings: Iterable[Standing]) -> dict[str, list[Row]]:

@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
     unchecked: Sequence[str] = ()  # the inputs whose gradient that conversion changes
     others: Mapping[str, Function] = {}  # more peers, which take our inputs
     note: str = ""  # stands beside Liger's time
-    rounds: int = 20
+    rounds: int = 50
 
 
 def functional(name: str) -> Function:

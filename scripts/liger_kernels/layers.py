@@ -145,6 +145,7 @@ KERNELS = {
         ours=cake_jit.gated_act,
         eager=_eager_swiglu,
         liger=gated_act_peers.liger,
+        rounds=20,
     ),
     "relu_squared": Kernel(
         _x,

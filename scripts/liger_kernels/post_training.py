@@ -41,13 +41,8 @@ def draw(normal, batch, length, width, classes):
         )
 
 
-def fused(hidden, weight, target):
-    return cake_jit.linear_log_probs(hidden, weight, target).log_probs
-
-
-def from_logits(hidden, weight, target):
-    """It keeps the logits for backward, which saves a GEMM."""
-    return cake_jit.token_log_probs(F.linear(hidden, weight), target).log_probs
+def fused(hidden, weight, target, recompute=False):
+    return cake_jit.linear_log_probs(hidden, weight, target, recompute=recompute).log_probs
 
 
 def eager(hidden, weight, target):
