@@ -39,10 +39,10 @@ void read_workspace(Call& call, const Tensor& workspace, Args& args) {
   const i64 parts = rows * shape.groups * ceil_div(shape.group_channels(), kLeastPartChannels);
   const bool has_vectors = args.weight_grad || args.bias_grad;
   const i64 floats = 4 * parts + (has_vectors ? rows * 2 * shape.channels : 0);
-  args.part_sums = call.dense_output<Sums>(workspace, {kFloat32}, floats);
-  if (u64(args.part_sums) % alignof(Sums))
+  args.part_sums = call.dense_output<float>(workspace, {kFloat32}, floats);
+  if (u64(args.part_sums) % kRunBytes)
     fail("ValueError", "workspace must start at a multiple of 16 bytes");
-  if (has_vectors) args.channel_sums = reinterpret_cast<float*>(args.part_sums + parts);
+  if (has_vectors) args.channel_sums = args.part_sums + 4 * parts;
 }
 
 std::optional<Args> read(const Form& form, Call& call) {
@@ -96,8 +96,11 @@ class CudaLauncher {
                  u32(program.number("slab_bytes"))},
         block_{int(planner_.threads), int(planner_.most_shared_bytes())},
         ctas_per_sm_(max(program.number("resident_threads") / block_.threads, 1)),
-        shared_per_sm_(device_.max_shared_bytes()),
+        shared_per_sm_(device_.max_shared_bytes() + 1024),
         ahead_(program.number("ahead")),
+        fetch_(program.number("fetch")),
+        early_(program.number("early")),
+        held_(program.number("held")),
         evicted_bytes_(u64(program.number("evict_first_mib")) << 20),
         tiles_{{{program, "group_norm_first_any", block_}, {program, "group_norm_first", block_}},
                {{program, "group_norm_last_any", block_}, {program, "group_norm_last", block_}}},
@@ -128,11 +131,13 @@ class CudaLauncher {
       tiles_[shape.channels_last][is_aligned].launch({tiles}, block, args);
     };
 
+    args.ahead = most_parts(block) * 8 / 7 * ahead_ / 100, args.fetch = fetch_, args.early = early_;
+    args.linear_bytes =
+        round_up(ceil_div(shape.elements() * planner_.element_bytes, tiles), kRunBytes);
     if (parts == 1) {
       launch(Stage::kWhole);
-    } else if (parts <= most_parts(block)) {
+    } else if (parts <= most_parts(block) * held_ / 7) {
       clear_.launch({ceil_div(groups * parts, block.threads)}, args);
-      args.ahead = most_parts(block) * 8 / 7 * ahead_ / 100;
       launch(Stage::kExchange);
     } else {
       launch(Stage::kReduce);
@@ -144,7 +149,7 @@ class CudaLauncher {
 
   // A slab that waits for its sums must leave some room for the loads of the next.
   u64 most_parts(BlockShape block) const {
-    constexpr int kTableBytes = 6 << 10;
+    constexpr int kTableBytes = 6400;
     const int per_sm = min(shared_per_sm_ / (block.shared_bytes + kTableBytes), ctas_per_sm_);
     return planner_.multiprocessors * per_sm * 7 / 8;
   }
@@ -153,7 +158,7 @@ class CudaLauncher {
   Planner planner_;
   BlockShape block_;
   int ctas_per_sm_, shared_per_sm_;
-  int ahead_;
+  int ahead_, fetch_, early_, held_;
   u64 evicted_bytes_;
   PdlKernel<TileArgs> tiles_[2][2];  // by whether channels are last, and whether runs are aligned
   PdlKernel<TileArgs> clear_, merge_;

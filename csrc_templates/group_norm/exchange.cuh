@@ -2,46 +2,11 @@
 // marks every word as missing, so the sums need no flag and no fence.
 #pragma once
 
-#include "group_norm/formulas.h"
+#include "common/rows/reduce.cuh"
 #include "group_norm/ptx.cuh"
+#include "group_norm/sums.cuh"
 
 namespace cake::group_norm {
-
-constexpr u32 kMissing = ~0u;  // a NaN that no arithmetic gives
-
-CAKE_DEVICE Sums recentered(Sums sums, float center) {
-  const float step = sums.center - center, first = sums.first + sums.count * step;
-  return {sums.count, center, first, sums.second + step * (sums.first + first)};
-}
-
-// The new center is near the joint mean, so that the variance never comes from a cancellation.
-CAKE_DEVICE Sums merged(Sums a, Sums b) {
-  const float count = a.count + b.count;
-  if (!kBackward) {
-    const float share = b.count * ptx::reciprocal_approx(max(count, 1.0f));
-    const float center = a.center + (b.center - a.center) * share;
-    a = recentered(a, center), b = recentered(b, center);
-  }
-  return {count, a.center, a.first + b.first, a.second + b.second};
-}
-
-// The neighbouring lanes that work on one group. The whole warp must call `reduce`.
-struct GroupTeam {
-  u32 log2_lanes;
-
-  CAKE_DEVICE u32 lanes() const { return 1u << log2_lanes; }
-  CAKE_DEVICE u32 lane() const { return threadIdx.x & (lanes() - 1); }
-  CAKE_DEVICE u32 group() const { return threadIdx.x >> log2_lanes; }
-
-  // The first lane gets the result. `combine(own, other)` may call `other` on any of its floats.
-  template <class T, class Combine>
-  CAKE_DEVICE T reduce(T own, Combine combine) const {
-#pragma unroll 1
-    for (u32 distance = 1; distance < lanes(); distance *= 2)
-      own = combine(own, [&](float value) { return __shfl_xor_sync(~0u, value, distance); });
-    return own;
-  }
-};
 
 // The sums of each part of one group. A team that has no group has no parts.
 class PartSums {
@@ -49,65 +14,83 @@ class PartSums {
   CAKE_DEVICE PartSums(const TileArgs& args, GroupTeam team, u32 group, bool exists)
       : team_(team),
         parts_(exists ? args.tiling.parts.value : 0),
-        sums_(args.part_sums + u64(group) * parts_) {}
+        slots_(reinterpret_cast<Slot*>(args.part_sums) + u64(group) * parts_) {}
+
+  // One slot, among those of all groups.
+  static CAKE_DEVICE void clear(const TileArgs& args, u64 slot) {
+    reinterpret_cast<Slot*>(args.part_sums)[slot] = filled(kMissing);
+  }
 
   CAKE_DEVICE void post(u32 part, Sums sums) const {
-    if (parts_ == 0 || team_.lane() > 0) return;
-    ptx::store_relaxed(sums_ + part, {bits_of(sums.count), bits_of(sums.center),
-                                      bits_of(sums.first), bits_of(sums.second)});
+    if (parts_ > 0 && team_.lane() == 0) ptx::store_relaxed(slots_ + part, as<Slot>(sums));
   }
 
   CAKE_DEVICE bool lacks(u32 part) const {
-    return parts_ > 0 && is_missing(ptx::load_relaxed(sums_ + part));
+    return parts_ > 0 && is_missing(ptx::load_relaxed(slots_ + part));
   }
 
   // The merged sums, which `post(0, ...)` has left in place of the first part's.
-  CAKE_DEVICE Sums total() const { return parts_ > 0 ? *sums_ : Sums{}; }
+  CAKE_DEVICE Sums total() const { return parts_ > 0 ? as<Sums>(*slots_) : Sums{}; }
 
-  // Merges the parts in a fixed order, as they arrive. A lane returns false if it gave up waiting.
+  // Merges the parts in a fixed order. A lane returns false if it gave up waiting for one.
   CAKE_DEVICE bool collect(Sums& total) const {
-    constexpr int kAtOnce = 4, kPolls = 256, kPauseNanoseconds = 100;
+    constexpr int kAtOnce = config::at_once * 4 / kWords, kPolls = 256, kPauseNanoseconds = 100;
     int polls = 0;
     total = {};
 #pragma unroll 1
-    for (u32 first = team_.lane(); first < parts_ && polls < kPolls;) {
-      Words<4> loaded[kAtOnce]{};
-      bool any_missing = false;
+    for (u32 first = team_.lane(); first < parts_; first += kAtOnce * team_.lanes()) {
+      const auto part = [&](int i) { return first + i * team_.lanes(); };
+      Slot loaded[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const u32 part = first + i * team_.lanes();
-        if (part < parts_) loaded[i] = ptx::load_relaxed(sums_ + part);
-      }
+      for (int i = 0; i < kAtOnce; ++i) loaded[i] = filled(part(i) < parts_ ? kMissing : 0);
+#pragma unroll 1
+      for (; polls < kPolls; ++polls) {
 #pragma unroll
-      for (const Words<4>& each : loaded) any_missing |= is_missing(each);
-      if (any_missing) {
-        ++polls;
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (is_missing(loaded[i])) loaded[i] = ptx::load_relaxed(slots_ + part(i));
+        }
+        bool any_missing = false;
+#pragma unroll
+        for (const Slot& each : loaded) any_missing |= is_missing(each);
+        if (!any_missing) break;
         __nanosleep(kPauseNanoseconds);
-        continue;
       }
 #pragma unroll
-      for (const Words<4>& each : loaded) total = merged(total, sums_from(each));
-      first += kAtOnce * team_.lanes();
+      for (int i = 0; i < kAtOnce && part(i) < parts_; ++i) total = total + as<Sums>(loaded[i]);
     }
-    total = team_.reduce(total, [](Sums own, auto other) {
-      return merged(own,
-                    {other(own.count), other(own.center), other(own.first), other(own.second)});
-    });
+    total = team_.reduce(total, Plus());
     return polls < kPolls;
   }
 
  private:
-  static CAKE_DEVICE bool is_missing(Words<4> v) {
-    return max(max(v.word[0], v.word[1]), max(v.word[2], v.word[3])) == kMissing;
+  static constexpr u32 kMissing = ~0u;  // a NaN that no arithmetic gives
+  static constexpr int kWords = sizeof(Sums) / sizeof(float);
+  using Slot = Words<kWords>;
+
+  static CAKE_DEVICE Slot filled(u32 word) {
+    Slot slot;
+#pragma unroll
+    for (u32& each : slot.word) each = word;
+    return slot;
   }
-  static CAKE_DEVICE Sums sums_from(Words<4> v) {
-    return {float_from(v.word[0]), float_from(v.word[1]), float_from(v.word[2]),
-            float_from(v.word[3])};
+
+  static CAKE_DEVICE bool is_missing(Slot slot) {
+    u32 largest = 0;
+#pragma unroll
+    for (const u32 word : slot.word) largest = max(largest, word);
+    return largest == kMissing;
+  }
+
+  template <class To, class From>
+  static CAKE_DEVICE To as(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
   }
 
   const GroupTeam team_;
   const u32 parts_;
-  Sums* const sums_;
+  Slot* const slots_;
 };
 
 }  // namespace cake::group_norm

@@ -18,13 +18,27 @@ constexpr Dtype kDtype = dtype_named(config::dtype);
 constexpr bool kBackward = config::backward;
 using Element = Bits<kDtype>;
 
+// Forward's sums over `count` values of a group: of d = x - center, and of d^2.
+struct Moments {
+  float count, center, first, second;
+};
+
+// Two sums. Backward's for a group are of g = grad * weight, and of g times the normalized x.
+struct alignas(8) Pair {
+  float first, second;
+
+  CAKE_KERNEL_INLINE Pair operator+(Pair other) const {
+    return {first + other.first, second + other.second};
+  }
+};
+
 CAKE_KERNEL_INLINE float vector_at(const Args& args, const void* vector, u32 channel, float usual) {
   if (!vector) return usual;
   if (args.fp32_vectors) return static_cast<const float*>(vector)[channel];
   return widen<kDtype>(static_cast<const Element*>(vector)[channel]);
 }
 
-CAKE_KERNEL_INLINE Stats stats_of(Sums sums, float eps) {
+CAKE_KERNEL_INLINE Stats stats_of(Moments sums, float eps) {
   const float offset = sums.first / sums.count, mean = sums.center + offset;
   const float variance = max(sums.second / sums.count - offset * offset, 0.0f);
   return {mean, offset - (mean - sums.center), 1.0f / sqrtf(variance + eps)};
@@ -44,7 +58,7 @@ struct Affine {
     return {stats.mean, slope, bias - stats.rest * slope};
   }
 
-  // The means are those of the group's two `Sums`.
+  // The means are the group's two sums, over its count.
   static CAKE_KERNEL_INLINE Affine of_backward(Stats stats, float weight, float first_mean,
                                                float second_mean) {
     const float inverse = stats.inverse_std, slope = -second_mean * inverse * inverse;

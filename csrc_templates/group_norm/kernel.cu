@@ -26,18 +26,35 @@ CAKE_DEVICE void run(const TileArgs& args) {
   for (u32 part = own;;) {
     const Phases<kChannelsLast, kAligned> phases(args, slab, part);
     const PartSums sums = phases.part_sums();
+    const auto prefetch = [&] {
+      if (const u32 later = index + args.ahead; args.ahead && later < gridDim.x) {
+        if (kAligned && args.fetch == 1) {
+          const u64 start = u64(later) * args.linear_bytes,
+                    end = args.shape.elements() * sizeof(Element);
+          if (threadIdx.x == kThreads - 1 && start < end) {
+            const u32 bytes = min<u64>(args.linear_bytes, end - start);
+            ptx::prefetch_to_l2(static_cast<const u8*>(args.x) + start, bytes,
+                                ptx::evict_first_if(false));
+            if (kBackward)
+              ptx::prefetch_to_l2(static_cast<const u8*>(args.grad) + start, bytes,
+                                  ptx::evict_first_if(false));
+          }
+          return;
+        }
+        const Place place(args, args.tiling.parts.divide(later),
+                          args.tiling.parts.remainder(later));
+        Tile<kChannelsLast, kAligned>(args, place).prefetch();
+      }
+    };
     phases.load();
+    if (args.early && args.stage != Stage::kApply) prefetch();
     Sums total = args.stage == Stage::kApply ? sums.total() : phases.reduce();
     if (args.stage == Stage::kReduce) return sums.post(part, total);
 
     if (args.stage == Stage::kExchange) {
       wait_for_previous_kernel();
       sums.post(part, total);
-      if (const u32 later = index + args.ahead; args.ahead && later < gridDim.x) {
-        const Place place(args, args.tiling.parts.divide(later),
-                          args.tiling.parts.remainder(later));
-        Tile<kChannelsLast, kAligned>(args, place).prefetch();
-      }
+      if (!args.early) prefetch();
       if (!__syncthreads_and(part == own && sums.collect(total))) {
         part = next_missing(sums, args.tiling.parts.value, part, own);
         continue;
@@ -74,8 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) group_norm_clear(const Ti
   wait_for_previous_kernel();
   const u64 count = u64(args.shape.samples) * args.shape.groups * args.tiling.parts.value;
   const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x;
-  ptx::store_if(index < count, args.part_sums + index,
-                Words<4>{kMissing, kMissing, kMissing, kMissing});
+  if (index < count) PartSums::clear(args, index);
 }
 
 // A warp for each group, between the two readings.

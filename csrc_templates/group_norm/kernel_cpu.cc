@@ -7,7 +7,7 @@ namespace {
 
 constexpr u32 kBlockChannels = 64;
 
-struct Pair {
+struct WidePair {
   double first, second;
 };
 
@@ -18,12 +18,12 @@ struct Block {
 
   // Adds up `terms(x, grad)` for each channel.
   template <class Terms>
-  CAKE_INLINE void sum(Pair (&sums)[kBlockChannels], Terms terms) const {
+  CAKE_INLINE void sum(WidePair (&sums)[kBlockChannels], Terms terms) const {
     for (u32 i = 0; i < channels; ++i) sums[i] = {};
     for_each_line([&](u32 line, const Element* x, const Element* grad, Element*, size_t count) {
       if (args.shape.channels_last) {
         for (size_t i = 0; i < count; ++i) {
-          const Pair each = terms(widen<kDtype>(x[i]), widen<kDtype>(grad[i]));
+          const WidePair each = terms(widen<kDtype>(x[i]), widen<kDtype>(grad[i]));
           sums[i].first += each.first, sums[i].second += each.second;
         }
         return;
@@ -78,14 +78,14 @@ class Group {
         count_(double(args.shape.group_channels()) * args.shape.positions) {}
 
   void forward() const {
-    const auto as_they_are = [](u32, Pair sums) { return sums; };
-    const Pair of_x = sum([](float x, float) { return Pair{x, 0}; }, as_they_are);
+    const auto as_they_are = [](u32, WidePair sums) { return sums; };
+    const WidePair of_x = sum([](float x, float) { return WidePair{x, 0}; }, as_they_are);
     const float center = of_x.first / count_;
     const auto moments = [=](float x, float) {
       const double centered = x - center;
-      return Pair{centered, centered * centered};
+      return WidePair{centered, centered * centered};
     };
-    const Pair sums = sum(moments, as_they_are);
+    const WidePair sums = sum(moments, as_they_are);
     const Stats stats = args_.stats[index_] =
         stats_of({float(count_), center, float(sums.first), float(sums.second)}, args_.eps);
     write([&](u32 channel) {
@@ -95,14 +95,14 @@ class Group {
 
   void backward() const {
     const Stats stats = args_.stats[index_];
-    const auto terms = [=](float x, float grad) { return Pair{grad, grad * (x - stats.mean)}; };
-    const Pair sums = sum(terms, [&](u32 channel, Pair own) {
+    const auto terms = [=](float x, float grad) { return WidePair{grad, grad * (x - stats.mean)}; };
+    const WidePair sums = sum(terms, [&](u32 channel, WidePair own) {
       const float bias_grad = own.first, weight_grad = weight_grad_of(stats, own.first, own.second);
       if (args_.channel_sums) {
         float* const to = args_.channel_sums + u64(sample_) * 2 * args_.shape.channels + channel;
         to[0] = weight_grad, to[args_.shape.channels] = bias_grad;
       }
-      return Pair{bias_grad * weight(channel), weight_grad * weight(channel)};
+      return WidePair{bias_grad * weight(channel), weight_grad * weight(channel)};
     });
     write([&](u32 channel) {
       return Affine::of_backward(stats, weight(channel), sums.first / count_, sums.second / count_);
@@ -112,13 +112,13 @@ class Group {
  private:
   // Adds up `share_of(channel, its sums of terms)`.
   template <class Terms, class ShareOf>
-  CAKE_INLINE Pair sum(Terms terms, ShareOf share_of) const {
-    Pair total{};
+  CAKE_INLINE WidePair sum(Terms terms, ShareOf share_of) const {
+    WidePair total{};
     for_each_block([&](const Block& block) {
-      Pair sums[kBlockChannels];
+      WidePair sums[kBlockChannels];
       block.sum(sums, terms);
       for (u32 i = 0; i < block.channels; ++i) {
-        const Pair share = share_of(block.first_channel + i, sums[i]);
+        const WidePair share = share_of(block.first_channel + i, sums[i]);
         total.first += share.first, total.second += share.second;
       }
     });

@@ -1,6 +1,7 @@
 // What a CTA does with its tile: it loads it, reduces it to its groups' sums, and writes it out.
 #pragma once
 
+#include "common/rows/reduce.cuh"
 #include "group_norm/exchange.cuh"
 #include "group_norm/tile.cuh"
 
@@ -37,17 +38,11 @@ class Phases {
   }
 
   // The first lane of each team gets its group's sums.
-  CAKE_DEVICE Sums reduce() const { return kBackward ? reduce_grads() : reduce_moments(); }
+  CAKE_DEVICE Sums reduce() const { return reduce(Sums()); }
 
   // Takes the whole groups' sums, from the same lanes.
   CAKE_DEVICE void write(Sums total, bool stores_stats) const {
-    const u32 group = team_.group();
-    if (leads_a_group() && kBackward) {
-      tables().means[group] = {total.first / total.count, total.second / total.count};
-    } else if (leads_a_group()) {
-      const Stats stats = tables().stats[group] = stats_of(total, args_.eps);
-      if (stores_stats) args_.stats[first_group() + group] = stats;
-    }
+    if (leads_a_group()) finish_group(total, stores_stats);
     __syncthreads();
     tile().write([&](u32 channel) {
       const float weight = tables().weight[channel];
@@ -62,7 +57,7 @@ class Phases {
     Stats stats[kMaxTileGroups];
     Pair means[kMaxTileGroups];
     float weight[kMaxTileChannels], bias[kMaxTileChannels];
-    Pair shares[kMaxTileChannels];  // of the group's Sums
+    Pair shares[kMaxTileChannels];  // of the group's sums
   };
 
   // A center for the team's group: the mean of a few values, which are scattered by the R2
@@ -79,10 +74,10 @@ class Phases {
                                __umulhi(n * 0x91E10DA5, place_.positions));
     }
     return team_.reduce(sum_pairwise(samples) / kSamples,
-                        [](float own, auto other) { return (own + other(own)) / 2; });
+                        [](float a, float b) { return (a + b) / 2; });
   }
 
-  CAKE_DEVICE Sums reduce_moments() const {
+  CAKE_DEVICE Moments reduce(Moments) const {
     const float center = sample_center();
     if (leads_a_group()) tables().stats[team_.group()].mean = center;
     __syncthreads();
@@ -92,13 +87,12 @@ class Phases {
                           sums.first += centered;
                           sums.second = fused_multiply_add(centered, centered, sums.second);
                         });
-    Sums sums = sum_groups([](u32, Pair sums) { return sums; });
-    sums.center = center;
-    return sums;
+    const Pair sums = sum_groups([](u32, Pair sums) { return sums; });
+    return {float(group_width() * place_.positions), center, sums.first, sums.second};
   }
 
   // A channel's sums are also the tile's part of the gradients of the bias and the weight.
-  CAKE_DEVICE Sums reduce_grads() const {
+  CAKE_DEVICE Pair reduce(Pair) const {
     tile().sum_channels([&](u32 channel) { return stats(channel).mean; },
                         [](Pair& sums, float centered, float grad) {
                           sums.first += grad;
@@ -120,7 +114,7 @@ class Phases {
 
   // Adds up `share_of(channel, its sums)` over each group, after `sum_channels`.
   template <class ShareOf>
-  CAKE_DEVICE Sums sum_groups(ShareOf share_of) const {
+  CAKE_DEVICE Pair sum_groups(ShareOf share_of) const {
     __syncthreads();
 #pragma unroll 1
     for (u32 channel = threadIdx.x; channel < place_.channels; channel += kThreads)
@@ -129,15 +123,21 @@ class Phases {
 
     const u32 width = group_width();
     const u32 first = team_.group() * width, end = min(first + width, place_.channels);
-    Sums sums{float(width * place_.positions)};
+    Pair sums{};
 #pragma unroll 1
-    for (u32 channel = first + team_.lane(); channel < end; channel += team_.lanes()) {
-      const Pair share = tables().shares[channel];
-      sums.first += share.first, sums.second += share.second;
-    }
-    return team_.reduce(sums, [](Sums own, auto other) {
-      return Sums{own.count, 0, own.first + other(own.first), own.second + other(own.second)};
-    });
+    for (u32 channel = first + team_.lane(); channel < end; channel += team_.lanes())
+      sums = sums + tables().shares[channel];
+    return team_.reduce(sums, Plus());
+  }
+
+  CAKE_DEVICE void finish_group(Moments total, bool stores_stats) const {
+    const Stats stats = tables().stats[team_.group()] = stats_of(total, args_.eps);
+    if (stores_stats) args_.stats[first_group() + team_.group()] = stats;
+  }
+
+  CAKE_DEVICE void finish_group(Pair total, bool) const {
+    const float count = float(args_.tiling.group_channels.value) * args_.shape.positions;
+    tables().means[team_.group()] = {total.first / count, total.second / count};
   }
 
   static CAKE_DEVICE Tables& tables() {

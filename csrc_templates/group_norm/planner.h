@@ -56,7 +56,7 @@ struct Planner {
   u32 most_shared_bytes() const {
     const u32 inputs = max(max(whole_bytes, part_bytes), tensors * kLeastPartBytes);
     return inputs + tensors * kRunBytes +
-           max(threads * run(), kMaxTileChannels) * 2 * sizeof(float);
+           max(threads / strand_lanes(true, true) * run(), kMaxTileChannels) * 2 * sizeof(float);
   }
 
  private:
@@ -97,7 +97,7 @@ struct Planner {
   void share_out(bool is_last, bool is_aligned, Tiling& tiling) const {
     const u32 values = is_aligned ? run() : 1, lanes = strand_lanes(is_last, is_aligned);
     const u32 across = is_last ? tiling.channels / values : tiling.channels;
-    const u32 along = is_last ? tiling.positions : ceil_div(tiling.positions / values, lanes);
+    const u32 along = ceil_div(is_last ? tiling.positions : tiling.positions / values, lanes);
     tiling.strands_across = Divisor::of(across);
     tiling.segments = max(min(threads / lanes / across, along), 1u);
     tiling.log2_group_lanes = 31 - __builtin_clz(min<u32>(threads / tiling.slab_groups, kWarpSize));

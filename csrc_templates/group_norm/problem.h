@@ -12,12 +12,6 @@ struct Stats {
   float mean, rest, inverse_std;
 };
 
-// Two sums over `count` values of a group. In forward they are of d = x - center, and of d^2. In
-// backward they are of g = grad * weight, and of g times the normalized x; the center is 0.
-struct alignas(16) Sums {
-  float count, center, first, second;
-};
-
 struct Shape {
   u32 samples, channels, positions, groups;
   bool channels_last;
@@ -43,7 +37,7 @@ struct Args {
 
   // The workspace. A row of `channel_sums` is a part of the weight's gradient, then of the bias's.
   // They are null if neither is wanted.
-  Sums* part_sums;
+  float* part_sums;
   float* channel_sums;
 
   CAKE_INLINE PartialSums vector_grads(u32 rows) const {
@@ -80,7 +74,7 @@ struct Tiling {
 
 // The lanes of a strand; see tile.cuh.
 CAKE_INLINE constexpr int strand_lanes(bool channels_last, bool is_aligned) {
-  return channels_last ? 1 : is_aligned ? 8 : 16;
+  return channels_last ? 4 : is_aligned ? 8 : 16;
 }
 
 enum class Stage {
@@ -93,7 +87,7 @@ enum class Stage {
 struct TileArgs : Args {
   Tiling tiling;
   Stage stage;
-  u32 ahead;
+  u32 ahead, fetch, early, linear_bytes;
   u32 first_evicted;  // the first CTA that reads with an evict-first hint
 };
 

@@ -6,40 +6,54 @@
 namespace cake::ptx {
 
 // Starts to copy 16 bytes to shared memory.
-template <bool kWide, bool kHasHint>
-CAKE_DEVICE void cp_async_run(void* to, const void* from, CachePolicy<kHasHint> policy) {
+template <bool kHasHint>
+CAKE_DEVICE void cp_async(void* to, const void* from, CachePolicy<kHasHint> policy) {
   const u32 address = shared_address(to);
-  if constexpr (kHasHint && kWide) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(address),
-        "l"(from), "l"(policy.bits)
-        : "memory");
-  } else if constexpr (kHasHint) {
+  if constexpr (kHasHint) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address),
                  "l"(from), "l"(policy.bits)
                  : "memory");
-  } else if constexpr (kWide) {
-    cp_async(address, from, true);
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
   }
 }
 
+CAKE_DEVICE void store_streaming(void* address, Words<4> v) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.word[0]),
+               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
+}
+
 CAKE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // These two reach the L2, where all CTAs meet. Each word is atomic, and nothing is ordered.
-CAKE_DEVICE Words<4> load_relaxed(const void* address) {
-  Words<4> v;
-  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(address));
+template <int N>
+CAKE_DEVICE Words<N> load_relaxed(const Words<N>* address) {
+  static_assert(N == 2 || N == 4);
+  Words<N> v;
+  if constexpr (N == 2) {
+    asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(v.word[0]), "=r"(v.word[1])
+                 : "l"(address));
+  } else {
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+                 : "l"(address));
+  }
   return v;
 }
 
-CAKE_DEVICE void store_relaxed(void* address, Words<4> v) {
-  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-               "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
-               : "memory");
+template <int N>
+CAKE_DEVICE void store_relaxed(Words<N>* address, Words<N> v) {
+  static_assert(N == 2 || N == 4);
+  if constexpr (N == 2) {
+    asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(v.word[0]),
+                 "r"(v.word[1])
+                 : "memory");
+  } else {
+    asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+                 "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
+                 : "memory");
+  }
 }
 
 }  // namespace cake::ptx

@@ -1,17 +1,12 @@
 // A CTA's tile in shared memory, and how its threads go through it in either layout.
 #pragma once
 
-#include "common/rows/reduce.cuh"
-#include "group_norm/formulas.h"
 #include "group_norm/ptx.cuh"
+#include "group_norm/sums.cuh"
 
 namespace cake::group_norm {
 
 constexpr u32 kThreads = config::threads;
-
-struct alignas(8) Pair {
-  float first, second;
-};
 
 // Where a tile lies. Its channels and groups are counted from its first.
 struct Place {
@@ -55,6 +50,28 @@ class Tile {
 
   CAKE_DEVICE void prefetch() const {
     if constexpr (!kAligned) return;
+    if (args_.fetch != 16) {
+      const Shape& shape = args_.shape;
+      const u32 rows = kChannelsLast ? place_.positions : place_.channels;
+      const u32 cols = kChannelsLast ? place_.channels : place_.positions;
+      const u32 pitch = kChannelsLast ? shape.channels : shape.positions;
+      const u64 start = shape.offset(place_.sample, place_.first_channel, place_.first_position);
+      const u32 step = args_.fetch / sizeof(Element), pieces = step ? ceil_div(cols, step) : 1;
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < rows * pieces; i += kThreads) {
+        const u64 offset = start + u64(i / pieces) * pitch + i % pieces * step;
+#pragma unroll
+        for (int tensor = 0; tensor <= kBackward; ++tensor) {
+          const Element* const from =
+              static_cast<const Element*>(tensor ? args_.grad : args_.x) + offset;
+          if (step)
+            ptx::prefetch_to_l2(from);
+          else
+            ptx::prefetch_to_l2(from, cols * sizeof(Element), ptx::evict_first_if(false));
+        }
+      }
+      return;
+    }
     for_each_strand([&](Strand strand) {
 #pragma unroll 1
       for (u32 run = strand.first; run < strand.end; run += strand.step) {
@@ -86,8 +103,12 @@ class Tile {
         for (int i = 0; i < kRun; ++i)
           add(sums[i % kStrandChannels], x[i] - means[i % kStrandChannels], grad[i]);
       });
-      Lanes<kLanes>::reduce(Plus(), sums[0].first, sums[0].second);
-      if (strand.exists && threadIdx.x % kLanes == 0)
+#pragma unroll
+      for (int distance = kLaneStride; distance < kLanes * kLaneStride; distance *= 2) {
+#pragma unroll
+        for (Pair& each : own.of_channel) each = each + shuffled(each, distance);
+      }
+      if (strand.exists && lane() == 0)
         *reinterpret_cast<StrandSums*>(channel_sums(strand.segment) + strand.channel) = own;
     });
   }
@@ -95,10 +116,8 @@ class Tile {
   CAKE_DEVICE Pair channel_total(u32 channel) const {
     Pair total{};
 #pragma unroll 4
-    for (u32 segment = 0; segment < args_.tiling.segments; ++segment) {
-      const Pair sums = channel_sums(segment)[channel];
-      total.first += sums.first, total.second += sums.second;
-    }
+    for (u32 segment = 0; segment < args_.tiling.segments; ++segment)
+      total = total + channel_sums(segment)[channel];
     return total;
   }
 
@@ -113,13 +132,20 @@ class Tile {
         Values results;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) results[i] = affine[i % kStrandChannels](x[i], grad[i]);
-        *reinterpret_cast<Packed*>(static_cast<Element*>(args_.out) + offset) = packed(results);
+        Element* const to = static_cast<Element*>(args_.out) + offset;
+        if constexpr (kAligned && config::streams)
+          ptx::store_streaming(to, packed(results));
+        else
+          *reinterpret_cast<Packed*>(to) = packed(results);
       });
     });
   }
 
  private:
   static constexpr int kLanes = strand_lanes(kChannelsLast, kAligned);
+  // Neighbouring threads take neighbouring runs. With channels last, those are in different
+  // strands.
+  static constexpr int kLaneStride = kChannelsLast ? kWarpSize / kLanes : 1;
   static constexpr int kRunPositions = kChannelsLast ? 1 : kRun;
   using Packed = If<kAligned, Run<kDtype, kRunBytes / sizeof(Element)>, Element>;
   using Values = float[kRun];
@@ -137,6 +163,11 @@ class Tile {
     u64 offset, stride;   // in the tensors
   };
 
+  static CAKE_DEVICE u32 lane() { return threadIdx.x / kLaneStride % kLanes; }
+  static CAKE_DEVICE u32 first_strand() {
+    return threadIdx.x / (kLanes * kLaneStride) * kLaneStride + threadIdx.x % kLaneStride;
+  }
+
   // Whole warps call `body`. A strand that does not exist has no runs.
   template <class Body>
   CAKE_DEVICE void for_each_strand(Body body) const {
@@ -144,12 +175,13 @@ class Tile {
     const u32 across = tiling.strands_across.value, step = tiling.segments * kLanes;
 #pragma unroll 1
     for (u32 base = 0; base < across * tiling.segments; base += kThreads / kLanes) {
-      const u32 index = base + threadIdx.x / kLanes, col = tiling.strands_across.remainder(index);
+      const u32 index = base + first_strand(), col = tiling.strands_across.remainder(index);
       Strand strand;
       strand.segment = tiling.strands_across.divide(index);
       strand.exists = strand.segment < tiling.segments && col * kStrandChannels < place_.channels;
       strand.channel = strand.exists ? col * kStrandChannels : 0;
-      strand.first = strand.segment * kLanes + threadIdx.x % kLanes;
+      strand.first = kChannelsLast ? lane() * tiling.segments + strand.segment
+                                   : strand.segment * kLanes + lane();
       strand.step = step;
       strand.end = strand.exists ? place_.positions / kRunPositions : 0;
       strand.offset = args_.shape.offset(place_.sample, place_.first_channel + strand.channel,
@@ -185,7 +217,7 @@ class Tile {
     if constexpr (kAligned) {
 #pragma unroll 1
       for (u32 run = strand.first; run < strand.end; run += strand.step) {
-        ptx::cp_async_run<config::wide_fetch>(to, from, policy);
+        ptx::cp_async(to, from, policy);
         to += strand.slot_step, from += strand.stride;
       }
     } else {

@@ -72,7 +72,7 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
     if device.type == "cpu":
         return [{}]
-    return every_combination(tile_kib=[16, 32, 64], part_kib=[32, 52, 64], evict_first_mib=[0, 48])
+    return every_combination(tile_kib=[16, 32, 64], part_kib=[32, 46, 64], evict_first_mib=[0, 48])
 
 
 def _benchmark(sizes: list[Shape], case: str, group_channels: int | None = None) -> Benchmark:
