@@ -5,117 +5,123 @@
 
 namespace cake::neighborhood_attention {
 
+constexpr int kTileRows = config::tile_rows;
 constexpr int kResident = max(config::resident_threads / config::threads, 1);
+// Backward's two kernels for wide windows hold more rows, so they get more registers.
 constexpr int kWideResident = max(384 / config::threads, 1);
 
+using Aligned = HeadAttention<Fit::kAligned, config::rows_in_flight>;
+using AlignedKeys = HeadAttention<Fit::kAligned, 1>;
+using Any = HeadAttention<Fit::kAny, 1>;
+
 // CTAs go head by head, so that together they read whole tokens of a transposed tensor.
-template <Fit kFit>
+template <class Head>
 struct Tile {
   const Band& band;
-  HeadAttention<kFit> head;
-  u32 index;
+  Head head;
+  int index;
 
   static CAKE_DEVICE Tile of_cta(const Args& args) {
     const u32 tile = args.per_tile.divide(blockIdx.x), batch = args.per_batch.divide(tile);
-    return {args.band, {args, batch, blockIdx.x - tile * args.heads}, tile - batch * args.tiles};
+    const Head head(args, batch, blockIdx.x - tile * args.heads);
+    return {args.band, head, int(tile - batch * args.tiles)};
   }
 
   // Calls `body(slot, window)` for `count` slots, of which the first may lie before the head's. In
   // the last round, some teams get a window that does not exist.
-  template <bool kPrefetches = true, class Body>
-  CAKE_DEVICE void for_each_slot(int first, int count, Body body) const {
-    const int end = min<int>(first + count, band.slots());
-    const auto window_of = [&](int slot) { return band.window_of(slot < end ? slot : -1); };
-    if (kPrefetches && config::prefetch >= 2)
-      head.prefetch(window_of(first + threadIdx.y).position);
+  template <class Body>
+  CAKE_DEVICE void for_each_slot(int first, int count, bool prefetches, Body body) const {
+    const int end = min<int>(first + count, band.slots()), teams = blockDim.y;
+    const auto window_of = [&](int slot) {
+      Window window = band.window_of(max(min(slot, end - 1), 0));
+      window.exists &= slot >= 0 && slot < end;
+      return window;
+    };
+    if (prefetches && config::prefetch >= 2) head.prefetch(window_of(first + threadIdx.y));
 #pragma unroll 1
-    for (int round = first; round < end; round += blockDim.y) {
+    for (int round = first; round < end; round += teams) {
       const int slot = round + threadIdx.y;
-      if (kPrefetches && config::prefetch == 1) head.prefetch(window_of(slot).position);
-      if (kPrefetches && config::prefetch >= 2 && round + int(blockDim.y) < end)
-        head.prefetch(window_of(slot + blockDim.y).position);
+      if (prefetches && config::prefetch == 1) head.prefetch(window_of(slot));
+      if (prefetches && config::prefetch >= 2 && round + teams < end)
+        head.prefetch(window_of(slot + teams));
       body(slot, window_of(slot));
     }
   }
 };
 
-template <Fit kFit>
+template <class Head>
 CAKE_DEVICE void run_queries(const Args& args) {
   wait_for_previous_kernel();
-  const auto tile = Tile<kFit>::of_cta(args);
-  tile.for_each_slot(tile.index * config::tile_rows, config::tile_rows,
-                     [&](int slot, Window window) {
-                       if constexpr (config::backward) {
-                         const QueryStats stats =
-                             tile.head.differentiate_query(window, [](const Step&, Weights) {});
-                         if (window.exists && threadIdx.x == 0) tile.head.stats()[slot] = stats;
-                       } else {
-                         tile.head.attend(window);
-                       }
-                     });
+  const auto tile = Tile<Head>::of_cta(args);
+  const Head& head = tile.head;
+  tile.for_each_slot(tile.index * kTileRows, kTileRows, true, [&](int query, Window window) {
+    if constexpr (config::backward) {
+      const QueryStats stats = head.differentiate_query(window, [](const Step&, Weights) {});
+      if (window.exists && threadIdx.x == 0) head.stats()[query] = stats;
+    } else {
+      head.attend(window);
+    }
+  });
 }
 
-template <Fit kFit>
+template <class Head>
 CAKE_DEVICE void run_keys(const Args& args) {
   if constexpr (config::backward) {
     wait_for_previous_kernel();
-    const auto tile = Tile<kFit>::of_cta(args);
-    tile.for_each_slot(
-        tile.index * config::tile_rows, config::tile_rows, [&](int slot, Window window) {
-          tile.head.differentiate_key(window, [&](const Step& step) {
-            const u32 query =
-                window.exists && step.has_own() ? slot - window.before + step.own() : 0;
-            return tile.head.recompute_weights(step, tile.head.stats()[query]);
-          });
-        });
+    const auto tile = Tile<Head>::of_cta(args);
+    const Head& head = tile.head;
+    tile.for_each_slot(tile.index * kTileRows, kTileRows, true, [&](int key, Window window) {
+      head.differentiate_key(window, [&](const Step& step) {
+        const int query = window.exists && step.has_own() ? key + step.own_offset() : 0;
+        return head.recompute_weights(step, head.stats()[query]);
+      });
+    });
   }
 }
 
 // Both halves of backward, for a small window. The tile's queries, and those within the radius of
 // it, leave their weights in shared memory for its keys.
-template <Fit kFit>
+template <class Head>
 CAKE_DEVICE void run_fused(const Args& args) {
   if constexpr (config::backward) {
-    __shared__ Weights table[config::tile_rows][2 * kMaxFusedRadius + 1];
+    __shared__ Weights table[kTileRows][2 * kMaxFusedRadius + 1];
     wait_for_previous_kernel();
-    const auto tile = Tile<kFit>::of_cta(args);
-    const int radius = args.band.radius, keys = config::tile_rows - 2 * radius;
+    const auto tile = Tile<Head>::of_cta(args);
+    const int radius = args.band.radius, keys = kTileRows - 2 * radius;
     const int first_key = tile.index * keys, first_query = first_key - radius;
     const auto weights_of = [&](int query, int key) -> Weights& {
       return table[query - first_query][key - query + radius];
     };
 
-    tile.for_each_slot(first_query, config::tile_rows, [&](int query, Window window) {
+    tile.for_each_slot(first_query, kTileRows, true, [&](int query, Window window) {
       const bool records = window.exists && threadIdx.x < kStepRows;
       window.exists &= u32(query - first_key) < keys;  // the others' gradients are another tile's
       tile.head.differentiate_query(window, [&](const Step& step, Weights weights) {
-        if (records && step.has_own())
-          weights_of(query, query - window.before + step.own()) = weights;
+        if (records && step.has_own()) weights_of(query, query + step.own_offset()) = weights;
       });
     });
     __syncthreads();
 
-    tile.template for_each_slot<false>(first_key, keys, [&](int key, Window window) {
+    tile.for_each_slot(first_key, keys, false, [&](int key, Window window) {
       tile.head.differentiate_key(window, [&](const Step& step) {
         if (!window.exists || !step.has_own()) return Weights{};
-        return weights_of(key - window.before + step.own(), key);
+        return weights_of(key + step.own_offset(), key);
       });
     });
   }
 }
 
-#define CAKE_KERNEL(name, resident, ...)                                  \
+#define CAKE_KERNEL(name, resident, run)                                  \
   extern "C" __global__ void __launch_bounds__(config::threads, resident) \
       neighborhood_attention_##name(const __grid_constant__ Args args) {  \
-    __VA_ARGS__(args);                                                    \
+    run(args);                                                            \
   }
 
-CAKE_KERNEL(queries_aligned, config::backward ? kWideResident : kResident,
-            run_queries<Fit::kAligned>)
-CAKE_KERNEL(keys_aligned, kWideResident, run_keys<Fit::kAligned>)
-CAKE_KERNEL(fused, kResident, run_fused<Fit::kAligned>)
-CAKE_KERNEL(queries_any, 1, run_queries<Fit::kAny>)
-CAKE_KERNEL(keys_any, 1, run_keys<Fit::kAny>)
+CAKE_KERNEL(queries_aligned, config::backward ? kWideResident : kResident, run_queries<Aligned>)
+CAKE_KERNEL(keys_aligned, kWideResident, run_keys<AlignedKeys>)
+CAKE_KERNEL(fused, kResident, run_fused<Aligned>)
+CAKE_KERNEL(queries_any, 1, run_queries<Any>)
+CAKE_KERNEL(keys_any, 1, run_keys<Any>)
 
 }  // namespace cake::neighborhood_attention
 

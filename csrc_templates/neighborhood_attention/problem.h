@@ -33,11 +33,11 @@ struct Band {
   CAKE_INLINE u32 slots() const { return dilation * chain_slots; }
   CAKE_INLINE u32 longest_window() const { return min(2 * radius + 1, chain_slots); }
 
-  // An empty slot, or one beyond either end, gets a window that is safe to read.
+  // An empty slot gets the window of the one before it, which is safe to read.
   CAKE_INLINE Window window_of(u32 slot) const {
-    const u32 inside = min(slot, slots() - 1), chain = per_chain.divide(inside);
+    const u32 chain = per_chain.divide(slot);
     const u32 chain_length = chain_slots - (chain + slots() - dilation >= length);
-    const u32 index = min(inside - chain * chain_slots, chain_length - 1);
+    const u32 index = min(slot - chain * chain_slots, chain_length - 1);
     const u32 position = chain + index * dilation;
     const u32 before = min(index, radius), after = min(chain_length - 1 - index, radius);
     return {position, position - before * dilation, position + after * dilation,

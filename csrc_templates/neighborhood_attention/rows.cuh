@@ -33,10 +33,11 @@ struct Row {
 };
 
 // The lanes take turns along a row: with a run of columns each, or with one column for Fit::kAny.
-template <Fit kFit>
+// A team loads kInFlight rows before it uses the first.
+template <Fit kFit, int kInFlight>
 class HeadRows {
  public:
-  static constexpr int kGroup = kFit == Fit::kAny ? 1 : config::group;
+  static constexpr int kRowsInFlight = kInFlight;
 
   CAKE_DEVICE HeadRows(const Heads& heads, u32 batch, u32 head, u32 cols)
       : stride_(heads.row_stride), cols_(cols) {

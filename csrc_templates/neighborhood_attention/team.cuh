@@ -18,14 +18,15 @@ struct Step {
   const Window& window;
   u32 first;
 
-  CAKE_DEVICE u32 own() const { return first + threadIdx.x % kStepRows; }
+  // Whether this lane has a neighbour, and how many slots that is from the window's own.
   CAKE_DEVICE bool has_own() const { return own() < window.count; }
+  CAKE_DEVICE int own_offset() const { return own() - window.before; }
 
   // Of `row` with this lane's neighbour.
   template <class Rows>
   CAKE_DEVICE float dot(const Row& row, const Rows& neighbours) const {
     float terms[kStepRows]{};
-    for_each<Rows::kGroup>(
+    for_each<Rows::kRowsInFlight>(
         [&](int i, u32 position) { terms[i] = row.dot(neighbours.load(position)); });
     float sum = Sums::of_terms(terms);
     if (blockDim.x > kStepRows) sum += __shfl_xor_sync(~0u, sum, kStepRows);
@@ -37,7 +38,7 @@ struct Step {
   template <class Rows>
   CAKE_DEVICE void add(Row& sum, float weight, const Rows& neighbours) const {
     weight = has_own() ? weight : 0;
-    for_each<Rows::kGroup>([&](int i, u32 position) {
+    for_each<Rows::kRowsInFlight>([&](int i, u32 position) {
       sum.add(Sums::from_row(i, weight), neighbours.load(position));
     });
   }
@@ -45,11 +46,13 @@ struct Step {
  private:
   using Sums = TileSums<kStepRows, kStepRows>;
 
-  template <int kGroup, class Body>
+  CAKE_DEVICE u32 own() const { return first + threadIdx.x % kStepRows; }
+
+  template <int kInFlight, class Body>
   CAKE_DEVICE void for_each(Body body) const {
 #pragma unroll
     for (int i = 0; i < kStepRows; ++i) {
-      if (i > 0 && i % kGroup == 0 && first + i >= band.longest_window()) break;
+      if (i > 0 && i % kInFlight == 0 && first + i >= band.longest_window()) break;
       body(i, min(window.first + (first + i) * band.dilation, window.last));
     }
   }
@@ -70,7 +73,7 @@ struct StepSoftmax : Softmax {
   }
 };
 
-template <Fit kFit>
+template <Fit kFit, int kInFlight>
 class HeadAttention {
  public:
   CAKE_DEVICE HeadAttention(const Args& args, u32 batch, u32 head)
@@ -140,7 +143,8 @@ class HeadAttention {
     return stats.weights<Math>(score, probability_grad, args_.scale);
   }
 
-  CAKE_DEVICE void prefetch(u32 position) const {
+  CAKE_DEVICE void prefetch(const Window& window) const {
+    const u32 position = window.position;
     q_.prefetch(position), k_.prefetch(position), v_.prefetch(position);
     if (config::backward) out_.prefetch(position);
   }
@@ -148,7 +152,7 @@ class HeadAttention {
   CAKE_DEVICE QueryStats* stats() const { return args_.stats_of(batch_, head_); }
 
  private:
-  CAKE_DEVICE HeadRows<kFit> rows(const Heads& heads) const {
+  CAKE_DEVICE HeadRows<kFit, kInFlight> rows(const Heads& heads) const {
     return {heads, batch_, head_, args_.cols};
   }
 
@@ -163,8 +167,8 @@ class HeadAttention {
 
   const Args& args_;
   const u32 batch_, head_;
-  const HeadRows<kFit> q_ = rows(args_.q), k_ = rows(args_.k), v_ = rows(args_.v);
-  const HeadRows<kFit> out_ = rows(args_.out);
+  const HeadRows<kFit, kInFlight> q_ = rows(args_.q), k_ = rows(args_.k), v_ = rows(args_.v);
+  const HeadRows<kFit, kInFlight> out_ = rows(args_.out);
 };
 
 }  // namespace cake::neighborhood_attention

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from support import assert_same_values, relative_error
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from cake_jit import neighborhood_attention, reference
+from cake_jit.families.neighborhood_attention.workloads import BENCHMARKS
 from cake_jit.ops.workload import gradients_in_float64, normals
 
 
@@ -105,6 +107,35 @@ def test_slices_of_a_projection_are_read_in_place(device, monkeypatch):
         assert_same_values(ours, theirs)
         assert ours.transpose(1, 2).is_contiguous()
         assert theirs.is_contiguous()
+
+
+def test_one_compiled_graph_serves_every_length(device):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(neighborhood_attention, fullgraph=True, backend=counter)
+    for length in 30, 101:
+        tensors = [each.transpose(1, 2) for each in draw((2, length, 3, 64), device)]
+
+        def attend(*qkv, **settings):
+            for each in qkv:
+                torch._dynamo.mark_dynamic(each, 2)
+            return compiled(*qkv, **settings)
+
+        found, expected = (
+            with_gradients(tensors, each, window=5, dilation=3)
+            for each in (attend, neighborhood_attention)
+        )
+        assert all(map(torch.equal, found, expected))
+        assert found[0].stride() == expected[0].stride()
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("peer", ["eager", "torch.compile"])
+def test_the_benchmarks_peers_compute_the_same(peer):
+    (benchmark,), (q, k, v, _) = BENCHMARKS, draw((1, 2, 40, 16), "cpu")
+    with torch.compiler.set_stance("force_eager"):
+        found = benchmark.peers[peer](q, k, v)
+    assert relative_error(found, dense(q, k, v, **benchmark.options).double()) <= 1e-5
 
 
 def test_keys_and_values_may_be_expanded_over_the_heads(device):
