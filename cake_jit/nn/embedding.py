@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from cake_jit.errors import Refusal
 from cake_jit.families.embedding.op import IDS, embedding
@@ -18,11 +19,17 @@ from cake_jit.routing.usage import Use
 
 # The gain is in backward, and on a GPU. PyTorch's forward is a copy too, and costs the host less.
 FASTER_ON = ("cuda",)
+# Up to this many ids PyTorch's backward does not sort, and is quicker for the host than ours.
+FEW_IDS = 3072
+# Our sort reads the ids once for every 512 rows.
+_MOST_ROWS = 2**19
 
 
 class EmbeddingPatch(TensorPatch):
     def run(self, module: Any, ids: Tensor) -> Any:
         if not torch.is_grad_enabled() or device_type(ids) not in FASTER_ON:
+            return self.original(module, ids)
+        if not is_compiling() and ids.numel() <= FEW_IDS:
             return self.original(module, ids)
         weight = parameter(module, "weight")
         if not weight.requires_grad or ids.dtype not in IDS or ids.device != weight.device:
@@ -44,9 +51,12 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     if not isinstance(module, nn.Embedding) and type(module).__name__ != "Embedding":
         return None
     expect_forward_of(module, nn.Embedding)
+    assert isinstance(module, nn.Embedding)
     context.shapes.expect_known(module)
     if "weight" not in context.shapes.of(module):
         raise Refusal("its weight is computed, and not a parameter")
+    if module.num_embeddings > _MOST_ROWS:
+        raise Refusal(f"it has over {_MOST_ROWS} rows, with which PyTorch's backward can be faster")
     cause = _why_not_dense(module)
     if "weight" in module._parameters and not sharding.is_gathered_by_fsdp2(module):
         cause = cause or why_subclass(parameter(module, "weight"), "weight")

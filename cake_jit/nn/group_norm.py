@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from cake_jit.families.group_norm.op import group_norm
 from cake_jit.nn.base import Expected, Plan, TensorPatch
@@ -17,6 +18,8 @@ from cake_jit.ops.arguments import FLOATS, any_requires_grad
 from cake_jit.routing.usage import Use
 
 FASTER_ON = ("cuda",)
+# Up to this many values, our backward costs the host more than it saves the GPU.
+FEW_VALUES = 2**22
 _AUTOCAST_WIDENS = autocast_widens("group_norm")
 
 
@@ -26,13 +29,16 @@ class GroupNormPatch(TensorPatch):
         if kind not in FASTER_ON:
             return self.original(module, x)
         weight, bias = parameter(module, "weight"), parameter(module, "bias")
+        backward = any_requires_grad(x, weight, bias)
+        if backward and not is_compiling() and x.numel() <= FEW_VALUES:
+            return self.original(module, x)
         widens = kind in _AUTOCAST_WIDENS and torch.is_autocast_enabled(kind)
         cause = why_no_norm(x, weight, bias)
         if cause is None and not widens and any(_differs(each, x) for each in (weight, bias)):
             cause = "its input and its weights differ in dtype"
         if cause is None and forbids_compiling():
             dtype = torch.float32 if widens else x.dtype
-            cause = why_not_prebuilt(x.device, _uses(dtype, any_requires_grad(x, weight, bias)))
+            cause = why_not_prebuilt(x.device, _uses(dtype, backward))
         if cause:
             return self.run_original(module, x, cause)
         if widens:

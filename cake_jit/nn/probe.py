@@ -35,7 +35,7 @@ def expect_own(module: nn.Module, *methods: str) -> None:
 def expect_forward_of(module: nn.Module, cls: type[nn.Module]) -> None:
     """For one of PyTorch's classes, whose code needs no probe."""
     own = type(module)
-    if own.forward is not cls.forward:
+    if not issubclass(own, cls) or own.forward is not cls.forward:
         raise Refusal(f"it is a {own.__module__}.{own.__name__}, which has its own forward")
     expect_own(module, "forward")
 

@@ -62,12 +62,11 @@ class Reader {
     args_.ids =
         call_.dense_input<void>(ids, {kInt32, kInt64}, by_token.expect_min_rank(1).leading_shape());
     args_.has_wide_ids = ids.dtype() == kInt64;
-    args_.tokens = by_token.expect_at_most(30, 28).rows();
-    args_.rows = table.expect_min_rank(2).expect_at_most(30, 28).rows();
+    args_.tokens = by_token.expect_at_most(30, 22).rows();
+    args_.rows = table.expect_min_rank(2).expect_at_most(30, 22).rows();
     args_.cols = table.width();
     element_bytes_ = table.dtype().bits / 8;
     args_.chunks = ceil_div(args_.cols * element_bytes_, kChunkBytes);
-    args_.per_row = FastDivisor::of(max(args_.chunks, 1u));
   }
 
   void read_rows(const Tensor& from, const Tensor& to, const Dims& to_shape) {
@@ -116,9 +115,9 @@ class CudaLauncher {
         segment_(program.number("segment")),
         zero_rows_(program.number("zero_rows")),
         sort_threads_(program.number("sort_threads")),
-        sort_ctas_(program.number("sort_ctas")),
+        stripe_chunks_(program.number("stripe_bytes") / kChunkBytes),
+        sms_(CudaDevice(program).multiprocessors()),
         prefetch_(program.number("prefetch_mb") << 20),
-        element_bytes_(form.dtype.bits / 8),
         aligned_(program, "embedding_aligned", {threads_, 0}),
         any_(program, "embedding_any", {threads_, 0}) {
     if (form.is_backward) sort_.emplace(program, "embedding_sort", sort_block(kMaxBins));
@@ -126,24 +125,37 @@ class CudaLauncher {
 
   void launch(Args args) const {
     const PdlKernel<Args>& kernel = args.is_aligned ? aligned_ : any_;
-    if (!sort_) return kernel.launch({ctas_for(args, args.tokens, loads_)}, args);
+    const u32 stripes = cut_into_stripes(args);
+    if (!sort_) return kernel.launch({ctas_for(args, args.tokens, loads_), stripes}, args);
 
-    args.bins = min(ceil_div(args.rows, sort_ctas_), kMaxBins);
     args.sum_ctas = ctas_for(args, args.tokens, segment_);
     const u32 fill_ctas = ctas_for(args, args.rows, zero_rows_);
-    const u32 sort_ctas = ceil_div(args.rows, args.bins);
-    if (args.is_aligned && args.from.stride == args.cols) {
-      const u64 bytes = min<u64>(u64(args.tokens) * args.cols * element_bytes_, prefetch_);
-      args.prefetch_bytes = bytes / sort_ctas / 4096 * 4096;
-    }
-    sort_->launch({sort_ctas}, sort_block(args.bins), args);
-    kernel.launch({args.sum_ctas + fill_ctas}, args);
+    sort(args);
+    kernel.launch({args.sum_ctas + fill_ctas, stripes}, args);
   }
 
  private:
-  // With a thread for each chunk of every `group` rows.
+  void sort(Args args) const {
+    const u32 ctas = round_up(ceil_div(args.rows, kMaxBins), sms_);
+    args.bins = ceil_div(args.rows, ctas), args.per_bin = FastDivisor::of(ctas);
+    if (args.is_aligned && args.from.stride == args.cols) {
+      const u64 bytes = min<u64>(u64(args.tokens) * args.chunks * kChunkBytes, prefetch_);
+      args.prefetch_bytes = bytes / (ctas * (sort_threads_ / kWarpSize)) / 128 * 128;
+    }
+    sort_->launch({ctas}, sort_block(args.bins), args);
+  }
+
+  // They are about equally wide, and start at multiples of 128 bytes.
+  u32 cut_into_stripes(Args& args) const {
+    const u32 stripes = ceil_div(args.chunks, stripe_chunks_);
+    args.stripe_chunks = min(round_up(ceil_div(args.chunks, stripes), 8), args.chunks);
+    args.per_stripe = FastDivisor::of(args.stripe_chunks);
+    return stripes;
+  }
+
+  // With a thread for each of a stripe's chunks, in every `group` rows.
   u32 ctas_for(const Args& args, u32 rows, u32 group) const {
-    const u64 threads = u64(ceil_div(rows, group)) * args.chunks;
+    const u64 threads = u64(ceil_div(rows, group)) * args.stripe_chunks;
     if (threads > Grid::kMaxX - threads_)
       fail("ValueError", "the result has %u rows of %u bytes, which is too large", rows,
            args.chunks * kChunkBytes);
@@ -155,7 +167,7 @@ class CudaLauncher {
     return {sort_threads_, int(sort_threads_ / kWarpSize * (bins + 1) * sizeof(u32))};
   }
 
-  int threads_, loads_, segment_, zero_rows_, sort_threads_, sort_ctas_, prefetch_, element_bytes_;
+  int threads_, loads_, segment_, zero_rows_, sort_threads_, stripe_chunks_, sms_, prefetch_;
   PdlKernel<Args> aligned_, any_;
   std::optional<PdlKernel<Args>> sort_;
 };

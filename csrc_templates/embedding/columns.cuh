@@ -3,6 +3,7 @@
 
 #include "common/global_memory.cuh"
 #include "embedding/problem.h"
+#include "embedding/ptx.cuh"
 
 namespace cake::embedding {
 
@@ -12,9 +13,13 @@ class Columns {
   static constexpr int kCols = kChunkBytes / bytes_of(kDtype);
   using Chunk = Run<kDtype, kCols>;
 
-  // Neighbouring threads go along a row, and then on to the next group.
+  // Neighbouring threads go along a row's stripe, and then on to the next group.
   CAKE_DEVICE Columns(const Args& args, u32 thread)
-      : group(args.per_row.divide(thread)), chunk(thread - group * args.chunks), args_(args) {}
+      : group(args.per_stripe.divide(thread)),
+        chunk(blockIdx.y * args.stripe_chunks + thread - group * args.stripe_chunks),
+        args_(args) {}
+
+  CAKE_DEVICE bool is_past_the_end() const { return chunk >= args_.chunks; }
 
   // Zeros unless `live`.
   CAKE_DEVICE Chunk load(u32 row, bool live) const {
@@ -25,6 +30,10 @@ class Columns {
 
   CAKE_DEVICE void store(u32 row, Chunk values, bool live = true) const {
     u8* const to = reinterpret_cast<u8*>(args_.to.at<Element, false>(row, chunk * kCols));
+    if constexpr (config::stream_stores && kFit != Fit::kAny) {
+      if (live) store_streaming(to, values);
+      return;
+    }
     Memory::store(to, values, live ? room() * sizeof(Element) : 0);
   }
 

@@ -13,6 +13,7 @@ constexpr int kThreads = config::threads, kLoads = config::loads,
 template <Fit kFit>
 CAKE_DEVICE void gather(const Args& args, u32 thread) {
   const Columns<kDtype, kFit> columns(args, thread);
+  if (columns.is_past_the_end()) return;
   const u32 first = columns.group * kLoads;
   i64 ids[kLoads];
   typename Columns<kDtype, kFit>::Chunk chunks[kLoads];
@@ -31,6 +32,7 @@ template <Fit kFit>
 CAKE_DEVICE void fill_unused_rows(const Args& args, u32 thread) {
   constexpr int kRows = config::zero_rows;
   const Columns<kDtype, kFit> columns(args, thread);
+  if (columns.is_past_the_end()) return;
   const u32 first = columns.group * kRows;
   bool is_used[kRows];
 #pragma unroll
@@ -65,9 +67,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) embedding_any(const Ar
   move_rows<Fit::kAny>(args);
 }
 
-extern "C" __global__ void __launch_bounds__(kSortThreads, 1) embedding_sort(const Args args) {
+extern "C" __global__ void __launch_bounds__(kSortThreads, config::sort_resident)
+    embedding_sort(const Args args) {
   if constexpr (config::backward) {
     wait_for_previous_kernel();
+    if (config::prefetch_early) {
+      const u32 line = threadIdx.x * gridDim.x + blockIdx.x;
+      if (line < args.tokens / (args.has_wide_ids ? 16 : 32))
+        ptx::prefetch_to_l2(static_cast<const u8*>(args.ids) + line * 128ull);
+      __syncthreads();
+      prefetch_gradient(args);
+    }
     const u64 counters = u64(args.slots()) * args.chunks, threads = u64(gridDim.x) * kSortThreads;
 #pragma unroll 1
     for (u64 i = blockIdx.x * u64(kSortThreads) + threadIdx.x; i < counters; i += threads)

@@ -40,7 +40,6 @@ struct Workspace {
 
 struct Args {
   u32 tokens, rows, cols, chunks;  // the weight is [rows, cols], and a row has that many chunks
-  FastDivisor per_row;             // divides by `chunks`
   const void* ids;
   bool has_wide_ids;
   u32 padding_row;   // `rows` if there is none
@@ -48,9 +47,14 @@ struct Args {
   StridedRows to;    // the result, or the weight's gradient
   bool is_aligned;   // both have whole chunks, at multiples of 16 bytes
   Workspace workspace;
-  u32 bins;      // the rows that each CTA of the sort takes
-  u32 sum_ctas;  // those of backward that come before the ones that fill unused rows
-  u32 prefetch_bytes;
+
+  // The GPU's launcher sets these.
+  u32 stripe_chunks;  // a stripe of the columns is finished before the next is started
+  FastDivisor per_stripe;
+  u32 bins;             // the rows that each CTA of the sort takes
+  FastDivisor per_bin;  // divides by the number of those CTAs
+  u32 prefetch_bytes;   // for each of their warps
+  u32 sum_ctas;         // those of a stripe that come before the ones that fill unused rows
 
   CAKE_INLINE i64 id(u32 token) const {
     return has_wide_ids ? static_cast<const i64*>(ids)[token] : static_cast<const int*>(ids)[token];

@@ -1,5 +1,6 @@
-// A stable counting sort of the tokens by id, in one launch. A CTA takes a range of rows, and reads
-// every id: those below its range tell it where its entries start, so CTAs exchange nothing.
+// Groups the tokens by id in one launch, with a stable counting sort. Rows are dealt to the CTAs in
+// turn, which spreads a vocabulary's frequent ids. Each CTA reads every id: those of earlier CTAs
+// tell it where its entries start, so CTAs exchange nothing.
 #pragma once
 
 #include "common/rows/reduce.cuh"
@@ -7,7 +8,16 @@
 
 namespace cake::embedding {
 
-// Each warp has a run of tokens, and a histogram of the CTA's rows. Thread i also owns row i.
+// Memory would idle during the sort, so each warp asks the L2 for a part of what is summed next.
+CAKE_DEVICE void prefetch_gradient(const Args& args) {
+  const u32 bytes = args.prefetch_bytes, thread = blockIdx.x * blockDim.x + threadIdx.x;
+  if (bytes == 0 || thread % kWarpSize != 0) return;
+  ptx::prefetch_to_l2(args.from.at<u8, false>(0, thread / kWarpSize * bytes), bytes,
+                      ptx::evict_first_if(config::prefetch_first));
+}
+
+// Each warp has a run of tokens, and a histogram with a bin for each of the CTA's rows. Thread i
+// also owns bin i.
 template <int kThreads, class Id>
 class SortCta {
  public:
@@ -19,10 +29,7 @@ class SortCta {
     for (u32 bin = lane_; bin < bins_; bin += kWarpSize) histogram(warp_)[bin] = 0;
     __syncwarp();
     const bool has_bad_id = __syncthreads_or(count(shared));
-#pragma unroll 1
-    for (u32 i = threadIdx.x * 4096; i < args_.prefetch_bytes; i += kThreads * 4096)
-      ptx::prefetch_to_l2(args_.from.at<u8, false>(0, blockIdx.x * args_.prefetch_bytes + i), 4096,
-                          ptx::evict_first_if(false));
+    if (!config::prefetch_early) prefetch_gradient(args_);
     find_starts(shared, has_bad_id);
     __syncthreads();
     if (!has_bad_id) place(shared);
@@ -45,8 +52,9 @@ class SortCta {
     bool has_bad_id = false;
     for_each_token([&](u32, Id id, bool counts) {
       has_bad_id |= !args_.is_in_range(id);
-      below += counts & (u32(id) < first_row_);
-      atomicAdd(&histogram(warp_)[counts ? min(u32(id) - first_row_, bins_) : bins_], 1);
+      const auto [cta, bin] = owner_of(id);
+      below += counts & (cta < blockIdx.x);
+      atomicAdd(&histogram(warp_)[counts & (cta == blockIdx.x) ? min(bin, bins_) : bins_], 1);
     });
     below = __reduce_add_sync(~0u, below);
     if (lane_ == 0) shared.below[warp_] = below;
@@ -76,14 +84,15 @@ class SortCta {
 
     // A bad id leaves no entries and no row in use, so that every row is filled with NaN.
     const Workspace& workspace = args_.workspace;
-    workspace.is_used[first_row_ + bin] = count > 0 && !has_bad_id;
-    if (first_row_ + bin == args_.rows - 1) *workspace.summary = {has_bad_id ? 0 : end, has_bad_id};
+    const u32 row = bin * gridDim.x + blockIdx.x;
+    if (row < args_.rows) workspace.is_used[row] = count > 0 && !has_bad_id;
+    if (row == bins_ * gridDim.x - 1) *workspace.summary = {has_bad_id ? 0 : end, has_bad_id};
   }
 
   CAKE_DEVICE void place(const Shared& shared) const {
     for_each_token([&](u32 token, u32 row, bool counts) {
-      const u32 bin = row - first_row_;
-      const bool is_own = counts & (bin < bins_);
+      const auto [cta, bin] = owner_of(row);
+      const bool is_own = counts & (cta == blockIdx.x);
       if (!__any_sync(~0u, is_own)) return;
       const u32 alike = __match_any_sync(~0u, is_own ? bin : bins_);
       const u32 lanes_before = __popc(alike & (1u << lane_) - 1);
@@ -119,6 +128,11 @@ class SortCta {
     }
   }
 
+  CAKE_DEVICE uint2 owner_of(u32 row) const {
+    const u32 bin = args_.per_bin.divide(row);
+    return {row - bin * gridDim.x, bin};
+  }
+
   // Its last bin takes all other tokens, which saves a branch.
   CAKE_DEVICE u32* histogram(u32 warp) const {
     extern __shared__ u32 histograms[];
@@ -126,7 +140,7 @@ class SortCta {
   }
 
   const Args& args_;
-  const u32 first_row_ = blockIdx.x * args_.bins, bins_ = min(args_.bins, args_.rows - first_row_);
+  const u32 bins_ = args_.bins;
   const u32 warp_ = threadIdx.x / kWarpSize, lane_ = threadIdx.x % kWarpSize;
 };
 

@@ -12,6 +12,7 @@ class SegmentSum {
   CAKE_DEVICE SegmentSum(const Args& args, u32 thread) : args_(args), columns_(args, thread) {}
 
   CAKE_DEVICE void run() const {
+    if (columns_.is_past_the_end()) return;
     const u32 begin = next_piece(columns_.group * kSegment);
     const u32 end = next_piece((columns_.group + 1) * kSegment);
     if (begin == end) return;
@@ -73,9 +74,7 @@ class SegmentSum {
       if (children > 1) {
         // A node is counted at its second child, which is second in no other node.
         partials[u64(piece) * args_.chunks] = sums;
-        __threadfence();
-        if (atomicAdd(&arrivals[child(1)], 1) != children - 1) return false;
-        __threadfence();
+        if (atom_add_acq_rel(&arrivals[child(1)]) != children - 1) return false;
         sums = {};
 #pragma unroll 4
         for (u32 i = 0; i < children; ++i) add(sums, Sums(partials[child(i)]));

@@ -139,7 +139,7 @@ def train(library, when, settings):
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    embedding.FASTER_ON = ("cpu",)
+    embedding.FASTER_ON, embedding.FEW_IDS = ("cpu",), 0
     results = [train(*case) for case in json.loads(sys.argv[1])]
     if dist.get_rank() == 0:
         print(json.dumps(results))

@@ -1,6 +1,6 @@
 """`patch` of `nn.Embedding` and `nn.GroupNorm`, which run our kernels only where those are faster.
 
-That is on a GPU, so the fixture `on_any_device` has them take the CPU's calls too.
+Those are large calls on a GPU, so the fixture `at_every_call` has them take all others too.
 """
 
 import copy
@@ -22,9 +22,11 @@ NORM = {"group_norm.fwd": 1, "group_norm.bwd": 1}
 
 
 @pytest.fixture
-def on_any_device(monkeypatch):
+def at_every_call(monkeypatch):
     for each in (embedding, group_norm):
         monkeypatch.setattr(each, "FASTER_ON", ("cpu", "cuda"))
+    monkeypatch.setattr(embedding, "FEW_IDS", 0)
+    monkeypatch.setattr(group_norm, "FEW_VALUES", 0)
 
 
 def with_patched_copy(eager, **keywords):
@@ -56,7 +58,7 @@ def assert_close(found, expected):
     [("llama", {"tie_word_embeddings": True, "pad_token_id": 5}, 1), ("gpt2", {}, 2)],
 )
 def test_a_language_model_trains_as_before(
-    family, settings, tables, device, on_any_device, launches
+    family, settings, tables, device, at_every_call, launches
 ):
     eager, patched, report = with_patched_copy(build(family, device, **settings), **ONLY_EMBEDDINGS)
     assert len(report.patched) == tables
@@ -65,7 +67,7 @@ def test_a_language_model_trains_as_before(
     assert launches == dict.fromkeys(LOOKUP, tables) and not report.fallbacks
 
 
-def test_a_resized_vocabulary_is_followed(on_any_device, launches):
+def test_a_resized_vocabulary_is_followed(at_every_call, launches):
     eager, patched, _ = with_patched_copy(build(), **ONLY_EMBEDDINGS)
     for model in (eager, patched):
         torch.manual_seed(0)
@@ -74,7 +76,7 @@ def test_a_resized_vocabulary_is_followed(on_any_device, launches):
     assert launches == LOOKUP
 
 
-def test_a_speech_model_trains_as_before(device, on_any_device, launches):
+def test_a_speech_model_trains_as_before(device, at_every_call, launches):
     torch.manual_seed(0)
     convolutions = {"conv_dim": (8, 8), "conv_stride": (5, 2), "conv_kernel": (10, 3)}
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -89,7 +91,7 @@ def test_a_speech_model_trains_as_before(device, on_any_device, launches):
     assert launches == NORM
 
 
-def test_inference_and_a_frozen_table_are_left_to_pytorch(device, on_any_device, launches):
+def test_inference_and_a_frozen_table_are_left_to_pytorch(device, at_every_call, launches):
     _, model, report = with_patched_copy(build(device=device), **ONLY_EMBEDDINGS, strict=True)
     with torch.no_grad():
         model(batches(device)[0])
@@ -98,10 +100,13 @@ def test_inference_and_a_frozen_table_are_left_to_pytorch(device, on_any_device,
     assert not launches and not report.fallbacks
 
 
-def test_only_a_gpu_runs_the_kernels(device, launches):
-    eager, patched, _ = with_patched_copy(small_model(device), strict=True)
-    assert_close(step(patched), step(eager))
-    assert launches == (LOOKUP | NORM if device.type == "cuda" else {})
+def test_only_large_calls_on_a_gpu_run_the_kernels(device, launches):
+    table, norm = nn.Embedding(4, 8, device=device), nn.GroupNorm(2, 4, device=device)
+    cake_jit.patch(nn.ModuleList([table, norm]), strict=True)
+    for more, expected in (0, {}), (1, LOOKUP | NORM):
+        table(torch.zeros(3072 + more, dtype=torch.int64, device=device)).sum().backward()
+        norm(torch.ones(1, 4, 2**20 + more, device=device)).sum().backward()
+        assert launches == (expected if device.type == "cuda" else {})
 
 
 def test_the_switches():
@@ -142,6 +147,7 @@ def with_packed_weight(module):
         (lambda: nn.Embedding(4, 4, max_norm=1.0), "max_norm"),
         (lambda: nn.Embedding(4, 4, sparse=True), "sparse"),
         (lambda: nn.Embedding(4, 4, scale_grad_by_freq=True), "frequency"),
+        (lambda: nn.Embedding(2**20, 4, device="meta"), "over 524288 rows"),
         (lambda: Scaled(4, 4), "Scaled, which has its own forward"),
         (lambda: InFp32(2, 4), "InFp32, which has its own forward"),
         (lambda: weight_norm(nn.Embedding(4, 4)), "computed"),
@@ -153,7 +159,7 @@ def test_what_computes_something_else_is_skipped(make, why):
     assert not report.patched and why in report.skipped[""]
 
 
-def test_a_later_change_is_a_fallback(on_any_device, launches):
+def test_a_later_change_is_a_fallback(at_every_call, launches):
     eager, patched, report = with_patched_copy(small_model())
     for model in (eager, patched):
         model[0].scale_grad_by_freq = True
@@ -165,7 +171,7 @@ def test_a_later_change_is_a_fallback(on_any_device, launches):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("affine", [False, True])
-def test_under_autocast_a_norm_has_pytorchs_dtype(dtype, affine, device, on_any_device):
+def test_under_autocast_a_norm_has_pytorchs_dtype(dtype, affine, device, at_every_call):
     eager, patched, _ = with_patched_copy(nn.GroupNorm(2, 8, 1e-5, affine, device, dtype))
     x = torch.randn(2, 8, 24, device=device).bfloat16()
     with torch.autocast(device.type, torch.bfloat16):
@@ -176,11 +182,12 @@ def test_under_autocast_a_norm_has_pytorchs_dtype(dtype, affine, device, on_any_
 def test_a_norm_of_channels_last_has_pytorchs_layout(launches):
     eager, patched, _ = with_patched_copy(nn.GroupNorm(2, 8, device="cuda"))
     x = torch.randn(2, 8, 6, 6, device="cuda").to(memory_format=torch.channels_last)
-    torch.testing.assert_close(patched(x), eager(x), check_stride=True)
+    with torch.no_grad():
+        torch.testing.assert_close(patched(x), eager(x), check_stride=True)
     assert launches == {"group_norm.fwd": 1}
 
 
-def test_copies_stay_patched_and_unpatch_restores(on_any_device, launches):
+def test_copies_stay_patched_and_unpatch_restores(at_every_call, launches):
     model = small_model()
     before, expected = attributes(model), step(model)
     cake_jit.patch(model)
@@ -192,7 +199,7 @@ def test_copies_stay_patched_and_unpatch_restores(on_any_device, launches):
     assert launches == dict.fromkeys(LOOKUP | NORM, 2)
 
 
-def test_one_compiled_graph_serves_every_batch(device, on_any_device, launches):
+def test_one_compiled_graph_serves_every_batch(device, at_every_call, launches):
     eager, patched, _ = with_patched_copy(small_model(device), strict=True)
     torch.compiler.reset()
     compiled = torch.compile(patched, backend="aot_eager", fullgraph=True, dynamic=True)
@@ -203,7 +210,7 @@ def test_one_compiled_graph_serves_every_batch(device, on_any_device, launches):
 
 
 def test_a_cache_without_their_kernels_keeps_running(
-    on_any_device, empty_cache, monkeypatch, launches
+    at_every_call, empty_cache, monkeypatch, launches
 ):
     monkeypatch.setenv("CAKE_JIT_NO_COMPILE", "1")
     eager, patched, report = with_patched_copy(small_model())

@@ -74,7 +74,7 @@ def test_a_step_is_the_same_and_runs_these_kernels(family, device, launches):
     eager, patched, report = two_layers(family, device)
     assert_same_step(patched, eager, rtol=1e-3, atol=1e-5)
     expected = MODELS[family][1]
-    assert forwards(launches, "embedding.fwd", *{"gated_act.fwd"} - expected.keys()) == expected
+    assert forwards(launches, *{"gated_act.fwd"} - expected.keys()) == expected
     assert not report.fallbacks
     assert patched.state_dict().keys() == eager.state_dict().keys()
 
