@@ -50,9 +50,12 @@ def errors(results, ours, unchecked=()):
 
 def disagreement(errors):
     """Empty if there is none. NaN is one."""
-    return ", ".join(
-        f"{name} by {each:.0%}" for name, each in errors.items() if not each <= TOLERANCE
-    )
+    found = []
+    for name, error in errors.items():
+        if not error <= TOLERANCE:
+            what = name if name.startswith("output") else f"the gradient of {name}"
+            found.append(f"{what} by {error:.0%}")
+    return ", ".join(found)
 
 
 def checked_peer(kernel, name, function, pass_, inputs, expected):

@@ -8,7 +8,9 @@ import torch
 from support import ROOT
 
 from cake_jit.ops.benchmark import BOTH, FORWARD
-from cake_jit.tuning import ledger, op_bench
+from cake_jit.ops.workload import spell_shape
+from cake_jit.routing.table import current_table
+from cake_jit.tuning import evidence, ledger, liger_table, op_bench
 
 CPU = torch.device("cpu")
 NAMES = """
@@ -29,6 +31,14 @@ def script(monkeypatch):
 def test_the_table_has_the_31_kernels(script):
     assert len(script.KERNELS) == 31
     assert set(script.KERNELS) == set(NAMES.split())
+
+
+def test_the_reports_ledgers_have_each_kernel_beside_ligers(script):
+    lines = ledger.read_existing(evidence.ledgers_of(current_table()))
+    tables = liger_table.by_pass(ledger.standings(lines))
+    for pass_ in FORWARD, BOTH:
+        timed = {(row.cells()[0], row.ours.workload) for row in tables[pass_] if row.peer("Liger")}
+        assert timed == {(name, spell_shape(each.shape)) for name, each in script.KERNELS.items()}
 
 
 @pytest.mark.parametrize("name", NAMES.split())
@@ -69,10 +79,10 @@ def test_a_wrong_peer_is_named_and_a_failure_stops_nothing(script, monkeypatch, 
 
     peers = [each for each in ledger.read(tmp_path / "l") if each.implementation == "Liger"]
     assert {each.operation: each.params for each in peers} == {
-        "liger:wrong": {"disagrees": "x by 100%"},
-        "liger:nan": {"disagrees": "output 0 by nan%, x by nan%"},
+        "liger:wrong": {"disagrees": "the gradient of x by 100%"},
+        "liger:nan": {"disagrees": "output 0 by nan%, the gradient of x by nan%"},
         "liger:right": {"note": "It does less."},
     }
     printed = capsys.readouterr().out
     assert "alone, forward+backward: Liger did not run." in printed
-    assert "Liger disagrees in x by 100%." in printed
+    assert "Liger disagrees in the gradient of x by 100%." in printed
