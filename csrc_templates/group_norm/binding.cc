@@ -82,25 +82,24 @@ std::optional<Args> read(const Form& form, Call& call) {
   return args;
 }
 
+Planner planner_of(const Program& program, const Form& form) {
+  const auto bytes = [&](const char* kib) { return u32(program.number(kib)) << 10; };
+  return {u32(bytes_of(form.dtype)),
+          form.backward ? 2u : 1u,
+          u32(program.number("threads")),
+          u32(CudaDevice(program).multiprocessors()),
+          bytes("tile_kib"),
+          bytes("whole_kib"),
+          bytes("part_kib")};
+}
+
 class CudaLauncher {
  public:
   CudaLauncher(const Program& program, const Form& form)
-      : device_(program),
-        planner_{u32(bytes_of(form.dtype)),
-                 1u + form.backward,
-                 u32(program.number("threads")),
-                 u32(device_.multiprocessors()),
-                 u32(program.number("tile_kib")) << 10,
-                 u32(program.number("whole_kib")) << 10,
-                 u32(program.number("part_kib")) << 10,
-                 u32(program.number("slab_bytes"))},
+      : planner_(planner_of(program, form)),
         block_{int(planner_.threads), int(planner_.most_shared_bytes())},
-        ctas_per_sm_(max(program.number("resident_threads") / block_.threads, 1)),
-        shared_per_sm_(device_.max_shared_bytes() + 1024),
-        ahead_(program.number("ahead")),
-        fetch_(program.number("fetch")),
-        early_(program.number("early")),
-        held_(program.number("held")),
+        shared_per_sm_(CudaDevice(program).max_shared_bytes() + kReservedBytes),
+        prefetch_percent_(program.number("prefetch_percent")),
         evicted_bytes_(u64(program.number("evict_first_mib")) << 20),
         tiles_{{{program, "group_norm_first_any", block_}, {program, "group_norm_first", block_}},
                {{program, "group_norm_last_any", block_}, {program, "group_norm_last", block_}}},
@@ -125,18 +124,17 @@ class CudaLauncher {
     const u64 parts = tiling.parts.value, groups = shape.samples * shape.groups;
     const u64 tiles = parts * tiling.slabs.value * shape.samples;
     const BlockShape block{block_.threads, int(planner_.shared_bytes(tiling))};
+    const u64 resident = resident_ctas(block);
     const u64 evicted = min(evicted_bytes_ / (planner_.tensors * tiling.tile_bytes), tiles);
     const auto launch = [&](Stage stage) {
       args.stage = stage, args.first_evicted = stage == Stage::kReduce ? tiles : tiles - evicted;
       tiles_[shape.channels_last][is_aligned].launch({tiles}, block, args);
     };
 
-    args.ahead = most_parts(block) * 8 / 7 * ahead_ / 100, args.fetch = fetch_, args.early = early_;
-    args.linear_bytes =
-        round_up(ceil_div(shape.elements() * planner_.element_bytes, tiles), kRunBytes);
     if (parts == 1) {
       launch(Stage::kWhole);
-    } else if (parts <= most_parts(block) * held_ / 7) {
+    } else if (parts <= resident * 7 / 8) {  // the rest can start on the next slab
+      args.prefetch_ahead = resident * prefetch_percent_ / 100;
       clear_.launch({ceil_div(groups * parts, block.threads)}, args);
       launch(Stage::kExchange);
     } else {
@@ -147,18 +145,16 @@ class CudaLauncher {
     return shape.samples * tiling.position_parts;
   }
 
-  // A slab that waits for its sums must leave some room for the loads of the next.
-  u64 most_parts(BlockShape block) const {
-    constexpr int kTableBytes = 6400;
-    const int per_sm = min(shared_per_sm_ / (block.shared_bytes + kTableBytes), ctas_per_sm_);
-    return planner_.multiprocessors * per_sm * 7 / 8;
+  u64 resident_ctas(BlockShape block) const {
+    const int by_memory = shared_per_sm_ / (block.shared_bytes + kTableBytes + kReservedBytes);
+    return planner_.multiprocessors * min(by_memory, kResidentThreads / block.threads);
   }
 
-  CudaDevice device_;
+  static constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each CTA
+
   Planner planner_;
   BlockShape block_;
-  int ctas_per_sm_, shared_per_sm_;
-  int ahead_, fetch_, early_, held_;
+  int shared_per_sm_, prefetch_percent_;
   u64 evicted_bytes_;
   PdlKernel<TileArgs> tiles_[2][2];  // by whether channels are last, and whether runs are aligned
   PdlKernel<TileArgs> clear_, merge_;

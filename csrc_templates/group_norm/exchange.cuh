@@ -34,7 +34,7 @@ class PartSums {
 
   // Merges the parts in a fixed order. A lane returns false if it gave up waiting for one.
   CAKE_DEVICE bool collect(Sums& total) const {
-    constexpr int kAtOnce = config::at_once * 4 / kWords, kPolls = 256, kPauseNanoseconds = 100;
+    constexpr int kAtOnce = 16 / kWords, kPolls = 256, kPauseNanoseconds = 100;
     int polls = 0;
     total = {};
 #pragma unroll 1

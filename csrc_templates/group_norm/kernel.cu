@@ -13,6 +13,15 @@ CAKE_DEVICE u32 next_missing(const PartSums& sums, u32 parts, u32 part, u32 own)
   return part;
 }
 
+// It keeps memory busy while a slab waits for its sums.
+template <bool kChannelsLast, bool kAligned>
+CAKE_DEVICE void prefetch_a_later_tile(const TileArgs& args) {
+  const u32 later = blockIdx.x + args.prefetch_ahead;
+  if (!kAligned || args.prefetch_ahead == 0 || later >= gridDim.x) return;
+  const Place place(args, args.tiling.parts.divide(later), args.tiling.parts.remainder(later));
+  Tile<kChannelsLast, kAligned>(args, place).prefetch();
+}
+
 template <bool kChannelsLast, bool kAligned>
 CAKE_DEVICE void run(const TileArgs& args) {
   // An exchange follows `group_norm_clear`, which has already waited for the inputs.
@@ -26,35 +35,14 @@ CAKE_DEVICE void run(const TileArgs& args) {
   for (u32 part = own;;) {
     const Phases<kChannelsLast, kAligned> phases(args, slab, part);
     const PartSums sums = phases.part_sums();
-    const auto prefetch = [&] {
-      if (const u32 later = index + args.ahead; args.ahead && later < gridDim.x) {
-        if (kAligned && args.fetch == 1) {
-          const u64 start = u64(later) * args.linear_bytes,
-                    end = args.shape.elements() * sizeof(Element);
-          if (threadIdx.x == kThreads - 1 && start < end) {
-            const u32 bytes = min<u64>(args.linear_bytes, end - start);
-            ptx::prefetch_to_l2(static_cast<const u8*>(args.x) + start, bytes,
-                                ptx::evict_first_if(false));
-            if (kBackward)
-              ptx::prefetch_to_l2(static_cast<const u8*>(args.grad) + start, bytes,
-                                  ptx::evict_first_if(false));
-          }
-          return;
-        }
-        const Place place(args, args.tiling.parts.divide(later),
-                          args.tiling.parts.remainder(later));
-        Tile<kChannelsLast, kAligned>(args, place).prefetch();
-      }
-    };
     phases.load();
-    if (args.early && args.stage != Stage::kApply) prefetch();
     Sums total = args.stage == Stage::kApply ? sums.total() : phases.reduce();
     if (args.stage == Stage::kReduce) return sums.post(part, total);
 
     if (args.stage == Stage::kExchange) {
       wait_for_previous_kernel();
       sums.post(part, total);
-      if (!args.early) prefetch();
+      prefetch_a_later_tile<kChannelsLast, kAligned>(args);
       if (!__syncthreads_and(part == own && sums.collect(total))) {
         part = next_missing(sums, args.tiling.parts.value, part, own);
         continue;
@@ -64,7 +52,7 @@ CAKE_DEVICE void run(const TileArgs& args) {
   }
 }
 
-constexpr int kResident = max<int>(config::resident_threads / kThreads, 1);
+constexpr int kResident = kResidentThreads / kThreads;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     group_norm_first(const TileArgs args) {

@@ -38,7 +38,7 @@ class Phases {
   }
 
   // The first lane of each team gets its group's sums.
-  CAKE_DEVICE Sums reduce() const { return reduce(Sums()); }
+  CAKE_DEVICE Sums reduce() const { return reduce(Sums()); }  // the overload of this pass
 
   // Takes the whole groups' sums, from the same lanes.
   CAKE_DEVICE void write(Sums total, bool stores_stats) const {
@@ -59,6 +59,7 @@ class Phases {
     float weight[kMaxTileChannels], bias[kMaxTileChannels];
     Pair shares[kMaxTileChannels];  // of the group's sums
   };
+  static_assert(sizeof(Tables) == kTableBytes);
 
   // A center for the team's group: the mean of a few values, which are scattered by the R2
   // sequence. It is near enough to the true mean that the sums about it lose nothing to

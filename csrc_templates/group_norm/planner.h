@@ -11,10 +11,13 @@ namespace cake::group_norm {
 constexpr u32 kLeastPartChannels = 16, kLeastPartBytes = 16 << 10;
 constexpr u32 least_part_positions(bool channels_last) { return channels_last ? 32 : 256; }
 
+// With channels last, a slab takes about a cache line of each position, or more.
+constexpr u32 kLeastRowBytes = 128;
+
 struct Planner {
   u32 element_bytes, tensors;  // a tile holds x, and in backward grad
   u32 threads, multiprocessors;
-  u32 tile_bytes, whole_bytes, part_bytes, slab_bytes;  // as family.toml explains
+  u32 tile_bytes, whole_bytes, part_bytes;  // as family.toml explains
 
   // Whether every tile can be made of whole runs.
   bool has_runs(const Shape& shape) const {
@@ -31,7 +34,7 @@ struct Planner {
     const u64 share = shape.elements() * element_bytes * tensors / (3 * multiprocessors);
 
     u32 groups =
-        shape.channels_last ? round_up(ceil_div(slab_bytes / element_bytes, width), unit) : 1;
+        shape.channels_last ? round_up(ceil_div(kLeastRowBytes / element_bytes, width), unit) : 1;
     groups = max<u64>(groups, min<u64>(tile_bytes, share) / group_bytes);
     groups = min(max(min(groups, most_groups(shape)) / unit, 1u) * unit, shape.groups);
     tiling.slab_groups = groups;

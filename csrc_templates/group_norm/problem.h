@@ -52,6 +52,9 @@ struct Args {
 // or is split into parts: by positions and, if it is one wide group, by channels.
 constexpr u32 kMaxTileGroups = 64, kMaxTileChannels = 256, kRunBytes = 16;
 
+constexpr int kTableBytes = 5376;       // a CTA's static shared memory
+constexpr int kResidentThreads = 1024;  // on an SM, which decides each one's registers
+
 // A number, with the means to divide by it.
 struct Divisor : FastDivisor {
   u32 value;
@@ -87,8 +90,8 @@ enum class Stage {
 struct TileArgs : Args {
   Tiling tiling;
   Stage stage;
-  u32 ahead, fetch, early, linear_bytes;
-  u32 first_evicted;  // the first CTA that reads with an evict-first hint
+  u32 prefetch_ahead;  // in tiles; 0 for no prefetch
+  u32 first_evicted;   // the first CTA that reads with an evict-first hint
 };
 
 struct VectorGrads {

@@ -18,11 +18,6 @@ CAKE_DEVICE void cp_async(void* to, const void* from, CachePolicy<kHasHint> poli
   }
 }
 
-CAKE_DEVICE void store_streaming(void* address, Words<4> v) {
-  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.word[0]),
-               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
-}
-
 CAKE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // These two reach the L2, where all CTAs meet. Each word is atomic, and nothing is ordered.

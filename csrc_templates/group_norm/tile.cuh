@@ -48,38 +48,21 @@ class Tile {
     });
   }
 
+  // Asks the L2 for an aligned tile, with a request for each of its contiguous rows.
   CAKE_DEVICE void prefetch() const {
-    if constexpr (!kAligned) return;
-    if (args_.fetch != 16) {
-      const Shape& shape = args_.shape;
-      const u32 rows = kChannelsLast ? place_.positions : place_.channels;
-      const u32 cols = kChannelsLast ? place_.channels : place_.positions;
-      const u32 pitch = kChannelsLast ? shape.channels : shape.positions;
-      const u64 start = shape.offset(place_.sample, place_.first_channel, place_.first_position);
-      const u32 step = args_.fetch / sizeof(Element), pieces = step ? ceil_div(cols, step) : 1;
+    const u32 rows = kChannelsLast ? place_.positions : place_.channels;
+    const u32 bytes = (kChannelsLast ? place_.channels : place_.positions) * sizeof(Element);
+    const u32 pitch = kChannelsLast ? args_.shape.channels : args_.shape.positions;
+    const u64 start =
+        args_.shape.offset(place_.sample, place_.first_channel, place_.first_position);
+    const auto policy = ptx::evict_first_if(false);
 #pragma unroll 1
-      for (u32 i = threadIdx.x; i < rows * pieces; i += kThreads) {
-        const u64 offset = start + u64(i / pieces) * pitch + i % pieces * step;
-#pragma unroll
-        for (int tensor = 0; tensor <= kBackward; ++tensor) {
-          const Element* const from =
-              static_cast<const Element*>(tensor ? args_.grad : args_.x) + offset;
-          if (step)
-            ptx::prefetch_to_l2(from);
-          else
-            ptx::prefetch_to_l2(from, cols * sizeof(Element), ptx::evict_first_if(false));
-        }
-      }
-      return;
+    for (u32 row = threadIdx.x; row < rows; row += kThreads) {
+      const u64 offset = start + u64(row) * pitch;
+      ptx::prefetch_to_l2(static_cast<const Element*>(args_.x) + offset, bytes, policy);
+      if constexpr (kBackward)
+        ptx::prefetch_to_l2(static_cast<const Element*>(args_.grad) + offset, bytes, policy);
     }
-    for_each_strand([&](Strand strand) {
-#pragma unroll 1
-      for (u32 run = strand.first; run < strand.end; run += strand.step) {
-        ptx::prefetch_to_l2(static_cast<const Element*>(args_.x) + strand.offset);
-        if (kBackward) ptx::prefetch_to_l2(static_cast<const Element*>(args_.grad) + strand.offset);
-        strand.offset += strand.stride;
-      }
-    });
   }
 
   CAKE_DEVICE float x_at(u32 channel, u32 position) const {
@@ -132,11 +115,7 @@ class Tile {
         Values results;
 #pragma unroll
         for (int i = 0; i < kRun; ++i) results[i] = affine[i % kStrandChannels](x[i], grad[i]);
-        Element* const to = static_cast<Element*>(args_.out) + offset;
-        if constexpr (kAligned && config::streams)
-          ptx::store_streaming(to, packed(results));
-        else
-          *reinterpret_cast<Packed*>(to) = packed(results);
+        *reinterpret_cast<Packed*>(static_cast<Element*>(args_.out) + offset) = packed(results);
       });
     });
   }

@@ -19,11 +19,10 @@ from cake_jit.ops.workload import (
 )
 
 _EPS = 1e-5
-_SHAPES: list[Shape] = [(32, 1280, 256, 32), (8, 320, 16384, 32), (2, 512, 65536, 32)]
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
-    return _SHAPES[1:2] if device.type == "cuda" else [(2, 320, 4096, 32)]
+    return [(8, 320, 16384, 32)] if device.type == "cuda" else [(2, 320, 4096, 32)]
 
 
 def workload(
@@ -72,7 +71,12 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
     if device.type == "cpu":
         return [{}]
-    return every_combination(tile_kib=[16, 32, 64], part_kib=[32, 46, 64], evict_first_mib=[0, 48])
+    return every_combination(
+        whole_kib=[64, 100],
+        part_kib=[32, 46, 64],
+        evict_first_mib=[0, 48],
+        prefetch_percent=[0, 60],
+    )
 
 
 def _benchmark(sizes: list[Shape], case: str, group_channels: int | None = None) -> Benchmark:
