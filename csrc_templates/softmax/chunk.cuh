@@ -9,6 +9,11 @@ constexpr int kInputs = 1 + config::backward;
 constexpr int kChunkCols = kChunkBytes / sizeof(Element);
 using Chunk = Run<kDtype, kChunkCols>;
 
+// How many values it lies past a multiple of 16 bytes.
+CAKE_DEVICE int misalignment(const Element* values) {
+  return u64(values) % kChunkBytes / sizeof(Element);
+}
+
 CAKE_DEVICE Chunk filled(float value) {
   Chunk chunk;
 #pragma unroll

@@ -3,7 +3,8 @@
 //   max(own)          the maximum over the row's threads
 //   sum(own)          the `Sums` over the row's threads
 //   any(condition)    whether it holds in any row that reduces in step with this one
-//   write(result)     stores `result(inputs...)` in each visible column, and masked_result() elsewhere
+//   write(result)     stores `result(inputs...)` in each visible column, and masked_result()
+//   elsewhere
 #pragma once
 
 #include "config.h"
@@ -134,7 +135,7 @@ CAKE_KERNEL_INLINE void sparsemax_forward(Row& row) {
 // Backward, from the result y and its gradient dy
 
 // As a probability nears 1, dy - dot cancels in its column. So there 1 - y is taken as the sum of
-// the other probabilities.
+// the other probabilities. No column but a dominant one is above that sum.
 template <class Row>
 CAKE_KERNEL_INLINE void softmax_backward(const Args& args, Row& row) {
   constexpr float kDominant = 0.75f;
@@ -147,7 +148,7 @@ CAKE_KERNEL_INLINE void softmax_backward(const Args& args, Row& row) {
   const Sums<3> total = row.sum(row.fold(Sums<3>(), add));
   const float dot = total.terms[0], others_dot = total.terms[1], others = total.terms[2];
   row.write([=, scale = args.scale](float y, float dy) {
-    return scale * y * (y > kDominant ? fused_multiply_add(dy, others, -others_dot) : dy - dot);
+    return scale * y * (y > others ? fused_multiply_add(dy, others, -others_dot) : dy - dot);
   });
 }
 

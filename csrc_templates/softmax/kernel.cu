@@ -7,6 +7,8 @@ namespace cake::softmax {
 constexpr int kThreads = config::row_threads;
 constexpr int kResident = max(config::resident_threads / kThreads, 1);
 
+static_assert(config::max_cluster == 1 || __CUDA_ARCH__ >= 900, "a cluster needs sm_90 or later");
+
 template <class Row>
 CAKE_DEVICE void run(const Args& args) {
   wait_for_previous_kernel();
@@ -16,11 +18,11 @@ CAKE_DEVICE void run(const Args& args) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResident)
     softmax_registers(const Args args) {
-  if constexpr (config::part != 2) run<RegisterRow>(args);
+  run<RegisterRow>(args);
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1) softmax_shared(const Args args) {
-  if constexpr (config::part == 0 || config::part == 2) run<SharedRow>(args);
+  run<SharedRow>(args);
 }
 
 }  // namespace cake::softmax

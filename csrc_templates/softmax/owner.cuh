@@ -3,7 +3,7 @@
 
 #include "common/rows/exchange.cuh"
 #include "common/rows/reduce.cuh"
-#include "softmax/formulas.h"
+#include "softmax/chunk.cuh"
 
 namespace cake::softmax {
 
@@ -37,7 +37,21 @@ class Owner {
   static CAKE_DEVICE bool any(bool condition) { return __any_sync(~0u, condition); }
 
  protected:
-  const u32 log2_ctas_;
+  // Each CTA asks the L2 for its share of a later row, so that memory stays busy while it computes.
+  CAKE_DEVICE void prefetch_later_row(const Args& args) const {
+    const u32 later = row() + args.rows_ahead;
+    if (args.rows_ahead == 0 || threadIdx.x > 0 || later >= args.rows) return;
+    const int chunks = args.visible_cols(later) / kChunkCols - 1;  // whole at any alignment
+    const int share = (chunks + int(ctas()) - 1) >> log2_ctas_, first = cta() * share;
+    if (chunks <= 0 || first >= chunks) return;
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      const Element* const start = args.inputs[i].at<Element, false>(later, first * kChunkCols);
+      ptx::prefetch_to_l2(start + kChunkCols - misalignment(start),
+                          min(share, chunks - first) * kChunkBytes,
+                          ptx::evict_first_if(later >= args.first_evicted_row));
+    }
+  }
 
  private:
   static constexpr bool kClusters = kMayCluster && __CUDA_ARCH__ >= 900;
@@ -72,6 +86,7 @@ class Owner {
     return own;
   }
 
+  const u32 log2_ctas_;
   u32 round_ = 0;
 };
 

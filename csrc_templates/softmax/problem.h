@@ -27,9 +27,9 @@ struct Args {
   // The scale is sign * magnitude. The magnitude is above zero, so that infinities stay infinite.
   float scale, sign, magnitude;
 
-  // For a row in shared memory.
-  u32 log2_ctas;    // of the cluster that holds it
-  u32 kept_chunks;  // of each input, by each thread
+  // For a GPU.
+  u32 log2_ctas;    // of the cluster that holds a row
+  u32 kept_chunks;  // of each input, by each thread, in shared memory
   u32 rows_ahead;   // how far ahead the L2 is asked for a row, unless 0
 
   // The columns of a row that are not masked.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/global_memory.cuh"
-#include "softmax/chunk.cuh"
 #include "softmax/cp_async.cuh"
 #include "softmax/owner.cuh"
 
@@ -33,7 +32,7 @@ class SharedRow : public Owner<true> {
         }
       }
     }
-    if (args.rows_ahead > 0 && threadIdx.x == 0) prefetch(row() + args.rows_ahead);
+    prefetch_later_row(args);
     ptx::cp_async_wait_all();
   }
 
@@ -62,9 +61,6 @@ class SharedRow : public Owner<true> {
   using Memory = GlobalMemory<Fit::kAligned>;
 
   CAKE_DEVICE int stride() const { return threads() * kChunkCols; }
-  static CAKE_DEVICE int misalignment(const Element* values) {
-    return u64(values) % kChunkBytes / sizeof(Element);
-  }
   static CAKE_DEVICE Chunk* first_slot() {
     extern __shared__ Chunk slots[];
     return slots + threadIdx.y * blockDim.x + threadIdx.x;
@@ -84,7 +80,7 @@ class SharedRow : public Owner<true> {
     int col = first_;
     const Chunk* slot = slots_;
     Inputs inputs;
-#pragma unroll(config::unroll)
+#pragma unroll 2
     for (; col < kept_end_; col += stride()) {
 #pragma unroll
       for (int i = 0; i < kInputs; ++i, slot += slot_stride()) inputs.chunks[i] = *slot;
@@ -126,24 +122,9 @@ class SharedRow : public Owner<true> {
     }
   }
 
-  // Each CTA asks the L2 for its share of a later row.
-  CAKE_DEVICE void prefetch(u32 index) const {
-    if (index >= args_.rows) return;
-    const int chunks = args_.visible_cols(index) / kChunkCols - 1;
-    const int share = (chunks + int(ctas()) - 1) >> log2_ctas_, first = cta() * share;
-    if (first >= chunks) return;
-#pragma unroll
-    for (int i = 0; i < kInputs; ++i) {
-      const Element* const start = args_.inputs[i].at<Element, false>(index, first * kChunkCols);
-      ptx::prefetch_to_l2(start + kChunkCols - misalignment(start),
-                          min(share, chunks - first) * kChunkBytes,
-                          ptx::evict_first_if(index >= args_.first_evicted_row));
-    }
-  }
-
   const Args& args_;
   Element* const out_;
-  Chunk* const slots_;  // this thread's
+  Chunk* const slots_;                    // this thread's
   const int first_, visible_, kept_end_;  // columns
 };
 

@@ -11,8 +11,6 @@ from cake_jit import reference
 from cake_jit.ops.workload import gradients_in_float64, normals
 
 over_functions = pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-# Teams within a warp and of several warps, in registers and in shared memory, and clusters.
-WIDTHS = [1, 7, 8, 129, 256, 1000, 4096, 8200, 32768, 50257, 262144, 700001]
 
 
 def assert_near_float64(name, x, tolerance=1e-5, **keywords):
@@ -35,10 +33,17 @@ def assert_near_float64(name, x, tolerance=1e-5, **keywords):
 
 
 @over_functions
-@pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.parametrize("width", [1, 7, 8, 129, 256, 1000, 4096, 8200, 50257])
 def test_any_width(name, width, device):
-    x = normals(device, torch.float32)(35 if width < 5000 else 3, width)
+    x = normals(device, torch.float32)(35 if width < 2000 else 3, width)
     assert_near_float64(name, 3 * x)
+
+
+@pytest.mark.gpu
+@over_functions
+@pytest.mark.parametrize("width", [16384, 32768, 131072, 262144, 700001, 2**23])
+def test_every_size_of_cluster_and_rows_that_none_can_keep(name, width):
+    assert_near_float64(name, 3 * normals(torch.device("cuda"), torch.float32)(3, width))
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,12 @@ def assert_near_float64(x, dim=-1, tolerance=1e-5):
     assert (gradient - exact).norm() <= tolerance * exact.norm()
 
 
+def rows_of_every_spread(width, device):
+    """Neighbouring rows take different numbers of steps."""
+    spreads = torch.tensor([1, 1e-5, 30, 1e-2, 0, 0.2], device=device)[:, None]
+    return normals(device, torch.float32)(6, width) * spreads
+
+
 def test_known_values(device):
     x = torch.tensor([[0.5, 0, -1, 0.25], [3, 3, 3, 3], [9, 0, 8, 1]], device=device)
     expected = torch.tensor([[7, 1, 0, 4], [3, 3, 3, 3], [12, 0, 0, 0]], device=device) / 12
@@ -29,11 +35,15 @@ def test_known_values(device):
         torch.testing.assert_close(function(x), expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("width", [1, 7, 8, 129, 1000, 4096, 8200, 32768, 50257, 600001])
+@pytest.mark.parametrize("width", [1, 7, 8, 129, 1000, 4096, 8200, 32768])
 def test_any_width_and_any_size_of_support(width, device):
-    """Neighbouring rows take different numbers of steps."""
-    spreads = torch.tensor([1, 1e-5, 30, 1e-2, 0, 0.2], device=device)[:, None]
-    assert_near_float64(normals(device, torch.float32)(6, width) * spreads)
+    assert_near_float64(rows_of_every_spread(width, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [50257, 131072, 600001])
+def test_rows_in_large_clusters(width):
+    assert_near_float64(rows_of_every_spread(width, torch.device("cuda")))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -48,12 +48,20 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     if device.type == "cpu":
         return [{}]
     has_clusters = torch.cuda.get_device_capability(device) >= (9, 0)
-    return every_combination(
-        chunks_per_thread=[2, 4],
-        shared_threads=[128, 256, 512],
-        max_cluster=[16 if has_clusters else 1],
-        slice_kib=[32, 64],
+    common = {"max_cluster": [16 if has_clusters else 1], "prefetch_mib": [0, 4]}
+    found = every_combination(
+        **common, chunks_per_thread=[1, 2, 4], prefetch_in_registers=[True], slice_kib=[16, 32, 64]
     )
+    if has_clusters:
+        found += every_combination(
+            **common,
+            row_threads=[256],
+            chunks_per_thread=[4 if form.endswith("bwd") else 8],
+            resident_threads=[768, 1024],
+            cluster_in_registers=[True],
+            prefetch_in_registers=[True],
+        )
+    return found
 
 
 def _workload(
@@ -77,8 +85,10 @@ def _workload(
 
 
 def _result(kind: str, causal: bool, x: Tensor) -> Tensor:
-    function: Function = getattr(reference, {"sparse_": "sparsemax"}.get(kind, f"{kind}softmax"))
-    return function(reference.masked(x, causal, -math.inf))  # type: ignore[no-any-return]
+    x = reference.masked(x, causal, -math.inf)
+    if kind == "sparse_":
+        return reference.sparsemax(x)
+    return reference.log_softmax(x) if kind == "log_" else reference.softmax(x)
 
 
 def _gradient(kind: str, causal: bool, y: Tensor, y_grad: Tensor) -> Tensor:
