@@ -19,10 +19,10 @@ from cake_jit.routing.usage import Use
 
 # The gain is in backward, and on a GPU. PyTorch's forward is a copy too, and costs the host less.
 FASTER_ON = ("cuda",)
-# Up to this many ids PyTorch's backward does not sort, and is quicker for the host than ours.
-FEW_IDS = 3072
-# Our sort reads the ids once for every 512 rows.
-_MOST_ROWS = 2**19
+# Up to this many ids, our backward costs the host more than it saves the GPU.
+FEW_IDS = 1536
+# Our sort reads the ids once for every 512 rows, which must not outweigh reading their gradients.
+_MOST_ROWS_PER_COLUMN = 1024
 
 
 class EmbeddingPatch(TensorPatch):
@@ -55,8 +55,8 @@ def recognize(module: nn.Module, context: Context) -> Plan | None:
     context.shapes.expect_known(module)
     if "weight" not in context.shapes.of(module):
         raise Refusal("its weight is computed, and not a parameter")
-    if module.num_embeddings > _MOST_ROWS:
-        raise Refusal(f"it has over {_MOST_ROWS} rows, with which PyTorch's backward can be faster")
+    if module.num_embeddings > _MOST_ROWS_PER_COLUMN * module.embedding_dim:
+        raise Refusal("it has so many narrow rows that PyTorch's backward can be faster")
     cause = _why_not_dense(module)
     if "weight" in module._parameters and not sharding.is_gathered_by_fsdp2(module):
         cause = cause or why_subclass(parameter(module, "weight"), "weight")

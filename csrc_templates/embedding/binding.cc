@@ -112,12 +112,8 @@ class CudaLauncher {
   CudaLauncher(const Program& program, const Form& form)
       : threads_(program.number("threads")),
         loads_(program.number("loads")),
-        segment_(program.number("segment")),
-        zero_rows_(program.number("zero_rows")),
-        sort_threads_(program.number("sort_threads")),
         stripe_chunks_(program.number("stripe_bytes") / kChunkBytes),
         sms_(CudaDevice(program).multiprocessors()),
-        prefetch_(program.number("prefetch_mb") << 20),
         aligned_(program, "embedding_aligned", {threads_, 0}),
         any_(program, "embedding_any", {threads_, 0}) {
     if (form.is_backward) sort_.emplace(program, "embedding_sort", sort_block(kMaxBins));
@@ -128,19 +124,22 @@ class CudaLauncher {
     const u32 stripes = cut_into_stripes(args);
     if (!sort_) return kernel.launch({ctas_for(args, args.tokens, loads_), stripes}, args);
 
-    args.sum_ctas = ctas_for(args, args.tokens, segment_);
-    const u32 fill_ctas = ctas_for(args, args.rows, zero_rows_);
+    args.sum_ctas = ctas_for(args, args.tokens, kSegmentTokens);
+    const u32 fill_ctas = ctas_for(args, args.rows, kFillRows);
     sort(args);
     kernel.launch({args.sum_ctas + fill_ctas, stripes}, args);
   }
 
  private:
+  // About what memory delivers between the sort's two passes and its end.
+  static constexpr u64 kPrefetchBytes = 8 << 20;
+
   void sort(Args args) const {
     const u32 ctas = round_up(ceil_div(args.rows, kMaxBins), sms_);
     args.bins = ceil_div(args.rows, ctas), args.per_bin = FastDivisor::of(ctas);
     if (args.is_aligned && args.from.stride == args.cols) {
-      const u64 bytes = min<u64>(u64(args.tokens) * args.chunks * kChunkBytes, prefetch_);
-      args.prefetch_bytes = bytes / (ctas * (sort_threads_ / kWarpSize)) / 128 * 128;
+      const u64 bytes = min<u64>(u64(args.tokens) * args.chunks * kChunkBytes, kPrefetchBytes);
+      args.prefetch_bytes = bytes / (ctas * kSortWarps) / 128 * 128;
     }
     sort_->launch({ctas}, sort_block(args.bins), args);
   }
@@ -163,11 +162,11 @@ class CudaLauncher {
   }
 
   // Each warp has a histogram.
-  BlockShape sort_block(u32 bins) const {
-    return {sort_threads_, int(sort_threads_ / kWarpSize * (bins + 1) * sizeof(u32))};
+  static BlockShape sort_block(u32 bins) {
+    return {kSortThreads, int(kSortWarps * (bins + 1) * sizeof(u32))};
   }
 
-  int threads_, loads_, segment_, zero_rows_, sort_threads_, stripe_chunks_, sms_, prefetch_;
+  int threads_, loads_, stripe_chunks_, sms_;
   PdlKernel<Args> aligned_, any_;
   std::optional<PdlKernel<Args>> sort_;
 };

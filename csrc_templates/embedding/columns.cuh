@@ -3,7 +3,6 @@
 
 #include "common/global_memory.cuh"
 #include "embedding/problem.h"
-#include "embedding/ptx.cuh"
 
 namespace cake::embedding {
 
@@ -21,19 +20,15 @@ class Columns {
 
   CAKE_DEVICE bool is_past_the_end() const { return chunk >= args_.chunks; }
 
-  // Zeros unless `live`.
-  CAKE_DEVICE Chunk load(u32 row, bool live) const {
+  // Zeros unless `live`. It may be given a cache policy.
+  template <class... Policy>
+  CAKE_DEVICE Chunk load(u32 row, bool live, Policy... policy) const {
     const Element* const from = args_.from.at<Element, false>(row, chunk * kCols);
-    return Memory::template load_or_zero<kDtype, kCols>(
-        from, live ? room() : 0, ptx::evict_first_if<config::evict_first>(true));
+    return Memory::template load_or_zero<kDtype, kCols>(from, live ? room() : 0, policy...);
   }
 
   CAKE_DEVICE void store(u32 row, Chunk values, bool live = true) const {
     u8* const to = reinterpret_cast<u8*>(args_.to.at<Element, false>(row, chunk * kCols));
-    if constexpr (config::stream_stores && kFit != Fit::kAny) {
-      if (live) store_streaming(to, values);
-      return;
-    }
     Memory::store(to, values, live ? room() * sizeof(Element) : 0);
   }
 

@@ -7,8 +7,9 @@ namespace cake::embedding {
 
 // Forward copies halves of 16 bits, whatever the dtype.
 constexpr Dtype kDtype = config::backward ? dtype_named(config::dtype) : Dtype::kBf16;
-constexpr int kThreads = config::threads, kLoads = config::loads,
-              kSortThreads = config::sort_threads;
+constexpr int kThreads = config::threads, kLoads = config::loads;
+// The threads that an SM is to hold, which decides each one's registers.
+constexpr int kResidentThreads = config::backward ? 768 : 1024;
 
 template <Fit kFit>
 CAKE_DEVICE void gather(const Args& args, u32 thread) {
@@ -30,18 +31,17 @@ CAKE_DEVICE void gather(const Args& args, u32 thread) {
 
 template <Fit kFit>
 CAKE_DEVICE void fill_unused_rows(const Args& args, u32 thread) {
-  constexpr int kRows = config::zero_rows;
   const Columns<kDtype, kFit> columns(args, thread);
   if (columns.is_past_the_end()) return;
-  const u32 first = columns.group * kRows;
-  bool is_used[kRows];
+  const u32 first = columns.group * kFillRows;
+  bool is_used[kFillRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i)
+  for (int i = 0; i < kFillRows; ++i)
     is_used[i] = args.workspace.is_used[min(first + i, args.rows - 1)];
   typename Columns<kDtype, kFit>::Chunk filling{};
   if (args.workspace.summary->has_bad_id) filling = columns.nans();
 #pragma unroll
-  for (int i = 0; i < kRows; ++i)
+  for (int i = 0; i < kFillRows; ++i)
     columns.store(first + i, filling, !is_used[i] && first + i < args.rows);
 }
 
@@ -52,13 +52,13 @@ CAKE_DEVICE void move_rows(const Args& args) {
   if constexpr (!config::backward) {
     gather<kFit>(args, thread);
   } else if (blockIdx.x < args.sum_ctas) {
-    SegmentSum<kDtype, kFit, config::segment, kLoads>(args, thread).run();
+    SegmentSum<kDtype, kFit, kLoads>(args, thread).run();
   } else {
     fill_unused_rows<kFit>(args, thread - args.sum_ctas * kThreads);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, config::resident_threads / kThreads)
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     embedding_aligned(const Args args) {
   move_rows<Fit::kAligned>(args);
 }
@@ -67,25 +67,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) embedding_any(const Ar
   move_rows<Fit::kAny>(args);
 }
 
-extern "C" __global__ void __launch_bounds__(kSortThreads, config::sort_resident)
-    embedding_sort(const Args args) {
+extern "C" __global__ void __launch_bounds__(kSortThreads, 1) embedding_sort(const Args args) {
   if constexpr (config::backward) {
     wait_for_previous_kernel();
-    if (config::prefetch_early) {
-      const u32 line = threadIdx.x * gridDim.x + blockIdx.x;
-      if (line < args.tokens / (args.has_wide_ids ? 16 : 32))
-        ptx::prefetch_to_l2(static_cast<const u8*>(args.ids) + line * 128ull);
-      __syncthreads();
-      prefetch_gradient(args);
-    }
-    const u64 counters = u64(args.slots()) * args.chunks, threads = u64(gridDim.x) * kSortThreads;
-#pragma unroll 1
-    for (u64 i = blockIdx.x * u64(kSortThreads) + threadIdx.x; i < counters; i += threads)
-      args.workspace.arrivals[i] = 0;
+    clear_arrivals(args);
     if (args.has_wide_ids) {
-      SortCta<kSortThreads, i64>(args).sort();
+      SortCta<i64>(args).sort();
     } else {
-      SortCta<kSortThreads, int>(args).sort();
+      SortCta<int>(args).sort();
     }
   }
 }

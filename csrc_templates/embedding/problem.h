@@ -15,8 +15,11 @@ constexpr u32 kPieceTokens = 32, kFanIn = 16;
 
 CAKE_INLINE constexpr u32 pieces_of(u32 tokens) { return max(tokens / kPieceTokens, 1u); }
 
-// The most rows that a CTA of the sort takes.
-constexpr u32 kMaxBins = 512;
+// A CTA of the sort has this many threads, and takes at most kMaxBins rows.
+constexpr u32 kSortThreads = 1024, kSortWarps = kSortThreads / kWarpSize, kMaxBins = 512;
+
+// After the sort, a thread is dealt this many entries to sum, or this many rows to fill if unused.
+constexpr u32 kSegmentTokens = 16, kFillRows = 4;
 
 // A token in sorted order: it is number `rank` of the `count` that have the id `row`.
 struct alignas(16) Entry {

@@ -16,10 +16,4 @@ CAKE_DEVICE u32 atom_add_acq_rel(u32* counter) {
   return before;
 }
 
-// The L2 evicts these lines first.
-CAKE_DEVICE void store_streaming(void* address, ptx::Words<4> v) {
-  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(v.word[0]),
-               "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3]));
-}
-
 }  // namespace cake::embedding

@@ -13,12 +13,19 @@ CAKE_DEVICE void prefetch_gradient(const Args& args) {
   const u32 bytes = args.prefetch_bytes, thread = blockIdx.x * blockDim.x + threadIdx.x;
   if (bytes == 0 || thread % kWarpSize != 0) return;
   ptx::prefetch_to_l2(args.from.at<u8, false>(0, thread / kWarpSize * bytes), bytes,
-                      ptx::evict_first_if(config::prefetch_first));
+                      ptx::evict_first_if(false));
+}
+
+CAKE_DEVICE void clear_arrivals(const Args& args) {
+  const u64 counters = u64(args.slots()) * args.chunks, threads = u64(gridDim.x) * kSortThreads;
+#pragma unroll 1
+  for (u64 i = blockIdx.x * u64(kSortThreads) + threadIdx.x; i < counters; i += threads)
+    args.workspace.arrivals[i] = 0;
 }
 
 // Each warp has a run of tokens, and a histogram with a bin for each of the CTA's rows. Thread i
 // also owns bin i.
-template <int kThreads, class Id>
+template <class Id>
 class SortCta {
  public:
   CAKE_DEVICE explicit SortCta(const Args& args) : args_(args) {}
@@ -29,20 +36,19 @@ class SortCta {
     for (u32 bin = lane_; bin < bins_; bin += kWarpSize) histogram(warp_)[bin] = 0;
     __syncwarp();
     const bool has_bad_id = __syncthreads_or(count(shared));
-    if (!config::prefetch_early) prefetch_gradient(args_);
+    prefetch_gradient(args_);
     find_starts(shared, has_bad_id);
     __syncthreads();
     if (!has_bad_id) place(shared);
   }
 
  private:
-  static constexpr u32 kWarps = kThreads / kWarpSize;
-  static constexpr int kLoads = config::sort_loads;
-  static_assert(kMaxBins <= kThreads);
+  static constexpr int kLoads = 8;
+  static_assert(kMaxBins <= kSortThreads && kSortWarps == kWarpSize);
 
   struct Shared {
-    u32 below[kWarps];      // how many of each warp's tokens belong to earlier CTAs
-    u32 warp_sums[kWarps];  // of the counts of each warp's rows
+    u32 below[kSortWarps];      // how many of each warp's tokens belong to earlier CTAs
+    u32 warp_sums[kSortWarps];  // of the counts of each warp's rows
     u32 starts[kMaxBins], counts[kMaxBins];
   };
 
@@ -65,7 +71,7 @@ class SortCta {
   CAKE_DEVICE void find_starts(Shared& shared, bool has_bad_id) const {
     const u32 bin = threadIdx.x;
     u32 count = 0;
-    for (u32 first = 0; first < kWarps && bin < bins_; first += kLoads) {
+    for (u32 first = 0; first < kSortWarps && bin < bins_; first += kLoads) {
       u32 counts[kLoads];
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) counts[i] = histogram(first + i)[bin];
@@ -76,7 +82,7 @@ class SortCta {
     if (lane_ == kWarpSize - 1) shared.warp_sums[warp_] = end_in_warp;
     __syncthreads();
 
-    u32 earlier = lane_ < kWarps ? shared.below[lane_] : 0;
+    u32 earlier = shared.below[lane_];
     if (lane_ < warp_) earlier += shared.warp_sums[lane_];
     const u32 end = __reduce_add_sync(~0u, earlier) + end_in_warp;
     if (bin >= bins_) return;
@@ -111,7 +117,7 @@ class SortCta {
   template <class Body>
   CAKE_DEVICE void for_each_token(Body body) const {
     constexpr u32 kBatch = kLoads * kWarpSize;
-    const u32 run = round_up(ceil_div(args_.tokens, kWarps), kBatch);
+    const u32 run = round_up(ceil_div(args_.tokens, kSortWarps), kBatch);
 #pragma unroll 1
     for (u32 done = 0; done < run; done += kBatch) {
       const u32 first = warp_ * run + done + lane_;
@@ -128,6 +134,7 @@ class SortCta {
     }
   }
 
+  // Its CTA, and its bin there.
   CAKE_DEVICE uint2 owner_of(u32 row) const {
     const u32 bin = args_.per_bin.divide(row);
     return {row - bin * gridDim.x, bin};

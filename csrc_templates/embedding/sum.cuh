@@ -3,18 +3,19 @@
 #pragma once
 
 #include "embedding/columns.cuh"
+#include "embedding/ptx.cuh"
 
 namespace cake::embedding {
 
-template <Dtype kDtype, Fit kFit, u32 kSegment, u32 kLoads>
+template <Dtype kDtype, Fit kFit, u32 kLoads>
 class SegmentSum {
  public:
   CAKE_DEVICE SegmentSum(const Args& args, u32 thread) : args_(args), columns_(args, thread) {}
 
   CAKE_DEVICE void run() const {
     if (columns_.is_past_the_end()) return;
-    const u32 begin = next_piece(columns_.group * kSegment);
-    const u32 end = next_piece((columns_.group + 1) * kSegment);
+    const u32 begin = next_piece(columns_.group * kSegmentTokens);
+    const u32 end = next_piece((columns_.group + 1) * kSegmentTokens);
     if (begin == end) return;
 
     Sums sums{};
@@ -27,7 +28,7 @@ class SegmentSum {
         const auto [token, token_row] =
             *reinterpret_cast<const uint2*>(&entries_[min(first + i, end - 1)]);
         rows[i] = token_row;
-        chunks[i] = columns_.load(token, first + i < end);
+        chunks[i] = columns_.load(token, first + i < end, ptx::evict_first_if(true));
       }
 #pragma unroll
       for (u32 i = 0; i < kLoads; ++i) {
@@ -43,7 +44,7 @@ class SegmentSum {
 
  private:
   // So only a thread's last piece can belong to a row that has several.
-  static_assert(kSegment <= kPieceTokens);
+  static_assert(kSegmentTokens <= kPieceTokens);
   static constexpr int kCols = Columns<kDtype, kFit>::kCols;
   using Chunk = Run<kDtype, kCols>;
   using Sums = Run<Dtype::kFp32, kCols>;

@@ -104,7 +104,7 @@ def test_only_large_calls_on_a_gpu_run_the_kernels(device, launches):
     table, norm = nn.Embedding(4, 8, device=device), nn.GroupNorm(2, 4, device=device)
     cake_jit.patch(nn.ModuleList([table, norm]), strict=True)
     for more, expected in (0, {}), (1, LOOKUP | NORM):
-        table(torch.zeros(3072 + more, dtype=torch.int64, device=device)).sum().backward()
+        table(torch.zeros(1536 + more, dtype=torch.int64, device=device)).sum().backward()
         norm(torch.ones(1, 4, 2**20 + more, device=device)).sum().backward()
         assert launches == (expected if device.type == "cuda" else {})
 
@@ -147,7 +147,7 @@ def with_packed_weight(module):
         (lambda: nn.Embedding(4, 4, max_norm=1.0), "max_norm"),
         (lambda: nn.Embedding(4, 4, sparse=True), "sparse"),
         (lambda: nn.Embedding(4, 4, scale_grad_by_freq=True), "frequency"),
-        (lambda: nn.Embedding(2**20, 4, device="meta"), "over 524288 rows"),
+        (lambda: nn.Embedding(4097, 4), "so many narrow rows"),
         (lambda: Scaled(4, 4), "Scaled, which has its own forward"),
         (lambda: InFp32(2, 4), "InFp32, which has its own forward"),
         (lambda: weight_norm(nn.Embedding(4, 4)), "computed"),
