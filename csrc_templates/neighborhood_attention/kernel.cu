@@ -28,7 +28,8 @@ struct Tile {
   }
 
   // Calls `body(slot, window)` for `count` slots, of which the first may lie before the head's. In
-  // the last round, some teams get a window that does not exist.
+  // the last round, some teams get a window that does not exist. Most loads repeat another team's
+  // and so keep few bytes in flight, which a prefetch of the next round's rows makes up for.
   template <class Body>
   CAKE_DEVICE void for_each_slot(int first, int count, bool prefetches, Body body) const {
     const int end = min<int>(first + count, band.slots()), teams = blockDim.y;
@@ -37,13 +38,11 @@ struct Tile {
       window.exists &= slot >= 0 && slot < end;
       return window;
     };
-    if (prefetches && config::prefetch >= 2) head.prefetch(window_of(first + threadIdx.y));
+    if (prefetches) head.prefetch(window_of(first + threadIdx.y));
 #pragma unroll 1
     for (int round = first; round < end; round += teams) {
       const int slot = round + threadIdx.y;
-      if (prefetches && config::prefetch == 1) head.prefetch(window_of(slot));
-      if (prefetches && config::prefetch >= 2 && round + teams < end)
-        head.prefetch(window_of(slot + teams));
+      if (prefetches && round + teams < end) head.prefetch(window_of(slot + teams));
       body(slot, window_of(slot));
     }
   }

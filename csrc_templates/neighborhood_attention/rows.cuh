@@ -98,12 +98,7 @@ class HeadRows {
 
   CAKE_DEVICE void prefetch(u32 position) const {
 #pragma unroll
-    for (int run = 0; run < kStarts; ++run) {
-      if (config::prefetch == 3)
-        ptx::prefetch_to_l1(at(position, run));
-      else
-        ptx::prefetch_to_l2(at(position, run));
-    }
+    for (int run = 0; run < kStarts; ++run) ptx::prefetch_to_l2(at(position, run));
   }
 
  private:

@@ -58,7 +58,8 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
         threads=[128, 256],
         cols_per_thread=[cols for cols in (4, 8, 16) if size <= 32 * cols],
         tile_rows=[32, 64, 128],
-        resident_threads=[512, 768, 1024],
+        resident_threads=[384, 512, 768, 1024],
+        rows_in_flight=[4, 8],
     )
 
 
@@ -107,7 +108,8 @@ def _by_diagonals(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     scores = torch.stack(products, -1) * q.shape[-1] ** -0.5
     weights = scores.masked_fill(is_padding, -torch.inf).softmax(-1)
     terms = [weights[..., i, None] * v[:, :, i : i + length] for i in range(_WINDOW)]
-    return sum(terms[1:], terms[0]).to(q.dtype)
+    out: Tensor = sum(terms[1:], terms[0])
+    return out.to(q.dtype)
 
 
 def _eager(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
