@@ -36,10 +36,12 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
 
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
-    plain = [(37, 5), (67, 72), (5, 1544), (3, 20000), (3, 50257), (2, 131072), (2, 600001)]
+    plain, causal = [(37, 5), (67, 72), (3, 20000)], [(3, 37, 37), (2, 72, 72)]
+    if device.type == "cuda":  # clusters, and a row that none can keep
+        plain += [(5, 1544), (3, 50257), (2, 131072), (2, 600001)]
+        causal += [(2, 11, 40000)]
     cases = [_workload(form, shape, device, options) for shape in plain]
     if not form.endswith("log_fwd"):  # infinities have no error by norm
-        causal = [(3, 37, 37), (2, 72, 72), (2, 11, 40000)]
         cases += [_workload(form, shape, device, options, causal=True) for shape in causal]
     return cases
 
