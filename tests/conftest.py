@@ -1,3 +1,4 @@
+import ctypes
 import os
 import shutil
 
@@ -72,6 +73,28 @@ def empty_cache(tmp_path, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.empty(0, device=request.param).device
+
+
+@pytest.fixture
+def stream_of_two_sms():
+    """PyTorch's own green contexts have at least 8 SMs on Hopper, so the driver makes this one."""
+    driver, byref = ctypes.CDLL("libcuda.so.1"), ctypes.byref
+    if torch.cuda.get_device_capability() != (9, 0) or not hasattr(driver, "cuGreenCtxCreate"):
+        pytest.skip("needs Hopper and green contexts")
+    torch.zeros(1, device="cuda")
+    device, of_sms, ignore_coscheduling = torch.cuda.current_device(), 1, 1
+    whole, part = ((ctypes.c_uint64 * 128)() for _ in range(2))  # room for a CUdevResource
+    descriptor, context, stream = (ctypes.c_void_p() for _ in range(3))
+    assert not driver.cuDeviceGetDevResource(device, whole, of_sms)
+    groups = ctypes.c_uint(1)
+    assert not driver.cuDevSmResourceSplitByCount(
+        part, byref(groups), whole, None, ignore_coscheduling, 2
+    )
+    assert not driver.cuDevResourceGenerateDesc(byref(descriptor), part, 1)
+    assert not driver.cuGreenCtxCreate(byref(context), descriptor, device, 1)
+    assert not driver.cuGreenCtxStreamCreate(byref(stream), context, 1, 0)
+    # Neither is destroyed, since PyTorch's allocator keeps blocks for the stream.
+    return torch.cuda.ExternalStream(stream.value)
 
 
 @pytest.fixture(scope="session")

@@ -46,10 +46,9 @@ def distillation(
     settings = checked_settings(Settings(kind, beta, temperature, *scales), False)
     needs = [check.any_requires_grad(each) for each in student]
     layers = (*student, *(None if each is None else each.detach() for each in teacher))
-    loss: Tensor
     if nll_weight == 0:
         mask = target != as_number("ignore_index", ignore_index)
-        loss = linear.FORWARD(*layers, mask, needs, "mean", settings)[0]
+        loss: Tensor = linear.FORWARD(*layers, mask, needs, "mean", settings)[0]
     else:
         ignore_index = expect_integer("ignore_index", ignore_index, -(2**63))
         rest = (target.long(), needs, ignore_index, nll_weight, settings)

@@ -2,8 +2,8 @@
 // and takes the pieces that start in it, so it has about as much to do however the ids are spread.
 #pragma once
 
+#include "common/ptx_async.cuh"
 #include "embedding/columns.cuh"
-#include "embedding/ptx.cuh"
 
 namespace cake::embedding {
 
@@ -75,7 +75,7 @@ class SegmentSum {
       if (children > 1) {
         // A node is counted at its second child, which is second in no other node.
         partials[u64(piece) * args_.chunks] = sums;
-        if (atom_add_acq_rel(&arrivals[child(1)]) != children - 1) return false;
+        if (ptx::atom_add_acq_rel(&arrivals[child(1)]) != children - 1) return false;
         sums = {};
 #pragma unroll 4
         for (u32 i = 0; i < children; ++i) add(sums, Sums(partials[child(i)]));

@@ -2,8 +2,8 @@
 // marks every word as missing, so the sums need no flag and no fence.
 #pragma once
 
+#include "common/ptx_async.cuh"
 #include "common/rows/reduce.cuh"
-#include "group_norm/ptx.cuh"
 #include "group_norm/sums.cuh"
 
 namespace cake::group_norm {

@@ -1,7 +1,7 @@
 // A CTA's tile in shared memory, and how its threads go through it in either layout.
 #pragma once
 
-#include "group_norm/ptx.cuh"
+#include "common/ptx_async.cuh"
 #include "group_norm/sums.cuh"
 
 namespace cake::group_norm {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/global_memory.cuh"
-#include "softmax/cp_async.cuh"
+#include "common/ptx_async.cuh"
 #include "softmax/owner.cuh"
 
 namespace cake::softmax {

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from ops.test_clusters import stream_of_two_sms  # noqa: F401
 from support import relative_error
 
 from cake_jit import group_norm
@@ -98,7 +97,7 @@ def test_large_inputs_are_right_and_repeat(shape, groups, dtype, last):
 
 @pytest.mark.gpu
 @over_layouts
-def test_parts_that_are_not_resident_together_give_the_same_bits(last, stream_of_two_sms):  # noqa: F811
+def test_parts_that_are_not_resident_together_give_the_same_bits(last, stream_of_two_sms):
     tensors = problem("cuda", (2, 32, 128, 128), BF16, last)
     expected = assert_right(2, *tensors)
     torch.cuda.synchronize()

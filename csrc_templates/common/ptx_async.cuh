@@ -1,4 +1,4 @@
-// The PTX that only this family uses.
+// Named wrappers for the PTX of copies that a thread waits for, and of words that CTAs exchange.
 #pragma once
 
 #include "common/ptx_hopper.cuh"
@@ -18,6 +18,7 @@ CAKE_DEVICE void cp_async(void* to, const void* from, CachePolicy<kHasHint> poli
   }
 }
 
+// Until this thread's copies have landed.
 CAKE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // These two reach the L2, where all CTAs meet. Each word is atomic, and nothing is ordered.
@@ -49,6 +50,17 @@ CAKE_DEVICE void store_relaxed(Words<N>* address, Words<N> v) {
                  "r"(v.word[0]), "r"(v.word[1]), "r"(v.word[2]), "r"(v.word[3])
                  : "memory");
   }
+}
+
+// Counts one arrival, and returns how many came before. It publishes this thread's earlier stores,
+// and makes visible those of the threads that came before.
+CAKE_DEVICE u32 atom_add_acq_rel(u32* counter) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+               : "=r"(before)
+               : "l"(counter)
+               : "memory");
+  return before;
 }
 
 }  // namespace cake::ptx
