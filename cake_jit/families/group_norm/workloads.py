@@ -79,7 +79,7 @@ def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Val
     )
 
 
-def _benchmark(sizes: list[Shape], case: str, group_channels: int | None = None) -> Benchmark:
+def _benchmark(sizes: list[Shape], case: str, groups: int = 32) -> Benchmark:
     def inputs(normal: Function, samples: int, channels: int, *rest: int) -> dict[str, Tensor]:
         x = normal(samples, channels, *rest)
         if case == "channels last":
@@ -94,7 +94,6 @@ def _benchmark(sizes: list[Shape], case: str, group_channels: int | None = None)
         result: Tensor = apply(x, weight, bias, len(weight), groups, _EPS)
         return result
 
-    groups = sizes[0][1] // group_channels if group_channels else 32
     peers = {"eager": eager, "torch.compile": compiled(eager), "Liger": liger}
     passes = [FORWARD, BACKWARD]
     return Benchmark(op.group_norm, inputs, sizes, passes, {"groups": groups}, peers, case=case)
@@ -103,7 +102,7 @@ def _benchmark(sizes: list[Shape], case: str, group_channels: int | None = None)
 _IMAGES: list[Shape] = [(8, 320, 128, 128), (2, 512, 256, 256)]
 
 BENCHMARKS = [
-    _benchmark([(16, 4096, 512)], "", group_channels=4),
+    _benchmark([(128, 512, 512)], "", groups=128),
     _benchmark(_IMAGES, ""),
     _benchmark(_IMAGES, "channels last"),
 ]
