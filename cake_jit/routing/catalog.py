@@ -92,7 +92,8 @@ class Catalog:
 
     def _family(self, name: str) -> Family:
         if name not in self._families:
-            self._families[name] = read_family(settings.TEMPLATES / name)
+            # Families are compared by identity, so of threads that read one at once, the first wins.
+            self._families.setdefault(name, read_family(settings.TEMPLATES / name))
         return self._families[name]
 
 

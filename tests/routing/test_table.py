@@ -1,6 +1,8 @@
 """Which record wins."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from processes import SIX_FORMS
@@ -9,6 +11,7 @@ from support import FIXTURES, FORMS, FWD_ROW, SHIPPED, assert_same, normals
 import cake_jit
 from cake_jit import RouteError, settings
 from cake_jit.jit import arch as archs
+from cake_jit.routing import catalog
 from cake_jit.routing.route_file import RouteFile
 from cake_jit.routing.table import Table
 
@@ -136,3 +139,22 @@ def test_a_users_record_reaches_the_op(tmp_path, monkeypatch, quick_cache):
 def test_bad_arguments(arguments, options, error, words):
     with pytest.raises(error, match=words):
         cake_jit.route(*arguments, **options)
+
+
+def test_a_family_that_a_slower_thread_also_reads_is_not_replaced(monkeypatch):
+    table, read = Table(), catalog.read_family
+    reading, may_finish = threading.Event(), threading.Event()
+
+    def read_slowly_once(folder):
+        if not reading.is_set():
+            reading.set()
+            may_finish.wait(60)
+        return read(folder)
+
+    monkeypatch.setattr(catalog, "read_family", read_slowly_once)
+    with ThreadPoolExecutor(1) as pool:
+        slower = pool.submit(table.family_of, FORM)
+        reading.wait(60)
+        first = table.family_of(FORM)
+        may_finish.set()
+        assert slower.result() is first
