@@ -1,4 +1,4 @@
-"""Workloads of the `group_norm` family. A shape is samples x channels x positions x groups."""
+"""Workloads of `group_norm`. A shape is samples x groups x channels in a group x positions."""
 
 import torch
 import torch.nn.functional as F
@@ -22,15 +22,16 @@ _EPS = 1e-5
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
-    return [(8, 320, 16384, 32)] if device.type == "cuda" else [(2, 320, 4096, 32)]
+    return [(8, 32, 10, 16384)] if device.type == "cuda" else [(2, 32, 10, 4096)]
 
 
 def workload(
     form: str, shape: Shape, device: torch.device, channels_last: bool = False, **options: Value
 ) -> Workload:
-    samples, channels, positions, groups = expect_sizes(
-        shape, "samples x channels x positions x groups"
+    samples, groups, width, positions = expect_sizes(
+        shape, "samples x groups x a group's channels x positions"
     )
+    channels = groups * width
     normal = normals(device, dtype_named(options.get("dtype", "bf16")))
     size = (samples, positions, channels) if channels_last else (samples, channels, positions)
     x, weight, bias = normal(*size), normal(channels), normal(channels)
@@ -62,7 +63,7 @@ def workload(
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
     """Many groups to a tile, a split by positions and one by channels, with whole runs and not."""
-    sizes = [(37, 280, 24, 70), (3, 21, 49, 7), (2, 40, 9000, 4), (2, 6, 20011, 2), (2, 600, 72, 1)]
+    sizes = [(37, 70, 4, 24), (3, 7, 3, 49), (2, 4, 10, 9000), (2, 2, 3, 20011), (2, 1, 600, 72)]
     return [
         workload(form, size, device, last, **options) for size in sizes for last in (False, True)
     ]
