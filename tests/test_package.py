@@ -15,6 +15,7 @@ from support import FWD_ROW, ROOT
 import cake_jit
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     build = [sys.executable, "-m", "hatchling", "build", "-d", tmp_path, "-t"]
     run(*build, "sdist", cwd=ROOT)

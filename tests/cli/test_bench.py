@@ -39,6 +39,7 @@ def test_against_an_earlier_ledger(tmp_path):
 
 
 @pytest.mark.parametrize(("command", "key"), [("bench", "results"), ("tune", "forms")])
+@pytest.mark.slow
 def test_a_shape_goes_to_the_forms_with_as_many_sizes(tmp_path, command, key):
     norm, linear = "rms_norm.fwd", "reproducible_linear.narrow"
     arguments = [command, "--form", norm, "--form", linear, "--device=cpu", "--json"]

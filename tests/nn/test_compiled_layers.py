@@ -27,6 +27,7 @@ def layered(count, device="cpu"):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.slow
 def test_28_layers_share_one_graph(checkpointing, device):
     eager, patched = layered(28, device), layered(28, device)
     report = cake_jit.patch(patched, loss=True, strict=True)
@@ -45,6 +46,7 @@ def test_28_layers_share_one_graph(checkpointing, device):
     assert not report.fallbacks
 
 
+@pytest.mark.slow
 def test_with_dynamic_shapes_all_is_fused_at_any_length():
     """Widths and floats are then symbols too."""
     eager, patched = layered(2), layered(2)

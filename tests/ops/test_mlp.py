@@ -267,6 +267,7 @@ def test_bad_arguments(changes, error, words):
 
 
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+@pytest.mark.slow
 def test_fp8_compiles_where_the_data_decides_the_number_of_tokens():
     def some(x, **weights):
         return gated_mlp(x[x[..., 0] > 0], **weights, precision="fp8")

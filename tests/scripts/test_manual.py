@@ -38,6 +38,7 @@ def test_every_block_is_of_a_kind_that_is_tested():
 
 
 @pytest.mark.parametrize("page", pages_with(""), ids=name_of)
+@pytest.mark.slow
 def test_the_examples_run(page, tmp_path):
     names = run_examples(page, "", tmp_path)
     tensors = [each for each in names.values() if torch.is_tensor(each)]

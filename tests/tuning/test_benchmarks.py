@@ -103,6 +103,7 @@ def test_a_workloads_peers_and_flops(tmp_path):
     assert "(mine)" in peers_row
 
 
+@pytest.mark.slow
 def test_a_compiled_peer():
     needs(importlib.util.find_spec("torchao"), "torchao")
     if torch.__version__ < "2.13":
