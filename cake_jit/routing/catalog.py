@@ -92,7 +92,7 @@ class Catalog:
 
     def _family(self, name: str) -> Family:
         if name not in self._families:
-            # Families are compared by identity, so of threads that read one at once, the first wins.
+            # Families are compared by identity, so the first of several threads wins.
             self._families.setdefault(name, read_family(settings.TEMPLATES / name))
         return self._families[name]
 
