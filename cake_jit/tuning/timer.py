@@ -43,9 +43,27 @@ def time_calls(calls: Sequence[Call], device: torch.device, rounds: int) -> list
     """Each round runs every call once, so that drift in clocks or load hits all alike."""
     for call in calls:
         call()
-    sequence = list(calls) * rounds
+    order = balanced_order(len(calls), rounds)
+    sequence = [calls[index] for index in order]
     samples = _gpu_samples(sequence, device) if device.type == "cuda" else _cpu_samples(sequence)
-    return [summary(samples[i :: len(calls)]) for i in range(len(calls))]
+    by_call: list[list[float]] = [[] for _ in calls]
+    for index, sample in zip(order, samples, strict=True):
+        by_call[index].append(sample)
+    return [summary(each) for each in by_call]
+
+
+def balanced_order(count: int, rounds: int) -> list[int]:
+    """The rows of a Williams square, so that a call follows each other call about as often.
+
+    What ran before changes a call's time: it may leave the GPU at its power limit, or lines in the
+    L2 that no flush evicts.
+    """
+    zigzag = [(i + 1) // 2 if i % 2 else -(i // 2) for i in range(count)]  # 0, 1, -1, 2, ...
+    order = []
+    for round_ in range(rounds):
+        row = [(each + round_ // 2) % count for each in zigzag]
+        order += row if round_ % 2 == 0 else reversed(row)
+    return order
 
 
 def summary(samples: list[float]) -> Timing:
