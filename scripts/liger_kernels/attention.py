@@ -114,6 +114,7 @@ KERNELS = {
         ours=lambda x: cake_jit.sparsemax(x),
         eager=_eager_sparsemax,
         liger=functional("sparsemax"),
+        dtype=torch.float32,
         rounds=10,
     ),
     "fused_neighborhood_attention": Kernel(

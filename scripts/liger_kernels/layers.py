@@ -130,7 +130,7 @@ KERNELS = {
     ),
     "group_norm": Kernel(
         _with_bias,
-        (32, HIDDEN, 512),
+        (CONTEXT // 512, HIDDEN, 512),
         (2, 8, 16),
         ours=lambda x, weight, bias: cake_jit.group_norm(x, len(bias) // GROUP, weight, bias, EPS),
         eager=lambda x, weight, bias: F.group_norm(x, len(bias) // GROUP, weight, bias, EPS),

@@ -87,13 +87,13 @@ def liger_loss(name, batch, compiled=True):
     return calls[name]()[0]
 
 
-def _kernel(name, length=1024):
+def _kernel(name, length=1024, width=HIDDEN):
     def of_inputs(function):
         return lambda *inputs: function(name, Batch(*inputs))
 
     return Kernel(
         lambda normal, *shape: draw(normal, *shape)._asdict(),
-        (LOSS_TOKENS // length, length, HIDDEN, CLASSES),
+        (LOSS_TOKENS // length, length, width, CLASSES),
         (4, 8, 32, 64),
         ours=of_inputs(loss),
         eager=of_inputs(functools.partial(loss, log_probs=eager, ref_log_probs=eager)),
@@ -105,7 +105,7 @@ def _kernel(name, length=1024):
 
 KERNELS = {
     "fused_linear_grpo_loss": _kernel("grpo"),
-    "kto_loss": _kernel("kto", length=512),
+    "kto_loss": _kernel("kto", length=512, width=1024),
     "fused_linear_simpo_loss": _kernel("simpo"),
     "fused_linear_orpo_loss": _kernel("orpo"),
     "fused_linear_cpo_loss": _kernel("cpo"),
