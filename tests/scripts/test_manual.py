@@ -1,13 +1,10 @@
-"""The manual's examples run, its signatures and commands are the real ones, and its links lead
-somewhere. tests/hosts/test_manual_on_hosts.py has the examples that need a training library."""
+"""The manual's Python examples run, its signatures are the real ones, and its links lead somewhere.
+tests/hosts/test_manual_on_hosts.py has the examples that need a training library."""
 
-import argparse
 import ast
 import inspect
 import operator
 import re
-import shlex
-from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +12,6 @@ from manual import BLOCKS, PAGES, blocks, pages_with, run_examples
 from support import ROOT, needs
 
 import cake_jit
-from cake_jit import cli
 from cake_jit.routing.table import Table
 
 AXPY = ROOT / "scripts/examples/axpy"
@@ -85,23 +81,6 @@ def test_an_excerpt_is_in_the_file_that_it_names(block):
     file, *lines = block.code.splitlines()
     source = (ROOT / file.removeprefix("# ")).read_text().splitlines()
     assert [each for each in lines if each not in source and each.strip() != "..."] == []
-
-
-def test_the_commands_have_real_flags():
-    """They are only parsed, since most build or time for minutes. tests/cli runs each."""
-    lines = "".join(each.code for each in blocks("sh", "")).replace("\\\n", "")
-    commands = re.findall(r"\bcake-jit (.*)", lines)
-    assert len(commands) > 10
-    parse = argparse.ArgumentParser.parse_args
-
-    def parse_only(*arguments):
-        return argparse.Namespace(**vars(parse(*arguments)) | {"run": lambda _: 0})
-
-    with (
-        mock.patch.object(argparse.ArgumentParser, "parse_args", parse_only),
-        mock.patch("signal.signal"),
-    ):
-        assert [each for each in commands if cli.main(shlex.split(each, comments=True))] == []
 
 
 def test_the_route_files_load(tmp_path):
