@@ -1,4 +1,4 @@
-"""A lookup of rows by id, whose gradient has a fixed order. See docs/embedding.md."""
+"""A lookup of rows by id, whose gradient has a fixed order. See docs/other-layers.md."""
 
 from collections.abc import Sequence
 from typing import Any

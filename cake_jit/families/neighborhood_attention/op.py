@@ -1,4 +1,4 @@
-"""Attention over a window of keys around each query. See docs/attention.md."""
+"""Attention over a window of keys around each query. See docs/other-layers.md."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""Multi-token attention's weights: a convolution over causal probabilities. See docs/softmax.md."""
+"""Multi-token attention: a convolution over causal probabilities. See docs/other-layers.md."""
 
 from torch import Tensor
 from torch.nn.functional import conv2d

@@ -1,4 +1,4 @@
-"""Softmax, its logarithm, and sparsemax. See docs/softmax.md."""
+"""Softmax, its logarithm, and sparsemax. See docs/other-layers.md."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
