@@ -10,6 +10,7 @@ from processes import CLI, PREWARM_ONE, cli, finish, start
 from support import BWD_BOTH, FWD_ROW, SHIPPED
 
 import cake_jit
+from cake_jit.jit import cache
 from cake_jit.routing.devices import target_of
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -60,8 +61,8 @@ def test_failures_have_a_message_and_no_traceback(empty_cache, arguments, status
 
 
 def test_show():
-    cake_jit.prewarm("sm_90a", BWD_BOTH.name)
     route = cake_jit.route(BWD_BOTH.name, "sm_90a", 2**30)
+    cache.obtain(route.program.units("sm_90a"))
     (build,) = json.loads(cli("show", route.program.hash[:8], "--arch=9.0", "--json").stdout)[
         "builds"
     ]

@@ -8,6 +8,7 @@ import torch
 from processes import CLI, cli, entries, finish, start
 from support import FIXTURES, FWD_ROW, SHIPPED
 
+from cake_jit.cli import main
 from cake_jit.ops.workload import spell_shape
 from cake_jit.routing.table import Table
 from cake_jit.tuning.subject import Subject
@@ -80,12 +81,14 @@ def test_list():
 
 
 @pytest.mark.parametrize("family", sorted({form.partition(".")[0] for form in SHIPPED.forms()}))
-def test_explain_takes_a_shape_as_bench_does(family):
+def test_explain_takes_a_shape_as_bench_does(family, monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     form = SHIPPED.matching(f"{family}.*")[0]
     subject = Subject(SHIPPED.family_of(form), form, torch.device("cpu"))
     shape = (3, 64, 128, 32)[: len(subject.shapes()[0])]
     given = [f"--form={form}", "--arch=9.0", f"--shape={spell_shape(shape)}", "--json"]
-    explained = json.loads(cli("routes", "explain", *given).stdout)
+    assert main(["routes", "explain", *given]) == 0
+    explained = json.loads(capsys.readouterr().out)
     assert explained["size"] == subject.workload(shape).size
 
 

@@ -13,7 +13,7 @@ from support import FIXTURES, FWD_ROW, SHIPPED
 from cake_jit.cli import main
 from cake_jit.routing.editor import spell_record
 from cake_jit.routing.record import MAX_SIZE, Record
-from cake_jit.tuning import ledger
+from cake_jit.tuning import evidence, ledger
 
 FAMILY = SHIPPED.family_of(FWD_ROW.name)
 ARCH = "sm_90a"
@@ -51,6 +51,8 @@ def write(file, programs):
 def calls_of(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(signal, "signal", lambda *_: None)  # the command's handler of SIGTERM
     monkeypatch.chdir(tmp_path)
+    # The shipped ledgers would add the same calls to every count.
+    monkeypatch.setattr(evidence, "ledgers_of", lambda table: map(ledger.beside, table.user_files))
     names = itertools.count()
 
     def count(command, programs):
@@ -78,7 +80,8 @@ def calls_of(tmp_path, monkeypatch, capsys):
 )
 def test_work_is_linear(calls_of, programs, command, distinct):
     programs = programs if distinct else programs[:1] * 200
-    _, small, middle, large = (calls_of(command, programs[:n]) for n in (1, 10, 40, 70))
+    # The first run fills the caches, for a measured record and for a stale one.
+    _, small, middle, large = (calls_of(command, programs[:n]) for n in (2, 10, 40, 70))
     assert large - middle < 1.05 * (middle - small)
 
 

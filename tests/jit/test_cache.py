@@ -29,6 +29,18 @@ def watch(event, args):
 """
 
 
+@pytest.fixture(scope="module")
+def built_once():
+    return cache.obtain([KERNEL])[0].folder
+
+
+@pytest.fixture
+def warm_cache(built_once, quick_cache):
+    """Holds a copy of KERNEL's entry, for a test of what becomes of one after its build."""
+    shutil.copytree(built_once, quick_cache.joinpath(*built_once.parts[-3:]))
+    return quick_cache
+
+
 def test_import_loads_nothing_and_does_nothing(empty_cache):
     code = """
 before = set(sys.modules)
@@ -56,16 +68,16 @@ assert not torch.cuda.is_initialized()
 
 @pytest.mark.parametrize("name", ["kernel.so", "manifest.json", "src/config.h"])
 @pytest.mark.parametrize("damage", ["halved", "emptied", "deleted"])
-def test_a_damaged_entry_is_set_aside_and_rebuilt_once(quick_cache, compiler, caplog, name, damage):
+def test_a_damaged_entry_is_set_aside_and_rebuilt_once(warm_cache, compiler, caplog, name, damage):
     file = cache.obtain([KERNEL])[0].folder / name
     size = file.stat().st_size
     file.unlink() if damage == "deleted" else os.truncate(file, size // 2 * (damage == "halved"))
     cli("cache", "verify", status=1)
     for _ in range(2):
         cache.obtain([KERNEL])
-    assert (len(compiler.pids), file.stat().st_size) == (2, size)
+    assert (len(compiler.pids), file.stat().st_size) == (1, size)
     assert caplog.text.count("ignoring the cache entry") == 1
-    assert len(list((quick_cache / "corrupt").iterdir())) == 1
+    assert len(list((warm_cache / "corrupt").iterdir())) == 1
 
 
 def test_a_call_survives_a_halved_binding(empty_cache, only_the_binding):
@@ -75,11 +87,11 @@ def test_a_call_survives_a_halved_binding(empty_cache, only_the_binding):
     assert "binding.so does not match the manifest" in forked(ONE_CALL).stderr
 
 
-def test_a_corrupt_prebuilt_entry_is_left_alone(quick_cache, tmp_path, monkeypatch):
+def test_a_corrupt_prebuilt_entry_is_left_alone(warm_cache, tmp_path, monkeypatch):
     cache.obtain([KERNEL])[0].binary.write_bytes(b"junk")
-    quick_cache.rename(tmp_path / "prebuilt")
+    warm_cache.rename(tmp_path / "prebuilt")
     monkeypatch.setenv("CAKE_JIT_PREBUILT", f":{tmp_path}/missing:{tmp_path}/prebuilt")
-    assert quick_cache in cache.obtain([KERNEL])[0].folder.parents
+    assert warm_cache in cache.obtain([KERNEL])[0].folder.parents
     assert (entries(tmp_path / "prebuilt")[0] / "kernel.so").read_bytes() == b"junk"
 
 
@@ -153,12 +165,12 @@ def test_a_folder_open_to_all_gets_a_private_subfolder(quick_cache, monkeypatch,
 
 @as_root
 @pytest.mark.parametrize("planted", ["folder", "link"])
-def test_what_another_user_planted_is_neither_loaded_nor_written(quick_cache, tmp_path, planted):
+def test_what_another_user_planted_is_neither_loaded_nor_written(warm_cache, tmp_path, planted):
     cache.obtain([KERNEL])
-    quick_cache.rename(tmp_path / "theirs")
-    quick_cache.mkdir()
-    quick_cache.chmod(0o1777)
-    mine = quick_cache / "user-0"
+    warm_cache.rename(tmp_path / "theirs")
+    warm_cache.mkdir()
+    warm_cache.chmod(0o1777)
+    mine = warm_cache / "user-0"
     (tmp_path / "theirs").rename(mine) if planted == "folder" else mine.symlink_to(
         tmp_path / "theirs"
     )
@@ -169,7 +181,7 @@ def test_what_another_user_planted_is_neither_loaded_nor_written(quick_cache, tm
 
 
 @pytest.mark.parametrize("name", [".", "kernel.so", "manifest.json"])
-def test_an_entry_that_anyone_can_write_is_not_loaded(quick_cache, name):
+def test_an_entry_that_anyone_can_write_is_not_loaded(warm_cache, name):
     (built,) = cache.obtain([KERNEL])
     (built.folder / name).chmod(0o777)
     found = cache.look_up(KERNEL)
@@ -196,7 +208,7 @@ def reseal(found, folder, **changes):
         ({"hash": "0" * 20}, "it holds 00000"),
     ],
 )
-def test_one_cache_serves_a_mixed_fleet(quick_cache, changes, words):
+def test_one_cache_serves_a_mixed_fleet(warm_cache, changes, words):
     (mine,) = cache.obtain([KERNEL])
     reseal(mine, mine.folder.with_name("0" * 12), **changes)
     found = cache.look_up(KERNEL)

@@ -30,6 +30,7 @@ def hopper():
         pytest.skip("needs Hopper")
 
 
+@pytest.mark.compilers
 @pytest.mark.parametrize("name", ["row_softmax", "plain_gemm"])
 def test_they_compile_without_spills(name):
     need_compiler("sm_90a")
