@@ -158,6 +158,7 @@ def compiler_of(folder):
 
 
 @pytest.mark.parametrize("old_first", [False, True])
+@pytest.mark.slow
 def test_a_mixed_fleet_gets_code_for_both_drivers(quick_cache, old_nvrtc, mock_driver, old_first):
     for env in (old_nvrtc, {}) if old_first else ({}, old_nvrtc):
         cli(*PREWARM_GPU, env=mock_driver | env)

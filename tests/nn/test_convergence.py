@@ -84,6 +84,7 @@ def test_each_experts_implementation(family, implementation, whole, device, ops,
     assert ops["gated_act"] == (0 if whole else 4 if implementation == "eager" else 1)
 
 
+@pytest.mark.slow
 def test_a_real_model_generates_the_same_tokens(device, ops):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:

@@ -41,6 +41,7 @@ def recorded(tmp_path, monkeypatch):
         ("gpt_oss", None, {"precision": "fp8"}),
     ],
 )
+@pytest.mark.slow
 def test_it_names_all_that_a_step_runs(family, autocast, settings, device, recorded, tmp_path):
     model = two_layers(family, device, torch.float32 if autocast else torch.bfloat16)[1].train()
     cake_jit.patch(model, **settings)
@@ -64,7 +65,7 @@ def test_nothing_is_built_or_loaded_after_it(device, monkeypatch):
         model.model.requires_grad_()(batches(device)[0])[0].sum().backward()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_an_older_record_keeps_running(compiled, tmp_path, monkeypatch, request, launches):
     (record := tmp_path / "usage.txt").write_text(
         "# cake_jit usage record, version 1\n"

@@ -39,6 +39,7 @@ def tune(device, *arguments, **keywords):
     )
 
 
+@pytest.mark.slow
 def test_it_is_prewarmed_run_and_pruned_like_any_other(axpy, device, empty_cache):
     cli("prewarm", "--arch", target_of(device).arch, "--form=axpy.*")
     output = run(sys.executable, axpy / "main.py", device, env={"CAKE_JIT_NO_COMPILE": 1}).stdout

@@ -153,6 +153,7 @@ def test_load_and_find_look_up_each_gpus_name(write, monkeypatch):
     assert devices.gpu_name(devices.target_of("cpu")) == ""
 
 
+@pytest.mark.slow
 def test_prewarm_and_prune_take_every_device_and_a_gpu_needs_only_its_own(
     write, empty_cache, monkeypatch
 ):
