@@ -43,7 +43,7 @@ def distillation(
     student = checked_head("student", student_hidden, student_weight, student_bias)
     teacher = checked_head("teacher", teacher_hidden, teacher_weight, teacher_bias, student)
     scales = (student_logit_scale, student_softcap, teacher_logit_scale, teacher_softcap)
-    settings = checked_settings(Settings(kind, beta, temperature, *scales), False)
+    settings = checked_settings(Settings(kind, beta, temperature, *scales, return_entropy=False))
     needs = [check.any_requires_grad(each) for each in student]
     layers = (*student, *(None if each is None else each.detach() for each in teacher))
     if nll_weight == 0:

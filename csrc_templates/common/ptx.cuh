@@ -14,6 +14,11 @@ CAKE_DEVICE float exp2_approx(float x) {  // flushes subnormal results
   return x;
 }
 
+CAKE_DEVICE float log2_approx(float x) {  // `__log2f` spends three instructions on subnormals
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 CAKE_DEVICE float reciprocal_approx(float x) {  // flushes subnormal results
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -31,6 +36,15 @@ CAKE_DEVICE float min_keeping_nan(float a, float b) {
 
 CAKE_DEVICE float max_keeping_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Of each value in a word, which holds two unless they are FP32. It drops a NaN.
+template <Dtype kDtype>
+CAKE_DEVICE u32 packed_max(u32 a, u32 b) {
+  if constexpr (kDtype == Dtype::kFp32) return bits_of(fmaxf(float_from(a), float_from(b)));
+  if constexpr (kDtype == Dtype::kBf16) asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  if constexpr (kDtype == Dtype::kFp16) asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

@@ -5,11 +5,13 @@
 
 namespace cake::ptx {
 
-// Starts to copy 16 bytes to shared memory.
-template <bool kHasHint>
+// Starts to copy 16 bytes to shared memory, or 8, which go through the L1 and take no hint.
+template <int kBytes = 16, bool kHasHint>
 CAKE_DEVICE void cp_async(void* to, const void* from, CachePolicy<kHasHint> policy) {
   const u32 address = shared_address(to);
-  if constexpr (kHasHint) {
+  if constexpr (kBytes == 8) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(address), "l"(from) : "memory");
+  } else if constexpr (kHasHint) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address),
                  "l"(from), "l"(policy.bits)
                  : "memory");

@@ -36,18 +36,14 @@ CAKE_KERNEL_INLINE Pair logs_of(const Args& args, Pair y, Pair max, Pair norm) {
           fused_multiply_add(y.teacher - max.teacher, args.teacher.exp2_scale, -norm.teacher)};
 }
 
-// The first pass: an online softmax of both rows. Here p and q are relative to the largest.
-struct Moments {
-  Pair max;
+// The first pass's sums. Here p and q are relative to the largest.
+struct Masses {
   Pair mass;    // the sums of q and of p; for the cosine, of the squared scores
   float cross;  // of p log(p / q), of q log(q / p), or of the scores' products
   float q_log_q;
 
-  // The maxima are finite even if every score is -infinity.
-  static CAKE_KERNEL_INLINE Moments of_nothing() { return {{kLowest, kLowest}}; }
-
   // Of one class, which must be at most `max`.
-  CAKE_KERNEL_INLINE void add(const Args& args, Pair y) {
+  CAKE_KERNEL_INLINE void add(const Args& args, Pair y, Pair max) {
     if constexpr (kKind == Kind::kCosine) {
       mass.student = fused_multiply_add(y.student, y.student, mass.student);
       mass.teacher = fused_multiply_add(y.teacher, y.teacher, mass.teacher);
@@ -61,20 +57,34 @@ struct Moments {
   }
 
   // Of other classes, below the same maxima.
-  CAKE_KERNEL_INLINE void add(const Moments& other) {
+  CAKE_KERNEL_INLINE void merge(const Masses& other) {
     mass = {mass.student + other.mass.student, mass.teacher + other.mass.teacher};
-    cross += other.cross, q_log_q += other.q_log_q;
+    if (!has_second_pass(kKind)) cross += other.cross;
+    if (config::entropy) q_log_q += other.q_log_q;
   }
+
+  CAKE_KERNEL_INLINE void add_logs(Pair weight, Pair log) {
+    const float log_ratio = log.teacher - log.student;
+    if (kKind == Kind::kKl) cross = add_weighted(cross, weight.teacher, log_ratio);
+    if (kKind == Kind::kReverseKl) cross = add_weighted(cross, weight.student, -log_ratio);
+    if (config::entropy) q_log_q = add_weighted(q_log_q, weight.student, log.student);
+  }
+};
+
+struct Moments : Masses {
+  Pair max;
+
+  // The maxima are finite even if every score is -infinity.
+  static CAKE_KERNEL_INLINE Moments of_nothing() { return {{}, {kLowest, kLowest}}; }
 
   // The same sums below greater maxima, where every log is lower by the same shift.
   CAKE_KERNEL_INLINE Moments below(const Args& args, Pair new_max) const {
-    if (kKind == Kind::kCosine) return *this;
     const Pair shift = logs_of(args, max, new_max, {});
     const Pair factor{Math::exp2(shift.student), Math::exp2(shift.teacher)};
-    Moments shifted{new_max, {mass.student * factor.student, mass.teacher * factor.teacher}};
+    Moments shifted{{{mass.student * factor.student, mass.teacher * factor.teacher}}, new_max};
     if (kKind == Kind::kKl) shifted.cross = add_weighted(0, factor.teacher, cross);
     if (kKind == Kind::kReverseKl) shifted.cross = add_weighted(0, factor.student, cross);
-    shifted.q_log_q = q_log_q * factor.student;
+    if (config::entropy) shifted.q_log_q = q_log_q * factor.student;
     shifted.add_logs(shifted.mass, shift);
     return shifted;
   }
@@ -85,14 +95,6 @@ struct Moments {
       return Math::log2(sum);
     };
     return {of(mass.student), of(mass.teacher)};
-  }
-
- private:
-  CAKE_KERNEL_INLINE void add_logs(Pair weight, Pair log) {
-    const float log_ratio = log.teacher - log.student;
-    if (kKind == Kind::kKl) cross = add_weighted(cross, weight.teacher, log_ratio);
-    if (kKind == Kind::kReverseKl) cross = add_weighted(cross, weight.student, -log_ratio);
-    q_log_q = add_weighted(q_log_q, weight.student, log.student);
   }
 };
 
@@ -107,7 +109,7 @@ CAKE_KERNEL_INLINE float mixture_over_q(const Args& args, float p_over_q) {
 CAKE_KERNEL_INLINE float sign(float x) { return float(x > 0) - float(x < 0); }
 
 // The second pass, of the kinds that have one.
-struct alignas(8) Terms {
+struct Terms {
   float mean;  // JSD: KL(Q, M). TVD: the sum of q sign(q - p).
   float rest;  // JSD: KL(P, M). TVD: the sum of |q - p|.
 
@@ -128,44 +130,48 @@ struct alignas(8) Terms {
     }
   }
 
-  CAKE_KERNEL_INLINE void add(const Terms& other) { mean += other.mean, rest += other.rest; }
+  CAKE_KERNEL_INLINE void merge(const Terms& other) { mean += other.mean, rest += other.rest; }
 };
 
-CAKE_KERNEL_INLINE void write_masked(const Args& args, u32 row) {
-  args.divergence[row] = args.entropy[row] = 0;
-  args.summary[row] = {};
+CAKE_KERNEL_INLINE Summary summary_of(Moments moments, Pair norm, Terms terms) {
+  const Pair mass = moments.mass;
+  if (kKind == Kind::kCosine) return {{}, norm, moments.cross * norm.student * norm.teacher};
+  if (kKind == Kind::kReverseKl)
+    return {moments.max, norm,
+            moments.cross / mass.student + Math::log2(mass.teacher / mass.student)};
+  return {moments.max, norm, terms.mean};
 }
 
-CAKE_KERNEL_INLINE void write_results(const Args& args, u32 row, Moments moments, Terms terms) {
-  const Pair mass = moments.mass, norm = moments.norm();
-  float divergence, mean = 0;
-  if constexpr (kKind == Kind::kKl) {
-    divergence = kLn2 * (moments.cross / mass.teacher + Math::log2(mass.student / mass.teacher));
-  } else if constexpr (kKind == Kind::kReverseKl) {
-    mean = moments.cross / mass.student + Math::log2(mass.teacher / mass.student);
-    divergence = kLn2 * mean;
-  } else if constexpr (kKind == Kind::kJsd) {
-    mean = terms.mean;
-    divergence = kLn2 * (args.mixture.student * terms.mean + args.mixture.teacher * terms.rest);
-  } else if constexpr (kKind == Kind::kTvd) {
-    mean = terms.mean;
-    divergence = terms.rest / 2;
+CAKE_KERNEL_INLINE float divergence_of(const Args& args, Moments moments, Terms terms, float mean) {
+  const Pair mass = moments.mass;
+  if (kKind == Kind::kKl)
+    return kLn2 * (moments.cross / mass.teacher + Math::log2(mass.student / mass.teacher));
+  if (kKind == Kind::kReverseKl) return kLn2 * mean;
+  if (kKind == Kind::kJsd)
+    return kLn2 * (args.mixture.student * mean + args.mixture.teacher * terms.rest);
+  if (kKind == Kind::kTvd) return terms.rest / 2;
+  return 1 - mean;
+}
+
+CAKE_KERNEL_INLINE void write_results(const Args& args, u32 row, Moments moments, Terms terms,
+                                      Summary summary) {
+  float divergence = 0, entropy = 0;
+  if (args.is_masked(row)) {
+    summary = {};
   } else {
-    mean = moments.cross * norm.student * norm.teacher;
-    divergence = 1 - mean;
+    // Rounding may leave it just below zero.
+    divergence = Math::max(divergence_of(args, moments, terms, summary.mean), 0);
+    if (config::entropy && kKind != Kind::kCosine)
+      entropy = kLn2 * (summary.norm.student - moments.q_log_q / moments.mass.student);
   }
-  args.divergence[row] = Math::max(divergence, 0);  // rounding may leave it just below
-  args.entropy[row] =
-      kKind == Kind::kCosine ? 0 : kLn2 * (norm.student - moments.q_log_q / mass.student);
-  if (kKind == Kind::kCosine) moments.max = {};
-  args.summary[row] = {moments.max, norm, mean};
+  args.divergence[row] = divergence, args.entropy[row] = entropy, args.summary[row] = summary;
 }
 
 // The gradient of the student's logits, in a row that is not masked.
 class Gradient {
  public:
-  CAKE_KERNEL_INLINE Gradient(const Args& args, u32 row)
-      : args_(args), row_(args.summary[row]), factor_(args.upstream[row] * constant_factor()) {}
+  CAKE_KERNEL_INLINE Gradient(const Args& args, Summary row, float upstream)
+      : args_(args), row_(row), factor_(upstream * constant_factor()) {}
 
   CAKE_KERNEL_INLINE float operator()(float student_logit, float teacher_logit) const {
     const Pair y = scores_of(args_, student_logit, teacher_logit);

@@ -18,18 +18,12 @@ struct Math {
   static CAKE_DEVICE float abs(float x) { return fabsf(x); }
   static CAKE_DEVICE float sqrt(float x) { return sqrtf(x); }
   static CAKE_DEVICE float log2(float x) { return log2f(x); }
-
-  // `__log2f` spends three more instructions on subnormals.
-  static CAKE_DEVICE float fast_log2(float x) {
-    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-  }
+  static CAKE_DEVICE float fast_log2(float x) { return ptx::log2_approx(x); }
 };
 
 #else
 
 struct Math : CpuMath<Dtype::kFp32> {
-  static CAKE_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
   static CAKE_INLINE float log2(float x) { return __builtin_log2f(x); }
 
   // Of a normal number above zero, in a form that the vectorizer takes. With its mantissa m near 1,

@@ -1,7 +1,7 @@
 // What the kernels and the binding agree on.
 #pragma once
 
-#include "common/rows/strided.h"
+#include "common/held_rows/row.h"
 
 namespace cake::divergence {
 
@@ -25,11 +25,6 @@ CAKE_INLINE constexpr Dtype teacher_dtype_named(const char* name, Dtype student)
   return same(name, "same") ? student : dtype_named(name);
 }
 
-// A thread loads runs of the same columns from both rows: 16 bytes of the wider dtype.
-CAKE_INLINE constexpr int run_cols(Dtype student, Dtype teacher) {
-  return 16 / max(bytes_of(student), bytes_of(teacher));
-}
-
 struct Pair {
   float student, teacher;
 };
@@ -37,7 +32,6 @@ struct Pair {
 // A logit x has the score y = tanh(x * tanh_scale) under a soft cap, and else y = x. Its
 // probability is in proportion to 2^(y * exp2_scale).
 struct Model {
-  StridedRows logits;
   float tanh_scale;  // 0 without a cap
   float exp2_scale;
 };
@@ -49,20 +43,17 @@ struct Summary {
   float mean;  // what the gradient is centred by; see formulas.h
 };
 
-struct Args {
-  u32 rows, cols;
-  Model student, teacher;
+// The inputs are the student's logits and the teacher's, and `out` is the student's gradient.
+struct Args : held::RowArgs {
   const u8* mask;  // or null
-  Pair mixture;    // 1 - beta and beta
+  Model student, teacher;
+  Pair mixture;  // 1 - beta and beta
+  const float* upstream;
+  float *divergence, *entropy;
   Summary* summary;
 
-  float *divergence, *entropy;
-  u32 kept_batches;  // on a GPU, how many wait in shared memory for the second pass
-
-  const float* upstream;
-  StridedRows grad;
-
   CAKE_INLINE bool is_masked(u32 row) const { return mask && !mask[row]; }
+  CAKE_INLINE u32 visible_cols(u32 row) const { return is_masked(row) ? 0 : cols; }
 };
 
 }  // namespace cake::divergence

@@ -5,9 +5,16 @@
 #include <limits>
 
 #include "common/binding/binding.h"
-#include "softmax/launcher.h"
+#include "common/held_rows/launcher.h"
+#include "softmax/problem.h"
 
 namespace cake::softmax {
+
+struct Form {
+  Kind kind;
+  Dtype dtype;
+  int inputs;
+};
 
 Form form_of(const Program& program) {
   return {kind_named(program.word("kind").c_str()), program.dtype("dtype"),
@@ -21,7 +28,8 @@ std::optional<Args> read(const Form& form, Call& call) {
   x.expect_min_rank(1).expect_at_most(30, 30);
   const DLDataType dtype = dlpack_type(form.dtype);
 
-  Args args{u32(x.rows()), u32(x.width())};
+  Args args{};
+  args.rows = x.rows(), args.cols = x.width();
   for (int i = 0; i < form.inputs; ++i) {
     const Tensor input = call.input(i == 0 ? x : call.next("y_grad"), {dtype}, x.shape());
     args.inputs[i] = {input.expect_rows().data<void>(), input.row_stride()};
@@ -44,6 +52,12 @@ std::optional<Args> read(const Form& form, Call& call) {
   args.per_matrix = FastDivisor::of(queries);
   return args;
 }
+
+struct CudaLauncher : held::Launcher<Args> {
+  CudaLauncher(const Program& program, const Form& form)
+      : Launcher(program, {form.inputs, {form.dtype, form.dtype}},
+                 {"softmax_shared", "softmax_registers", program.flag("cluster_in_registers")}) {}
+};
 
 CAKE_EXPORT_BINDING(Binding<form_of, read, CudaLauncher>)
 

@@ -1,10 +1,4 @@
-// Each form as its passes over one row, for both devices. A `Row` has:
-//   fold(start, add)  calls `add(partial, inputs...)` on each of this thread's columns
-//   max(own)          the maximum over the row's threads
-//   sum(own)          the `Sums` over the row's threads
-//   any(condition)    whether it holds in any row that reduces in step with this one
-//   write(result)     stores `result(inputs...)` in each visible column, and masked_result()
-//   elsewhere
+// Each form as its passes over one held row, for both devices.
 #pragma once
 
 #include "config.h"
@@ -19,12 +13,23 @@ namespace cake::softmax {
 
 constexpr Kind kKind = kind_named(config::kind);
 constexpr Dtype kDtype = dtype_named(config::dtype);
-using Element = Bits<kDtype>;
+using held::Sums;
 
 CAKE_KERNEL_INLINE float infinity() { return float_from(0x7F800000); }
-CAKE_KERNEL_INLINE float masked_result() {
-  return kKind == Kind::kLog && !config::backward ? -infinity() : 0;
-}
+
+struct Spec {
+  using Args = softmax::Args;
+  static constexpr int kInputs = 1 + config::backward;
+  static constexpr Dtype kDtype = softmax::kDtype, kSecondDtype = kDtype;
+  static constexpr bool kPaddingIsNeutral = true;
+
+  static CAKE_KERNEL_INLINE float padding(const Args& args) {
+    return config::backward ? 0 : args.sign * -infinity();
+  }
+  static CAKE_KERNEL_INLINE float masked_result() {
+    return kKind == Kind::kLog && !config::backward ? -infinity() : 0;
+  }
+};
 
 // `larger` keeps a NaN.
 #ifdef __CUDACC__
@@ -49,15 +54,6 @@ CAKE_INLINE float exp2(float t) {
 
 // Partial results
 
-template <int N>
-struct Sums {
-  float terms[N];
-
-  CAKE_KERNEL_INLINE void merge(const Sums& other) {
-    for (int i = 0; i < N; ++i) terms[i] += other.terms[i];
-  }
-};
-
 struct Top {
   float first = -infinity();
 
@@ -77,6 +73,14 @@ struct TopTwo {
   }
 };
 
+template <class Row>
+CAKE_KERNEL_INLINE float max_of(Row& row, float own) {
+  return row.reduce(own, -infinity(), [](auto lanes, float each) {
+    lanes.reduce([](float a, float b) { return larger(a, b); }, each);
+    return each;
+  });
+}
+
 // Forward
 
 // The maximum is subtracted before the scale is applied, so a large offset costs no precision.
@@ -84,7 +88,7 @@ template <class Row>
 CAKE_KERNEL_INLINE void softmax_forward(const Args& args, Row& row) {
   const float sign = args.sign, magnitude = args.magnitude, exp2_scale = magnitude * float(kLog2E);
   const Top top = row.fold(Top(), [=](Top& own, float x) { own.merge({sign * x}); });
-  const float max = row.max(top.first);
+  const float max = max_of(row, top.first);
 
   const auto below_max = [=](float x) { return fused_multiply_add(sign, x, -max); };
   const auto exp = [=](float x) { return exp2(below_max(x) * exp2_scale); };
@@ -106,7 +110,7 @@ CAKE_KERNEL_INLINE void softmax_forward(const Args& args, Row& row) {
 template <class Row>
 CAKE_KERNEL_INLINE void sparsemax_forward(Row& row) {
   const TopTwo top = row.fold(TopTwo(), [](TopTwo& own, float x) { own.add(x); });
-  const float max = row.max(top.first);
+  const float max = max_of(row, top.first);
 
   float threshold = -1, step = 0, support = infinity();
   for (bool is_shrinking = true; row.any(is_shrinking);) {
@@ -184,16 +188,6 @@ CAKE_KERNEL_INLINE void compute(const Args& args, Row& row) {
     log_softmax_backward(args, row);
   } else {
     sparsemax_backward(row);
-  }
-}
-
-// Calls `function(first..., x)` in forward, and `function(first..., y, dy)` in backward.
-template <class Function, class... First>
-CAKE_KERNEL_INLINE auto call(Function function, float value, float grad, First&... first) {
-  if constexpr (config::backward) {
-    return function(first..., value, grad);
-  } else {
-    return function(first..., value);
   }
 }
 

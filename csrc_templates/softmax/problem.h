@@ -1,7 +1,7 @@
 // What the binding tells the kernels.
 #pragma once
 
-#include "common/rows/strided.h"
+#include "common/held_rows/row.h"
 
 namespace cake::softmax {
 
@@ -12,25 +12,16 @@ CAKE_INLINE constexpr Kind kind_named(const char* name) {
       "kind", name, {{"softmax", Kind::kSoftmax}, {"log", Kind::kLog}, {"sparse", Kind::kSparse}});
 }
 
-constexpr int kChunkBytes = 16;
-constexpr int kMaxCtas = 16;  // in a cluster
-
-// What the first load needs comes first, in one line of the constant cache.
-struct Args {
-  u32 rows, cols;
+struct CausalMask {
   u32 queries;  // the rows of a causal matrix, of which the last sees every column; or else 1
   FastDivisor per_matrix;
-  u32 first_evicted_row;  // from it on, a GPU's loads have an evict-first hint
-  StridedRows inputs[2];  // x, or in backward the result and its gradient
-  StridedRows out;
+};
 
+// The inputs are x, or in backward the result and its gradient. The mask comes first, so that all
+// that the first load needs is in one line of the constant cache.
+struct Args : CausalMask, held::RowArgs {
   // The scale is sign * magnitude. The magnitude is above zero, so that infinities stay infinite.
   float scale, sign, magnitude;
-
-  // For a GPU.
-  u32 log2_ctas;    // of the cluster that holds a row
-  u32 kept_chunks;  // of each input, by each thread, in shared memory
-  u32 rows_ahead;   // how far ahead the L2 is asked for a row, unless 0
 
   // The columns of a row that are not masked.
   CAKE_INLINE u32 visible_cols(u32 row) const {

@@ -49,7 +49,7 @@ def _divergence(kind, liger, softmax):
         lambda normal, *shape: {"student": normal(*shape), "teacher": normal(*shape)},
         (LOSS_TOKENS, CLASSES),
         (8, 64),
-        ours=lambda student, teacher: cake_jit.divergence(student, teacher, kind=kind).mean(),
+        ours=functools.partial(cake_jit.divergence, kind=kind, reduction="mean"),
         eager=functools.partial(_eager_divergence, kind),
         liger=liger,
         constants=["teacher"],
@@ -109,6 +109,7 @@ KERNELS = {
         ours=functools.partial(cake_jit.cross_entropy, inplace=True),  # as Liger's always is
         eager=_eager_cross_entropy,
         liger=cross_entropy_peers.IN_PLACE["Liger"],
+        dtype=torch.float32,
         rounds=10,
     ),
     "megatron_cross_entropy": Kernel(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import relative_error
 
 from cake_jit import divergence, linear_divergence, reference
-from cake_jit.families.divergence import linear
+from cake_jit.families.divergence import from_logits, linear
 from cake_jit.families.divergence.call import KINDS
 
 over_kinds = pytest.mark.parametrize("kind", KINDS)
@@ -56,6 +56,28 @@ def test_wide_rows_that_are_aligned_apart(kind, classes):
     student, teacher = normals((9, classes), (9, classes + 3), device="cuda", dtype=torch.bfloat16)
     mask = torch.arange(9, device="cuda") % 4 != 1
     check(3 * student, teacher[:, 3:], kind=kind, mask=mask)
+    check(3 * student, teacher[:, 3:], kind=kind, mask=mask, reduction="mean")
+
+
+@pytest.mark.gpu
+@over_kinds
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("classes", [8, 4104, 128256, 262144])
+def test_aligned_rows_up_to_those_that_are_too_wide_to_hold(kind, dtype, classes):
+    student, teacher = normals((9, classes), (9, classes), device="cuda", dtype=dtype)
+    mask = torch.arange(9, device="cuda") % 4 != 1
+    check(3 * student, teacher, kind=kind, mask=mask)
+    check(3 * student, teacher, kind=kind, mask=mask, reduction="sum")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("classes", [24, 4104, 50257])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("narrow", [[], [0], [1]])
+def test_a_cap_leaves_out_what_lies_past_a_row_of_either_width(classes, reduction, narrow):
+    pair = normals((5, classes), (5, classes), device="cuda")
+    pair = [each.bfloat16() if i in narrow else each for i, each in enumerate(pair)]
+    check(*pair, kind="jsd", reduction=reduction, student_softcap=1.0, teacher_softcap=2.0)
 
 
 def test_the_reference_is_the_textbook_formula():
@@ -148,6 +170,46 @@ def test_rows_far_from_zero_and_the_students_entropy(kind, device):
 def test_a_row_of_zeros_has_a_cosine_of_zero():
     value, grad = with_gradient(divergence, torch.zeros(2, 9), torch.ones(2, 9), kind="cosine")
     assert value.tolist() == [1, 1] and not grad.any()
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_reduction_writes_the_gradient_in_forward(reduction, masked, device, monkeypatch):
+    student, teacher = normals((2, 3, 1027), (2, 3, 1027), device=device)
+    mask = torch.tensor([[1, 0, 1], [1, 1, 0]], device=device) if masked else None
+    keywords = {"kind": "jsd", "reduction": reduction, "mask": mask}
+    exact = reference.divergence(student.requires_grad_(), teacher, **keywords)
+    (exact_grad,) = torch.autograd.grad(exact, student)
+    for upstream in 1, -0.3:
+        with monkeypatch.context() as patch:
+            patch.delattr(from_logits, "FORWARD")
+            patch.delattr(from_logits, "BACKWARD")
+            loss = divergence(student, teacher, **keywords)
+            (first,) = torch.autograd.grad(loss * upstream, student, retain_graph=True)
+        (second,) = torch.autograd.grad(loss * 2, student)
+        assert relative_error(loss, exact) <= 1e-5
+        assert relative_error(first, exact_grad * upstream) <= 1e-5
+        assert relative_error(second, exact_grad * 2) <= 1e-5
+    with torch.no_grad():
+        assert relative_error(divergence(student, teacher, **keywords), exact) <= 1e-5
+
+
+def test_a_mean_in_fp16_waits_for_its_loss_scale(device):
+    student, teacher = normals((512, 2051), (512, 2051), device=device)
+    student, keywords = student.half().requires_grad_(), {"kind": "jsd", **SHAPING}
+    exact = student.detach().double().requires_grad_()
+    (divergence(student, teacher, reduction="mean", **keywords) * 2**16).backward()
+    (reference.divergence(exact, teacher, reduction="mean", **keywords) * 2**16).backward()
+    assert relative_error(student.grad, exact.grad) <= 2**-11
+
+
+def test_a_mean_of_no_tokens_is_nan_with_a_gradient_of_zero(device):
+    student, teacher = normals((3, 70), (3, 70), device=device)
+    mask = torch.zeros(3, dtype=torch.bool, device=device)
+    value, grad = with_gradient(divergence, student, teacher, mask=mask, reduction="mean")
+    assert value.isnan() and not grad.any()
+    value, grad = with_gradient(divergence, student[:0], teacher[:0], reduction="mean")
+    assert value.isnan() and grad.shape == (0, 70)
 
 
 def heads(device="cpu", dtype=torch.float32, teacher_dtype=None):
@@ -245,6 +307,7 @@ def test_linear_follows_autocast_and_gives_each_tokens_entropy(device):
         ({"temperature": -1.0}, ValueError, "temperature must"),
         ({"temperature": math.nan}, ValueError, "temperature must"),
         ({"temperature": "1"}, TypeError, "temperature must"),
+        ({"reduction": "batchmean"}, ValueError, "reduction 'batchmean'"),
         ({"beta": 1.5}, ValueError, "beta must"),
         ({"teacher_softcap": 0.0}, ValueError, "teacher_softcap must"),
         ({"student_logit_scale": -1}, ValueError, "student_logit_scale must"),
@@ -259,10 +322,8 @@ def test_bad_settings_are_named(keywords, error, message):
         linear_divergence(**heads(), **keywords)
 
 
-def test_vocabularies_that_differ_and_an_unknown_reduction_are_named():
+def test_vocabularies_that_differ_are_named():
     with pytest.raises(ValueError, match=r"teacher must .* vocabulary"):
         divergence(*normals((3, 5), (3, 6)))
     with pytest.raises(ValueError, match=r"teacher_weight must .* vocabulary, 203"):
         linear_divergence(**heads() | {"teacher_weight": torch.ones(200, 24)})
-    with pytest.raises(ValueError, match="reduction 'batchmean'"):
-        linear_divergence(**heads(), reduction="batchmean")

@@ -34,6 +34,13 @@ def upstream(grad: Tensor) -> Tensor:
     return (grad.flatten() if grad.dim() else grad).resolve_neg().contiguous()
 
 
+def rescale(gradient: Tensor, grad: Tensor, mask: Tensor | None) -> None:
+    """For another loss: multiplies the rows that `mask` counts by `grad`, unless that is 1."""
+    target = gradient.new_ones(len(gradient), dtype=torch.int64) if mask is None else mask.long()
+    settings = Settings(0, "sum", 0.0, 1.0, None, 0.0, None, 0)
+    Kernels(settings, target, None).rescale(gradient, upstream(grad))
+
+
 class Kernels:
     def __init__(self, settings: Settings, target: Tensor, class_weights: Tensor | None) -> None:
         if target.dim() != 1 or not target.is_contiguous() or target.is_neg():

@@ -26,15 +26,16 @@ class Settings(NamedTuple):
     student_softcap: float | None
     teacher_logit_scale: float
     teacher_softcap: float | None
+    return_entropy: bool
 
 
-def checked_settings(given: Settings, return_entropy: bool) -> Settings:
+def checked_settings(given: Settings) -> Settings:
     """JSD at either end of `beta` becomes the KL that it stands for."""
     kind = given.kind
     if kind not in KINDS:
         raise ValueError(unknown("kind", kind, KINDS, list_all=True))
-    expect_flags(return_entropy=return_entropy)
-    if return_entropy and kind == "cosine":
+    expect_flags(return_entropy=given.return_entropy)
+    if given.return_entropy and kind == "cosine":
         raise ValueError("return_entropy must be False for kind='cosine', which takes no softmax")
     beta = expect_number("beta", given.beta, 0, 1)
     if kind == "jsd" and beta in (0, 1):
@@ -47,6 +48,7 @@ def checked_settings(given: Settings, return_entropy: bool) -> Settings:
         _checked_cap("student_softcap", given.student_softcap),
         expect_number("teacher_logit_scale", given.teacher_logit_scale, _LEAST, _MOST),
         _checked_cap("teacher_softcap", given.teacher_softcap),
+        given.return_entropy,
     )
 
 

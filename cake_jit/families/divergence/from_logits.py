@@ -1,4 +1,4 @@
-"""`divergence`'s forward and backward, each one launch."""
+"""`divergence`'s forward and backward, each one launch, or both in one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +15,24 @@ from cake_jit.ops.views import rows_of
 SUMMARY_WIDTH = 5  # the floats of `Summary` in problem.h
 
 
-def _plan(student: Tensor, teacher: Tensor, mask: Tensor | None, settings: Settings) -> Launch:
+def _results(student: Tensor) -> list[Output]:
     tokens = student.shape[:-1]
-    outputs = [
+    return [
         Output("divergence", tokens, torch.float32),
         Output("entropy", tokens, torch.float32),
         Output("summary", (*tokens, SUMMARY_WIDTH), torch.float32),
     ]
-    return _launch("divergence.fwd", student, teacher, settings, outputs)
+
+
+def _plan(student: Tensor, teacher: Tensor, mask: Tensor | None, settings: Settings) -> Launch:
+    return _launch("divergence.fwd", student, teacher, settings, _results(student))
+
+
+def _plan_fused(
+    student: Tensor, teacher: Tensor, mask: Tensor | None, upstream: Tensor, settings: Settings
+) -> Launch:
+    outputs = [*_results(student), like("grad", student)]
+    return _launch("divergence.fused", student, teacher, settings, outputs)
 
 
 def _plan_backward(
@@ -49,7 +59,9 @@ def _launch(
         "teacher_dtype": "same" if teacher.dtype == student.dtype else FLOATS[teacher.dtype],
         "capped": settings.student_softcap is not None or settings.teacher_softcap is not None,
     }
-    return Launch(form, student.shape[-1], options, settings[1:], outputs, rows=rows_of(student))
+    if form != "divergence.bwd":
+        options["entropy"] = settings.return_entropy
+    return Launch(form, student.shape[-1], options, settings[1:-1], outputs, rows=rows_of(student))
 
 
 def _save(ctx: Any, args: Sequence[Any], results: Sequence[Tensor]) -> None:
@@ -66,3 +78,4 @@ def _backward(ctx: Any, grad: Tensor, *_: None) -> dict[str, Tensor]:
 _STRIDED = {"student": 1, "teacher": 1}
 FORWARD = Op("divergence", _plan, save=_save, backward=_backward, strided=_STRIDED)
 BACKWARD = Op("divergence_backward", _plan_backward, strided=_STRIDED)
+FUSED = Op("_divergence_fused", _plan_fused, strided=_STRIDED)

@@ -74,13 +74,6 @@ class Chunks:
             self._teacher.logits(Block(rows), teacher)
             yield _Chunk(rows, student, teacher, None if self._mask is None else self._mask[rows])
 
-    def add(self, chunk: _Chunk, summary: Tensor, factors: Tensor, settings: Settings) -> None:
-        """`factors` multiplies each row's gradient, which replaces the student's logits."""
-        rows, gradient = chunk.rows, chunk.student
-        inputs = (chunk.student, chunk.teacher, chunk.mask, summary[rows], factors[rows])
-        from_logits.BACKWARD.run((*inputs, settings), [gradient])
-        self.add_gradient(rows, gradient)
-
     def add_gradient(self, rows: slice, gradient: Tensor) -> None:
         """Adds what follows from the gradient of these rows' logits."""
         hidden_sum, weight_sum, bias_sum = self._sums
@@ -128,11 +121,14 @@ def _forward(
     chunks = Chunks(student, teacher, mask, needs)
     factors = result.new_full((result.numel(),), lift(settings))
     with without_autocast(student_hidden):
-        for chunk in chunks:
-            out = [each[chunk.rows] for each in by_row]
-            from_logits.FORWARD.run((chunk.student, chunk.teacher, chunk.mask, settings), out)
-            if chunks.sums:
-                chunks.add(chunk, summary, factors, settings)
+        for rows, logits, *rest in chunks:
+            out = [each[rows] for each in by_row]
+            if not chunks.sums:
+                from_logits.FORWARD.run((logits, *rest, settings), out)
+                continue
+            inputs = (logits, *rest, factors[rows], settings)
+            from_logits.FUSED.run(inputs, [*out, logits])
+            chunks.add_gradient(rows, logits)
     for each in by_row:
         chunks.head.to_tokens(each)
     share.fill_(1)
@@ -171,8 +167,10 @@ def _sums(
     chunks = Chunks(student, teacher, mask, needs)
     summary, factors = map(chunks.head.by_row, (summary, upstream / largest * lift(settings)))
     with without_autocast(student_hidden):
-        for chunk in chunks:
-            chunks.add(chunk, summary, factors, settings)
+        for rows, logits, *rest in chunks:
+            inputs = (logits, *rest, summary[rows], factors[rows], settings)
+            from_logits.BACKWARD.run(inputs, [logits])
+            chunks.add_gradient(rows, logits)
     return [*chunks.sums, largest]
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cake_jit.errors import unknown
-from cake_jit.families.divergence import from_logits, linear
+from cake_jit.families.divergence import from_logits, linear, reduced
 from cake_jit.families.divergence.call import Settings, checked_mask, checked_settings
 from cake_jit.ops.arguments import (
     any_requires_grad,
@@ -25,6 +25,7 @@ def divergence(
     beta: float = 0.5,
     temperature: float = 1.0,
     mask: Tensor | None = None,
+    reduction: str = "none",
     student_logit_scale: float = 1.0,
     student_softcap: float | None = None,
     teacher_logit_scale: float = 1.0,
@@ -41,6 +42,8 @@ def divergence(
         beta: The teacher's share of JSD's mixture. 0 means `"kl"`, and 1 `"reverse_kl"`.
         temperature: Divides both models' logits, after any scale and cap.
         mask: bool, int64 or int32 `[...]`. Where it is zero, so are the result and the gradient.
+        reduction: `"none"`, `"sum"`, or `"mean"` over the tokens that are not masked. With the
+            last two, forward also writes the gradient, so the logits are read once.
         student_logit_scale: Multiplies the student's logits first.
         student_softcap: Then makes them softcap * tanh(logit / softcap).
         teacher_logit_scale: The same for the teacher.
@@ -54,9 +57,15 @@ def divergence(
         must = f"the student's tokens and vocabulary, shape {list(student.shape)}"
         raise refuse_shape("teacher", teacher, must)
     scales = (student_logit_scale, student_softcap, teacher_logit_scale, teacher_softcap)
-    settings = checked_settings(Settings(kind, beta, temperature, *scales), return_entropy)
+    settings = checked_settings(Settings(kind, beta, temperature, *scales, return_entropy))
     mask = checked_mask(mask, student)
-    result, entropy, _ = from_logits.FORWARD(student, teacher.detach(), mask, settings)
+    _expect_reduction(reduction)
+    inputs = (student, teacher.detach(), mask)
+    if reduction != "none" and reduced.can_fuse(*inputs):
+        result, entropy = reduced.Fused.apply(*inputs, settings, reduction)  # type: ignore[no-untyped-call]
+    else:
+        by_token, entropy, _ = from_logits.FORWARD(*inputs, settings)
+        result = reduced.reduce(by_token, mask, reduction)
     return (result, entropy) if return_entropy else result
 
 
@@ -87,15 +96,19 @@ def linear_divergence(
     """
     student = checked_head("student", student_hidden, student_weight, student_bias)
     teacher = checked_head("teacher", teacher_hidden, teacher_weight, teacher_bias, student)
-    if reduction not in _REDUCTIONS:
-        raise ValueError(unknown("reduction", reduction, _REDUCTIONS, list_all=True))
+    _expect_reduction(reduction)
     scales = (student_logit_scale, student_softcap, teacher_logit_scale, teacher_softcap)
-    settings = checked_settings(Settings(kind, beta, temperature, *scales), return_entropy)
+    settings = checked_settings(Settings(kind, beta, temperature, *scales, return_entropy))
     mask = checked_mask(mask, student.hidden)
     needs = [reduction != "none" and any_requires_grad(each) for each in student]
     frozen = [None if each is None else each.detach() for each in teacher]
     result, entropy, *_ = linear.FORWARD(*student, *frozen, mask, needs, reduction, settings)
     return (result, entropy) if return_entropy else result
+
+
+def _expect_reduction(reduction: str) -> None:
+    if reduction not in _REDUCTIONS:
+        raise ValueError(unknown("reduction", reduction, _REDUCTIONS, list_all=True))
 
 
 def checked_head(

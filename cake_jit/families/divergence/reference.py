@@ -18,6 +18,7 @@ def divergence(
     beta: float = 0.5,
     temperature: float = 1.0,
     mask: Tensor | None = None,
+    reduction: str = "none",
     student_logit_scale: float = 1.0,
     student_softcap: float | None = None,
     teacher_logit_scale: float = 1.0,
@@ -33,6 +34,8 @@ def divergence(
     student = shaped(student, student_logit_scale, student_softcap)
     teacher = shaped(teacher.detach(), teacher_logit_scale, teacher_softcap)
     result = _between(student, teacher, kind, beta).where(counted, 0)
+    if reduction != "none":
+        result = result.sum() / counted.sum() if reduction == "mean" else result.sum()
     if not return_entropy:
         return result
     return result, torch.special.entr(student.detach().softmax(-1)).sum(-1).where(counted, 0)
@@ -46,22 +49,14 @@ def linear_divergence(
     *,
     student_bias: Tensor | None = None,
     teacher_bias: Tensor | None = None,
-    mask: Tensor | None = None,
-    reduction: str = "none",
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     def logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(hidden.double(), weight.double(), None if bias is None else bias.double())
 
-    def reduced(each: Tensor) -> Tensor:
-        if reduction == "mean":
-            return (each if mask is None else each[mask.bool()]).mean()
-        return each.sum() if reduction == "sum" else each
-
     student = logits(student_hidden, student_weight, student_bias)
     teacher = logits(teacher_hidden, teacher_weight, teacher_bias)
-    found = divergence(student, teacher, mask=mask, **keywords)
-    return (reduced(found[0]), found[1]) if isinstance(found, tuple) else reduced(found)
+    return divergence(student, teacher, **keywords)
 
 
 def _between(student: Tensor, teacher: Tensor, kind: str, beta: float) -> Tensor:

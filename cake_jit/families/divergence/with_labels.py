@@ -48,13 +48,13 @@ def _forward(
     with without_autocast(student_hidden):
         for rows, logits, *rest in chunks:
             out = [each[rows] for each in (divergences, entropy, summary)]
-            from_logits.FORWARD.run((logits, *rest, settings), out)
             kernels = Kernels(of_labels, labels[rows], None)
             if not chunks.sums:
+                from_logits.FORWARD.run((logits, *rest, settings), out)
                 kernels.stats(logits, stats[rows])
                 continue
-            inputs = (logits, *rest, summary[rows], lifts[rows], settings)
-            (gradient,) = from_logits.BACKWARD.run(inputs, [logits.new_empty(logits.shape)])
+            gradient = logits.new_empty(logits.shape)
+            from_logits.FUSED.run((logits, *rest, lifts[rows], settings), [*out, gradient])
             kernels.fused(logits, None, stats.new_full((), lift * nll_weight), stats[rows])
             chunks.add_gradient(rows, logits.add_(gradient))
             del gradient  # before the next chunk's is made

@@ -42,7 +42,8 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
     normal, softcap = normals(device, dtype), 30.0 if options.get("capped") else None
     student = normal(rows, classes)
     teacher = normal(rows, classes, dtype=dtype if named == "same" else dtype_named(named))
-    settings = Settings(str(options.get("kind", "kl")), 0.5, 1.0, 1.0, softcap, 1.0, softcap)
+    kind, entropy = str(options.get("kind", "kl")), bool(options.get("entropy"))
+    settings = Settings(kind, 0.5, 1.0, 1.0, softcap, 1.0, softcap, entropy)
 
     def pieces() -> Iterator[tuple[Tensor, Tensor]]:
         return zip(student.split(_REFERENCE_ROWS), teacher.split(_REFERENCE_ROWS), strict=True)
@@ -51,28 +52,35 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
         found = [_results(*piece, settings) for piece in pieces()]
         return [torch.cat(each) for each in zip(*found, strict=True)]
 
-    if form.endswith("fwd"):
-        args = (student, teacher, None, settings)
-        return Workload.of(from_logits.FORWARD, args, results, tolerance=1e-5)
-
     def gradient() -> list[Tensor]:
         return [torch.cat([_gradient(*piece, settings).to(dtype) for piece in pieces()])]
 
-    known = (student, teacher, None, results()[-1].float(), torch.ones(rows, device=device))
+    inputs, upstream = (student, teacher, None), torch.ones(rows, device=device)
+    if form.endswith("fwd"):
+        return Workload.of(from_logits.FORWARD, (*inputs, settings), results, tolerance=1e-5)
     tolerance = max(torch.finfo(dtype).eps, 1e-5)
-    return Workload.of(from_logits.BACKWARD, (*known, settings), gradient, tolerance=tolerance)
+    if form.endswith("bwd"):
+        args = (*inputs, results()[-1].float(), upstream, settings)
+        return Workload.of(from_logits.BACKWARD, args, gradient, tolerance=tolerance)
+    return Workload.of(
+        from_logits.FUSED,
+        (*inputs, upstream, settings),
+        lambda: results() + gradient(),
+        tolerance=tolerance,
+    )
 
 
 def _results(student: Tensor, teacher: Tensor, settings: Settings) -> list[Tensor]:
     """The divergence, the entropy, and the summary that problem.h and formulas.h describe."""
-    value, entropy = reference.divergence(
-        student, teacher, **settings._asdict(), return_entropy=True
-    )
+    keywords = settings._replace(return_entropy=True)._asdict()
+    value, entropy = reference.divergence(student, teacher, **keywords)
+    if settings.kind == "cosine" or not settings.return_entropy:
+        entropy = torch.zeros_like(entropy)
     cap = settings.student_softcap
     scores = torch.stack([student.double(), teacher.double()], 1)
     scores = scores if cap is None else (scores / cap).tanh()
     if settings.kind == "cosine":
-        entropy, top = torch.zeros_like(entropy), torch.zeros_like(scores[..., 0])
+        top = torch.zeros_like(scores[..., 0])
         norm, mean = 1 / scores.norm(dim=-1), 1 - value
     else:
         top = scores.amax(-1)
@@ -91,7 +99,8 @@ def _centred_term(kind: str, q: Tensor, p: Tensor) -> Tensor:
 
 
 def _gradient(student: Tensor, teacher: Tensor, settings: Settings) -> Tensor:
-    function = functools.partial(reference.divergence, teacher=teacher, **settings._asdict())
+    keywords = settings._replace(return_entropy=False)._asdict()
+    function = functools.partial(reference.divergence, teacher=teacher, **keywords)
     return gradients_in_float64(function, [student], [student.new_ones(len(student))])[0]
 
 
@@ -104,14 +113,12 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 def candidates(form: str, device: torch.device, size: int) -> list[dict[str, Value]]:
     if device.type == "cpu":
         return [{}]
-    found = every_combination(threads=[128, 256, 512], loads=[1, 2, 4])
-    if form.endswith("bwd") or torch.cuda.get_device_capability(device) < (9, 0):
-        return found
-    rest = every_combination(
-        loads=[2, 4], resident_threads=[768, 1024], kept_kib=[24, 32, 48], prefetch=[True]
-    )
-    clusters = [{"cluster": 8, "threads": 128}, {"cluster": 4, "threads": 256}]
-    return found + [cluster | each for cluster in clusters for each in rest]
+    has_clusters = torch.cuda.get_device_capability(device) >= (9, 0)
+    common = {"max_cluster": [16 if has_clusters else 1], "prefetch_mib": [0, 4]}
+    return [
+        *every_combination(**common, shared_threads=[128], kept_kib=[24]),
+        *every_combination(**common, kept_kib=[48, 72], in_registers=[False, True]),
+    ]
 
 
 def _logits(normal: Function, rows: int, classes: int) -> dict[str, Tensor]:
@@ -133,13 +140,12 @@ BENCHMARKS = [
         _logits,
         [(8192, 32000), (8192, 128256)],
         [BOTH],
-        {"kind": kind},
-        peers.OF_LOGITS.get(kind, {}),
+        {"kind": kind, "reduction": reduction},
+        peers.OF_LOGITS.get(kind, {}) if reduction == "mean" else {},
         constants=["teacher"],
-        # Backward reads both again, which the floor is to count.
-        unread=lambda student, teacher: -(student.nbytes + teacher.nbytes),
     )
     for kind in ("kl", "jsd", "tvd", "cosine")
+    for reduction in ("mean", "none")
 ] + [
     Benchmark(
         linear_divergence,

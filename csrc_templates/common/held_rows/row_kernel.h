@@ -4,10 +4,11 @@
 #include <vector>
 
 #include "common/binding/cluster_kernel.h"
-#include "softmax/problem.h"
+#include "common/held_rows/row.h"
 
-namespace cake::softmax {
+namespace cake::held {
 
+template <class Args>
 class RowKernel {
  public:
   RowKernel(const Program& program, const char* name, BlockShape block, int max_ctas)
@@ -34,7 +35,7 @@ class RowKernel {
   // The kernel has no `__cluster_dims__`. Each loaded copy of it is given a size instead.
   struct SizedCluster : ClusterKernel<Args> {
     SizedCluster(const Program& program, const char* name, BlockShape block, int ctas)
-        : ClusterKernel(program, name, block, ctas) {
+        : ClusterKernel<Args>(program, name, block, ctas) {
       constexpr int kWidth = 11, kHeight = 12, kDepth = 13, kNonPortableSizeAllowed = 14;
       set(kNonPortableSizeAllowed, ctas > 8);
       set(kWidth, ctas);
@@ -43,7 +44,7 @@ class RowKernel {
     }
 
     void set(int attribute, int value) const {
-      cuda::driver().set_kernel_attribute(attribute, value, kernel_, device_.handle());
+      cuda::driver().set_kernel_attribute(attribute, value, this->kernel_, this->device_.handle());
     }
   };
 
@@ -51,4 +52,4 @@ class RowKernel {
   std::vector<SizedCluster> clusters_;
 };
 
-}  // namespace cake::softmax
+}  // namespace cake::held
