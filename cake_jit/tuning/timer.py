@@ -59,7 +59,7 @@ def balanced_order(count: int, rounds: int) -> list[int]:
     L2 that no flush evicts.
     """
     zigzag = [(i + 1) // 2 if i % 2 else -(i // 2) for i in range(count)]  # 0, 1, -1, 2, ...
-    order = []
+    order: list[int] = []
     for round_ in range(rounds):
         row = [(each + round_ // 2) % count for each in zigzag]
         order += row if round_ % 2 == 0 else reversed(row)
