@@ -116,7 +116,7 @@ class CudaLauncher {
         sms_(CudaDevice(program).multiprocessors()),
         aligned_(program, "embedding_aligned", {threads_, 0}),
         any_(program, "embedding_any", {threads_, 0}) {
-    if (form.is_backward) sort_.emplace(program, "embedding_sort", sort_block(kMaxBins));
+    if (form.is_backward) sort_.emplace(program, "embedding_sort", kSortBlock);
   }
 
   void launch(Args args) const {
@@ -124,32 +124,27 @@ class CudaLauncher {
     const u32 stripes = cut_into_stripes(args);
     if (!sort_) return kernel.launch({ctas_for(args, args.tokens, loads_), stripes}, args);
 
+    while (2 << args.sort_bits < sms_ || kMaxBins << args.sort_bits < args.rows) ++args.sort_bits;
+    args.bins = ceil_div(args.rows, 1 << args.sort_bits);
+    if (args.is_aligned && args.from.stride == args.cols)
+      args.prefetch_bytes = min(u64(args.tokens) * args.chunks * kChunkBytes, kMaxPrefetchBytes);
     args.sum_ctas = ctas_for(args, args.tokens, kSegmentTokens);
     const u32 fill_ctas = ctas_for(args, args.rows, kFillRows);
-    sort(args);
+    sort_->launch({(1u << args.sort_bits) + 1}, args);
     kernel.launch({args.sum_ctas + fill_ctas, stripes}, args);
   }
 
  private:
-  // About what memory delivers between the sort's two passes and its end.
-  static constexpr u64 kPrefetchBytes = 8 << 20;
-
-  void sort(Args args) const {
-    const u32 ctas = round_up(ceil_div(args.rows, kMaxBins), sms_);
-    args.bins = ceil_div(args.rows, ctas), args.per_bin = FastDivisor::of(ctas);
-    if (args.is_aligned && args.from.stride == args.cols) {
-      const u64 bytes = min<u64>(u64(args.tokens) * args.chunks * kChunkBytes, kPrefetchBytes);
-      args.prefetch_bytes = bytes / (ctas * kSortWarps) / 128 * 128;
-    }
-    sort_->launch({ctas}, sort_block(args.bins), args);
-  }
+  static constexpr BlockShape kSortBlock{kSortThreads, sizeof(SortShared)};
+  static constexpr u64 kMaxPrefetchBytes = 24 << 20;  // about what stays in the L2
 
   // They are about equally wide, and start at multiples of 128 bytes.
   u32 cut_into_stripes(Args& args) const {
     const u32 stripes = ceil_div(args.chunks, stripe_chunks_);
-    args.stripe_chunks = min(round_up(ceil_div(args.chunks, stripes), 8), args.chunks);
+    const u32 chunks = min(round_up(ceil_div(args.chunks, stripes), 8), args.chunks);
+    args.stripe_chunks = sort_ ? chunks : round_up(chunks, loads_);  // that many lanes share ids
     args.per_stripe = FastDivisor::of(args.stripe_chunks);
-    return stripes;
+    return ceil_div(args.chunks, args.stripe_chunks);
   }
 
   // With a thread for each of a stripe's chunks, in every `group` rows.
@@ -159,11 +154,6 @@ class CudaLauncher {
       fail("ValueError", "the result has %u rows of %u bytes, which is too large", rows,
            args.chunks * kChunkBytes);
     return ceil_div(threads, threads_);
-  }
-
-  // Each warp has a histogram.
-  static BlockShape sort_block(u32 bins) {
-    return {kSortThreads, int(kSortWarps * (bins + 1) * sizeof(u32))};
   }
 
   int threads_, loads_, stripe_chunks_, sms_;

@@ -32,8 +32,7 @@ class Columns {
     Memory::store(to, values, live ? room() * sizeof(Element) : 0);
   }
 
-  // All ones are a NaN in every dtype.
-  static CAKE_DEVICE Chunk nans() { return {{{~0u, ~0u, ~0u, ~0u}}}; }
+  static CAKE_DEVICE Chunk splat(u32 word) { return {{{word, word, word, word}}}; }
 
   const u32 group, chunk;
 

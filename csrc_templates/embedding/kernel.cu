@@ -8,25 +8,36 @@ namespace cake::embedding {
 // Forward copies halves of 16 bits, whatever the dtype.
 constexpr Dtype kDtype = config::backward ? dtype_named(config::dtype) : Dtype::kBf16;
 constexpr int kThreads = config::threads, kLoads = config::loads;
-// The threads that an SM is to hold, which decides each one's registers.
-constexpr int kResidentThreads = config::backward ? 768 : 1024;
+// The threads that an SM is to hold, which decides each one's registers. Forward's registers hold
+// little but its loads, since more loads in flight leave fewer waves to wait for their ids.
+constexpr int kResidentThreads = config::backward ? 768 : min(65536 / (4 * kLoads + 8), 1024);
+constexpr u32 kNans = ~0u;  // in every dtype
 
+// Each kLoads neighbouring lanes are in one group, and read an id each.
 template <Fit kFit>
 CAKE_DEVICE void gather(const Args& args, u32 thread) {
   const Columns<kDtype, kFit> columns(args, thread);
+  const u32 first = columns.group * kLoads, end = min(first + kLoads, args.tokens);
+  const i64 id = args.id(min(first + thread % kLoads, end - 1));
+  u32 rows[kLoads];
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) rows[i] = __shfl_sync(~0u, u32(id), i, kLoads);
+  const bool has_bad_id = __any_sync(~0u, !args.is_in_range(id));
   if (columns.is_past_the_end()) return;
-  const u32 first = columns.group * kLoads;
-  i64 ids[kLoads];
+
+  if (has_bad_id) {  // kept apart, since its checks would delay the loads below
+#pragma unroll 1
+    for (u32 token = first; token < end; ++token) {
+      const i64 row = args.id(token);
+      columns.store(token, args.is_in_range(row) ? columns.load(row, true) : columns.splat(kNans));
+    }
+    return;
+  }
   typename Columns<kDtype, kFit>::Chunk chunks[kLoads];
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) ids[i] = args.id(min(first + i, args.tokens - 1));
+  for (int i = 0; i < kLoads; ++i) chunks[i] = columns.load(rows[i], true);
 #pragma unroll
-  for (int i = 0; i < kLoads; ++i) chunks[i] = columns.load(ids[i], args.is_in_range(ids[i]));
-#pragma unroll
-  for (int i = 0; i < kLoads; ++i) {
-    if (!args.is_in_range(ids[i])) chunks[i] = columns.nans();
-    columns.store(first + i, chunks[i], first + i < args.tokens);
-  }
+  for (int i = 0; i < kLoads; ++i) columns.store(first + i, chunks[i], i < int(end - first));
 }
 
 template <Fit kFit>
@@ -38,15 +49,17 @@ CAKE_DEVICE void fill_unused_rows(const Args& args, u32 thread) {
 #pragma unroll
   for (int i = 0; i < kFillRows; ++i)
     is_used[i] = args.workspace.is_used[min(first + i, args.rows - 1)];
-  typename Columns<kDtype, kFit>::Chunk filling{};
-  if (args.workspace.summary->has_bad_id) filling = columns.nans();
+  const bool has_bad_id = args.workspace.summary->has_bad_id;
+  const auto filling = columns.splat(has_bad_id ? kNans : 0);
 #pragma unroll
   for (int i = 0; i < kFillRows; ++i)
-    columns.store(first + i, filling, !is_used[i] && first + i < args.rows);
+    columns.store(first + i, filling, (has_bad_id || !is_used[i]) && first + i < args.rows);
 }
 
 template <Fit kFit>
 CAKE_DEVICE void move_rows(const Args& args) {
+  if (config::backward && blockIdx.x >> args.sort_bits == 0 && blockIdx.y == 0)
+    prefetch_gradient<kThreads / kWarpSize>(args, args.batches());
   wait_for_previous_kernel();
   const u32 thread = blockIdx.x * kThreads + threadIdx.x;
   if constexpr (!config::backward) {
@@ -67,15 +80,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) embedding_any(const Ar
   move_rows<Fit::kAny>(args);
 }
 
+CAKE_DEVICE void check_ids(const Args& args) {
+  bool has_bad_id = false;
+  for (u32 first = threadIdx.x; first < args.tokens; first += 8 * kSortThreads) {
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i)
+      has_bad_id |= !args.is_in_range(args.id(min(first + i * kSortThreads, args.tokens - 1)));
+  }
+  args.workspace.summary->has_bad_id = __syncthreads_or(has_bad_id);
+}
+
+// The last CTA only checks the ids' range, which spares the others that work.
 extern "C" __global__ void __launch_bounds__(kSortThreads, 1) embedding_sort(const Args args) {
   if constexpr (config::backward) {
     wait_for_previous_kernel();
-    clear_arrivals(args);
-    if (args.has_wide_ids) {
-      SortCta<i64>(args).sort();
-    } else {
-      SortCta<int>(args).sort();
-    }
+    if (blockIdx.x == gridDim.x - 1) return check_ids(args);
+    const u64 counters = u64(args.slots()) * args.chunks, threads = kSortThreads;
+#pragma unroll 1
+    for (u64 i = blockIdx.x * threads + threadIdx.x; i < counters; i += threads << args.sort_bits)
+      args.workspace.arrivals[i] = 0;
+    SortCta(args).sort();
   }
 }
 

@@ -11,12 +11,19 @@ constexpr u32 kChunkBytes = 16;
 // The order of a row's sum, which depends on nothing but that row's tokens. They are cut into
 // pieces of kPieceTokens, and the last piece also takes what is left over. A piece is added up in
 // the order of its tokens. The pieces' sums are then added kFanIn at a time, until one remains.
-constexpr u32 kPieceTokens = 32, kFanIn = 16;
+constexpr u32 kPieceTokens = 16, kFanIn = 16;
 
 CAKE_INLINE constexpr u32 pieces_of(u32 tokens) { return max(tokens / kPieceTokens, 1u); }
 
-// A CTA of the sort has this many threads, and takes at most kMaxBins rows.
-constexpr u32 kSortThreads = 1024, kSortWarps = kSortThreads / kWarpSize, kMaxBins = 512;
+// A CTA of the sort takes at most kMaxBins rows, and each of its warps reads kBatch ids at a time.
+constexpr u32 kSortWarps = 32, kSortThreads = kSortWarps * kWarpSize, kMaxBins = 512, kBatch = 512;
+
+struct SortShared {
+  u32 histograms[kSortWarps][kMaxBins], starts[kMaxBins + 1];
+  u32 below[kSortWarps];           // how many of each warp's tokens belong to earlier CTAs
+  u32 warp_sums[kSortWarps];       // of the counts of each warp's rows
+  u16 queues[kSortWarps][kBatch];  // the tokens' low bits
+};
 
 // After the sort, a thread is dealt this many entries to sum, or this many rows to fill if unused.
 constexpr u32 kSegmentTokens = 16, kFillRows = 4;
@@ -27,8 +34,8 @@ struct alignas(16) Entry {
 };
 
 struct alignas(16) Summary {
-  u32 entries;  // padding has none
-  u32 has_bad_id;
+  u32 entries;     // padding has none
+  u32 has_bad_id;  // then nothing is summed, and every row is filled with NaN
 };
 
 // The parts of backward's workspace. A piece of a row that has several is at least kPieceTokens
@@ -45,24 +52,24 @@ struct Args {
   u32 tokens, rows, cols, chunks;  // the weight is [rows, cols], and a row has that many chunks
   const void* ids;
   bool has_wide_ids;
-  u32 padding_row;   // `rows` if there is none
+  bool is_aligned;    // `from` and `to` have whole chunks, at multiples of 16 bytes
+  u32 stripe_chunks;  // a GPU finishes a stripe of the columns before it starts the next
+  FastDivisor per_stripe;
   StridedRows from;  // the weight, or the result's gradient
   StridedRows to;    // the result, or the weight's gradient
-  bool is_aligned;   // both have whole chunks, at multiples of 16 bytes
-  Workspace workspace;
 
-  // The GPU's launcher sets these.
-  u32 stripe_chunks;  // a stripe of the columns is finished before the next is started
-  FastDivisor per_stripe;
-  u32 bins;             // the rows that each CTA of the sort takes
-  FastDivisor per_bin;  // divides by the number of those CTAs
-  u32 prefetch_bytes;   // for each of their warps
-  u32 sum_ctas;         // those of a stripe that come before the ones that fill unused rows
+  // Only backward has these, and the CPU only the first.
+  u32 padding_row;  // `rows` if there is none
+  Workspace workspace;
+  u32 sort_bits, bins;  // the sort has 2^sort_bits CTAs, and each takes `bins` rows
+  u32 prefetch_bytes;   // of the start of `from`
+  u32 sum_ctas;         // the CTAs of a stripe that come before those that fill unused rows
 
   CAKE_INLINE i64 id(u32 token) const {
     return has_wide_ids ? static_cast<const i64*>(ids)[token] : static_cast<const int*>(ids)[token];
   }
   CAKE_INLINE bool is_in_range(i64 id) const { return u64(id) < rows; }
+  CAKE_INLINE u32 batches() const { return ceil_div(tokens, kSortWarps * kBatch); }
   CAKE_INLINE u32 slots() const { return tokens / kPieceTokens; }
 };
 

@@ -54,7 +54,8 @@ class SegmentSum {
     const Entry entry = entries_[min(index, args_.tokens - 1)];
     const u32 piece = ceil_div(entry.rank, kPieceTokens);
     const u32 rank = piece < pieces_of(entry.count) ? piece * kPieceTokens : entry.count;
-    const u32 entries = args_.workspace.summary->entries;
+    const Summary summary = *args_.workspace.summary;
+    const u32 entries = summary.has_bad_id ? 0 : summary.entries;
     return index < entries ? index - entry.rank + rank : entries;
   }
 

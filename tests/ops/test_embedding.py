@@ -37,7 +37,7 @@ def test_the_lookup_is_exact_and_the_gradient_is_rounded_once(dtype, id_dtype, w
     assert relative_error(gradient(ids, 700, upstream), exact) <= rounding * 1.001 + 1e-6
 
 
-@pytest.mark.parametrize("tokens", [63, 64, 1000, 8192 + 32, 140000])
+@pytest.mark.parametrize("tokens", [31, 32, 1000, 4096 + 16, 140000])
 def test_one_id_for_every_token_loses_no_term(tokens, device):
     """Sums of small integers are exact in FP32, in any order."""
     upstream = (draw(tokens, 12, dtype=torch.float32) * 4).round().to(device)
@@ -55,7 +55,9 @@ def test_a_rows_gradient_depends_only_on_its_own_tokens(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(20000, 3, 264), (16384, 128256, 64), (70001, 5000, 35)])
+@pytest.mark.parametrize(
+    "shape", [(20000, 3, 264), (16384, 128256, 64), (70001, 5000, 35), (2**21 + 5000, 300000, 2)]
+)
 def test_a_gpu_gives_the_bits_of_the_cpu_on_every_run(dtype, shape):
     tokens, rows, width = shape
     ids, upstream = zipf_ids(tokens, rows), draw(tokens, width, dtype=dtype)

@@ -12,7 +12,7 @@ from cake_jit.ops.launch import Launch, Output
 from cake_jit.ops.op import Op
 
 IDS = (torch.int64, torch.int32)
-_CHUNK_BYTES, _PIECE_TOKENS = 16, 32  # kChunkBytes and kPieceTokens of problem.h
+_CHUNK_BYTES, _PIECE_TOKENS = 16, 16  # kChunkBytes and kPieceTokens of problem.h
 
 
 def embedding(ids: Tensor, weight: Tensor, *, padding_idx: int | None = None) -> Tensor:

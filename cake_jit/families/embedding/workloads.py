@@ -20,13 +20,13 @@ from cake_jit.ops.workload import (
     normals,
 )
 
-_LLAMA_3 = (8192, 128256, 4096)
+_BERT, _LLAMA_3 = (16384, 30522, 768), (8192, 128256, 4096)
 
 
 def shapes(form: str, device: torch.device) -> list[Shape]:
     if device.type != "cuda":
         return [(2048, 8192, 768)]
-    return [(16384, 30522, 768), (8192, 32000, 4096)]
+    return [_BERT, (8192, 32000, 4096)]
 
 
 def workload(form: str, shape: Shape, device: torch.device, **options: Value) -> Workload:
@@ -36,7 +36,7 @@ def workload(form: str, shape: Shape, device: torch.device, **options: Value) ->
 
 def hard_cases(form: str, device: torch.device, **options: Value) -> list[Workload]:
     # Row r has `counts[r]` tokens, which gives trees of no level, one, two and three.
-    counts = torch.tensor([0, 1, 31, 32, 63, 64, 65, 0, 513, 545, 8300, 700, 2])
+    counts = torch.tensor([0, 1, 15, 16, 31, 32, 33, 0, 257, 273, 4200, 700, 2])
     shuffle = torch.randperm(int(counts.sum()), generator=torch.Generator().manual_seed(0))
     skewed = torch.repeat_interleave(counts)[shuffle].to(device)
     return [
@@ -49,6 +49,13 @@ def hard_cases(form: str, device: torch.device, **options: Value) -> list[Worklo
 
 def _uniform_ids(tokens: int, rows: int, device: torch.device) -> Tensor:
     return torch.randint(rows, (tokens,), generator=torch.Generator().manual_seed(0)).to(device)
+
+
+def _zipf_ids(tokens: int, rows: int, device: torch.device) -> Tensor:
+    """As in text, the nth most frequent id has a share of the tokens that falls as 1 / n."""
+    generator = torch.Generator().manual_seed(0)
+    ranks = (rows ** torch.rand(tokens, generator=generator)).long() - 1
+    return torch.randperm(rows, generator=generator)[ranks].to(device)
 
 
 def _looked_up(
@@ -74,10 +81,10 @@ def _looked_up(
 
 
 def _inputs(
-    normal: Function, tokens: int, rows: int, width: int, dtype: torch.dtype
+    normal: Function, tokens: int, rows: int, width: int, dtype: torch.dtype, ids: Function
 ) -> dict[str, Tensor]:
     weight = normal(rows, width, dtype=dtype)
-    return {"ids": _uniform_ids(tokens, rows, weight.device), "weight": weight}
+    return {"ids": ids(tokens, rows, weight.device), "weight": weight}
 
 
 def _unused_rows(ids: Tensor, weight: Tensor) -> int:
@@ -92,10 +99,12 @@ def _eager(ids: Tensor, weight: Tensor) -> Tensor:
     return functional.embedding(ids, weight)
 
 
-def _benchmarks(dtype: torch.dtype, shapes: list[Shape], case: str) -> list[Benchmark]:
+def _benchmarks(
+    dtype: torch.dtype, shapes: list[Shape], case: str, ids: Function = _uniform_ids
+) -> list[Benchmark]:
     """The floor counts the rows that forward reads. Backward reads none."""
     peers = {"eager": _eager, "torch.compile": compiled(_eager), "Liger": _liger}
-    inputs = functools.partial(_inputs, dtype=dtype)
+    inputs = functools.partial(_inputs, dtype=dtype, ids=ids)
     benchmark = Benchmark(op.embedding, inputs, shapes, peers=peers, case=case)
     return [
         benchmark._replace(passes=[FORWARD, BOTH], unread=_unused_rows),
@@ -104,6 +113,7 @@ def _benchmarks(dtype: torch.dtype, shapes: list[Shape], case: str) -> list[Benc
 
 
 BENCHMARKS = [
-    *_benchmarks(torch.bfloat16, [(16384, 30522, 768), _LLAMA_3], ""),
+    *_benchmarks(torch.bfloat16, [_BERT, _LLAMA_3], ""),
+    *_benchmarks(torch.bfloat16, [_BERT], "zipf", _zipf_ids),
     *_benchmarks(torch.float32, [(16384, 1024, 768), (16384, 131072, 4096)], "fp32"),
 ]
