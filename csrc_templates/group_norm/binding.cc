@@ -36,7 +36,8 @@ void read_workspace(Call& call, const Tensor& workspace, Args& args) {
   const Shape& shape = args.shape;
   const i64 splits = ceil_div(shape.positions, least_part_positions(shape.channels_last));
   const i64 rows = shape.samples * splits;
-  const i64 parts = rows * shape.groups * ceil_div(shape.group_channels(), kLeastPartChannels);
+  args.most_parts = splits * ceil_div(shape.group_channels(), kLeastPartChannels);
+  const i64 parts = i64(args.most_parts) * shape.samples * shape.groups;
   const bool has_vectors = args.weight_grad || args.bias_grad;
   const i64 floats = 4 * parts + (has_vectors ? rows * 2 * shape.channels : 0);
   args.part_sums = call.dense_output<float>(workspace, {kFloat32}, floats);

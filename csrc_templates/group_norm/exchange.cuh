@@ -8,17 +8,22 @@
 
 namespace cake::group_norm {
 
-// The sums of each part of one group. A team that has no group has no parts.
+// The sums of each part of one group. A team that has no group has no parts. Groups lie as far
+// apart as the workspace allows, which spreads a slab's traffic over the L2.
 class PartSums {
  public:
   CAKE_DEVICE PartSums(const TileArgs& args, GroupTeam team, u32 group, bool exists)
       : team_(team),
         parts_(exists ? args.tiling.parts.value : 0),
-        slots_(reinterpret_cast<Slot*>(args.part_sums) + u64(group) * parts_) {}
+        slots_(reinterpret_cast<Slot*>(args.part_sums) + u64(group) * args.most_parts) {}
 
-  // One slot, among those of all groups.
-  static CAKE_DEVICE void clear(const TileArgs& args, u64 slot) {
-    reinterpret_cast<Slot*>(args.part_sums)[slot] = filled(kMissing);
+  CAKE_DEVICE void clear(u32 part) const {
+    if (parts_ > 0) slots_[part] = filled(kMissing);
+  }
+
+  // The tiles that came since the slot was cleared may have pushed it out of the L2.
+  CAKE_DEVICE void prefetch(u32 part) const {
+    if (parts_ > 0 && team_.lane() == 0) ptx::prefetch_to_l2(slots_ + part);
   }
 
   CAKE_DEVICE void post(u32 part, Sums sums) const {
@@ -32,9 +37,19 @@ class PartSums {
   // The merged sums, which `post(0, ...)` has left in place of the first part's.
   CAKE_DEVICE Sums total() const { return parts_ > 0 ? as<Sums>(*slots_) : Sums{}; }
 
+  // Polls delay the posts that they wait for. So where there are many parts, one thread first waits
+  // for the part that starts last. The whole CTA must call this.
+  CAKE_DEVICE void wait_for_last(u32 parts) const {
+    if (parts <= kWarpSize) return;
+#pragma unroll 1
+    for (int polls = 0; threadIdx.x == 0 && polls < kPolls && lacks(parts - 1); ++polls)
+      __nanosleep(kPauseNanoseconds);
+    __syncthreads();
+  }
+
   // Merges the parts in a fixed order. A lane returns false if it gave up waiting for one.
   CAKE_DEVICE bool collect(Sums& total) const {
-    constexpr int kAtOnce = 16 / kWords, kPolls = 256, kPauseNanoseconds = 100;
+    constexpr int kAtOnce = 16 / kWords;
     int polls = 0;
     total = {};
 #pragma unroll 1
@@ -64,6 +79,7 @@ class PartSums {
 
  private:
   static constexpr u32 kMissing = ~0u;  // a NaN that no arithmetic gives
+  static constexpr int kPolls = 256, kPauseNanoseconds = 100;
   static constexpr int kWords = sizeof(Sums) / sizeof(float);
   using Slot = Words<kWords>;
 

@@ -35,6 +35,7 @@ CAKE_DEVICE void run(const TileArgs& args) {
   for (u32 part = own;;) {
     const Phases<kChannelsLast, kAligned> phases(args, slab, part);
     const PartSums sums = phases.part_sums();
+    if (args.stage == Stage::kExchange) sums.prefetch(part);
     phases.load();
     Sums total = args.stage == Stage::kApply ? sums.total() : phases.reduce();
     if (args.stage == Stage::kReduce) return sums.post(part, total);
@@ -43,6 +44,7 @@ CAKE_DEVICE void run(const TileArgs& args) {
       wait_for_previous_kernel();
       sums.post(part, total);
       prefetch_a_later_tile<kChannelsLast, kAligned>(args);
+      if (part == own) sums.wait_for_last(args.tiling.parts.value);
       if (!__syncthreads_and(part == own && sums.collect(total))) {
         part = next_missing(sums, args.tiling.parts.value, part, own);
         continue;
@@ -77,9 +79,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResident)
 // A thread for each part of each group.
 extern "C" __global__ void __launch_bounds__(kThreads) group_norm_clear(const TileArgs args) {
   wait_for_previous_kernel();
-  const u64 count = u64(args.shape.samples) * args.shape.groups * args.tiling.parts.value;
   const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x;
-  if (index < count) PartSums::clear(args, index);
+  const u32 parts = args.tiling.parts.value, group = index / parts;
+  PartSums(args, {}, group, group < args.shape.samples * args.shape.groups).clear(index % parts);
 }
 
 // A warp for each group, between the two readings.

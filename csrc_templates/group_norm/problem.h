@@ -39,6 +39,7 @@ struct Args {
   // They are null if neither is wanted.
   float* part_sums;
   float* channel_sums;
+  u32 most_parts;  // that `part_sums` has room for, of each group
 
   CAKE_INLINE PartialSums vector_grads(u32 rows) const {
     PartialSums sums{shape.channels, 2 * shape.channels};
