@@ -14,6 +14,9 @@ from cake_jit.errors import CakeJitError
 Call = Callable[[], object]
 
 _CPU_FLUSH_BYTES = 128 << 20
+# After one write of four times its size, an H100's L2 has not forgotten the last kernel, which
+# moves the next one's time by up to 10%.
+_FLUSH_WRITES = 3
 _TRACE_ATTEMPTS = 3  # CUPTI now and then drops records
 _FLUSH_KERNEL = "FillFunctor<short>"  # no timed call fills int16, so it marks where each begins
 
@@ -86,12 +89,10 @@ def _gpu_samples(sequence: list[Call], device: torch.device) -> list[float]:
     l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
     flush = torch.empty(4 * l2_bytes // 2, dtype=torch.int16, device=device)
     for _ in range(_TRACE_ATTEMPTS):
-        samples: list[float] = []
-        for name, nanoseconds in _trace(sequence, flush):
-            if _FLUSH_KERNEL in name:
-                samples.append(0.0)
-            elif samples:
-                samples[-1] += nanoseconds / 1000
+        runs = itertools.groupby(_trace(sequence, flush), lambda event: _FLUSH_KERNEL in event[0])
+        samples = [
+            sum(duration for _, duration in run) / 1000 for is_flush, run in runs if not is_flush
+        ]
         if len(samples) == len(sequence) and all(samples):
             return samples
     raise CakeJitError(
@@ -109,7 +110,8 @@ def _trace(sequence: list[Call], flush: torch.Tensor) -> list[tuple[str, int]]:
         warnings.simplefilter("ignore", UserWarning)  # advice on profiling in cycles
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             for call in sequence:
-                flush.fill_(1)
+                for _ in range(_FLUSH_WRITES):
+                    flush.fill_(1)
                 call()
             torch.cuda.synchronize(flush.device)
     assert trace.profiler is not None

@@ -32,7 +32,7 @@ def test_each_call_gets_its_own_samples_in_any_order(monkeypatch):
 @pytest.mark.gpu
 def test_each_call_gets_the_sum_of_its_own_kernels(monkeypatch):
     flush = f"elementwise<{timer._FLUSH_KERNEL}>", 70_000
-    trace = [flush, ("a", 1000), ("b", 500), flush, ("c", 4000)]
+    trace = [flush, flush, ("a", 1000), ("b", 500), flush, flush, ("c", 4000)]
     monkeypatch.setattr(timer, "_trace", lambda sequence, buffer: trace)
     timings = timer.time_calls([list, list], torch.device("cuda"), rounds=1)
     assert [timing.microseconds for timing in timings] == [1.5, 4.0]
