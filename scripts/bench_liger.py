@@ -121,7 +121,7 @@ def parse_arguments():
     parser.add_argument("--kernel", action="append", metavar="GLOB", help="default: all")
     parser.add_argument("--peer", action="append", metavar="GLOB", help="default: all")
     parser.add_argument("--pass", action="append", choices=PASSES, dest="passes")
-    parser.add_argument("--rounds", type=int, help="default: 5 to 50, by the kernel's time")
+    parser.add_argument("--rounds", type=int, help="default: 8 to 50, by the kernel's time")
     parser.add_argument("--tiny", action="store_true", help="a trial of the script, on the CPU")
     parser.add_argument("--ledger", type=Path, help="merge the times into this file")
     args = parser.parse_args()

@@ -58,7 +58,7 @@ def _divergence(kind, liger, softmax):
         unchecked=["student"],
         others={"Softmax, then Liger": lambda *both: liger(*(softmax(x, -1) for x in both))},
         note="Liger runs no softmax, and we run two.",
-        rounds=5,
+        rounds=8,
     )
 
 
@@ -97,7 +97,7 @@ def _distillation(kind, module, **settings):
         eager=eager,
         liger=lambda *inputs: make(weight_hard_loss=1.0, weight_soft_loss=1.0, **settings)(*inputs),
         constants=_TEACHER,
-        rounds=5,
+        rounds=8,
     )
 
 
@@ -121,7 +121,7 @@ KERNELS = {
         liger=lambda *inputs: external("liger_kernel.megatron:LigerMegatronCrossEntropy")()(
             *inputs
         ),
-        rounds=5,
+        rounds=8,
     ),
     "fused_linear_cross_entropy": Kernel(
         inputs_of(cross_entropy_workloads, cake_jit.linear_cross_entropy),
@@ -131,7 +131,7 @@ KERNELS = {
         eager=cross_entropy_peers.LINEAR["eager"],
         liger=cross_entropy_peers.LINEAR["Liger"],
         others={"Liger CuTe": cross_entropy_peers.LINEAR["Liger CuTe"]},
-        rounds=5,
+        rounds=10,
     ),
     "kl_div": _divergence(
         "kl",
@@ -150,7 +150,7 @@ KERNELS = {
         eager=_eager_linear_jsd,
         liger=functional("fused_linear_jsd"),
         constants=_TEACHER,
-        rounds=5,
+        rounds=8,
     ),
     "distill_jsd_loss": _distillation("jsd", "LigerFusedLinearJSDLoss"),
     "distill_cosine_loss": _distillation(

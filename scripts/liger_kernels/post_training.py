@@ -99,7 +99,7 @@ def _kernel(name, length=1024, width=HIDDEN):
         eager=of_inputs(functools.partial(loss, log_probs=eager, ref_log_probs=eager)),
         liger=of_inputs(liger_loss),
         constants=["ref_hidden", "ref_weight", "kl", "advantages"],
-        rounds=5,
+        rounds=8,
     )
 
 

@@ -49,17 +49,12 @@ class RegisterRow : public Owner<Spec, kMayCluster> {
   template <class Result>
   CAKE_DEVICE void write(Result result) const {
     const int cols = row() < args_.rows ? args_.cols : 0;
-    Out out[kSteps];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) out[step] = held_[step].map(result);
-    if (visible_ < cols) {
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step)
-        out[step].cut(visible_ - col(step), Spec::masked_result());
+    for (int step = 0; step < kSteps; ++step) {
+      Out out = held_[step].map(result);
+      if (visible_ < cols) out.cut(visible_ - col(step), Spec::masked_result());
+      out.store(at(args_.out, col(step), out), cols - col(step));
     }
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      out[step].store(at(args_.out, col(step), out[step]), cols - col(step));
   }
 
  private:
