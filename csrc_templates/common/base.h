@@ -105,6 +105,7 @@ using Bits = If<kDtype == Dtype::kFp32, u32, u16>;
 CAKE_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 CAKE_DEVICE float float_from(u32 bits) { return __uint_as_float(bits); }
 CAKE_DEVICE float fused_multiply_add(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+CAKE_DEVICE float square_root(float x) { return sqrtf(x); }
 #define CAKE_KERNEL_INLINE CAKE_DEVICE
 #else
 template <class To, class From>
@@ -116,6 +117,7 @@ CAKE_INLINE To bit_cast(From from) {
 CAKE_INLINE u32 bits_of(float x) { return bit_cast<u32>(x); }
 CAKE_INLINE float float_from(u32 bits) { return bit_cast<float>(bits); }
 CAKE_INLINE float fused_multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+CAKE_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
 #define CAKE_KERNEL_INLINE CAKE_INLINE
 #endif
 

@@ -68,7 +68,6 @@ struct CpuMath {
 
   static CAKE_INLINE float exp(float x) { return exp2(x * float(kLog2E)); }
   static CAKE_INLINE float log(float x) { return __builtin_logf(x); }
-  static CAKE_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
   static CAKE_INLINE float logistic(float t) { return 1.0f / (1.0f + exp2(t)); }
   static CAKE_INLINE float abs(float x) { return __builtin_fabsf(x); }
 

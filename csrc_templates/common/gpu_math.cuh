@@ -20,7 +20,6 @@ struct GpuMath {
   static CAKE_DEVICE Real exp(Real x) { return exp2(x * float(kLog2E)); }
   static CAKE_DEVICE float exp(float x) { return ptx::exp2_approx(x * float(kLog2E)); }
   static CAKE_DEVICE float log(float x) { return logf(x); }
-  static CAKE_DEVICE float sqrt(float x) { return sqrtf(x); }
 
   // 1 / (1 + 2^t), correctly rounded, with no branch for large t.
   static CAKE_DEVICE Real logistic(Real t) {

@@ -91,7 +91,7 @@ struct Moments : Masses {
 
   CAKE_KERNEL_INLINE Pair norm() const {
     const auto of = [](float sum) {
-      if (kKind == Kind::kCosine) return sum == 0 ? 0 : 1 / Math::sqrt(sum);
+      if (kKind == Kind::kCosine) return sum == 0 ? 0 : 1 / square_root(sum);
       return Math::log2(sum);
     };
     return {of(mass.student), of(mass.teacher)};

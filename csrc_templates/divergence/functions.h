@@ -16,7 +16,6 @@ struct Math {
   static CAKE_DEVICE float tanh(float x) { return tanhf(x); }
   static CAKE_DEVICE float max(float x, float bound) { return ptx::max_keeping_nan(x, bound); }
   static CAKE_DEVICE float abs(float x) { return fabsf(x); }
-  static CAKE_DEVICE float sqrt(float x) { return sqrtf(x); }
   static CAKE_DEVICE float log2(float x) { return log2f(x); }
   static CAKE_DEVICE float fast_log2(float x) { return ptx::log2_approx(x); }
 };

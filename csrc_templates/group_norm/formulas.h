@@ -4,8 +4,6 @@
 #ifdef __CUDACC__
 #include "common/run.cuh"
 #else
-#include <math.h>
-
 #include "common/cpu_math.h"
 #endif
 
@@ -41,7 +39,7 @@ CAKE_KERNEL_INLINE float vector_at(const Args& args, const void* vector, u32 cha
 CAKE_KERNEL_INLINE Stats stats_of(Moments sums, float eps) {
   const float offset = sums.first / sums.count, mean = sums.center + offset;
   const float variance = max(sums.second / sums.count - offset * offset, 0.0f);
-  return {mean, offset - (mean - sums.center), 1.0f / sqrtf(variance + eps)};
+  return {mean, offset - (mean - sums.center), 1.0f / square_root(variance + eps)};
 }
 
 // A channel's part of the weight's gradient, from its sums of grad and of grad * (x - mean).

@@ -2,8 +2,7 @@
 // family writes those passes once, for any `Row`: a RegisterRow, a SharedRow or a CpuRow.
 //
 //   fold(start, add)                calls `add(partial, inputs...)` on each of this thread's
-//   columns.
-//                                   A partial result has `merge`.
+//                                   columns. A partial result has `merge`.
 //   for_each_block(body)            calls `body(maxima, fold)` for each block of them that can be
 //                                   folded without another read, as an online softmax needs
 //   reduce(own, identity, across)   gives all of the row's threads the same total of a struct of

@@ -25,7 +25,7 @@ struct NormSteps {
   using Real = typename Math::Real;
 
   static CAKE_KERNEL_INLINE float inverse_rms(const Args& args, float sum_of_squares) {
-    return 1.0f / Math::sqrt(sum_of_squares / float(args.cols) + args.eps);
+    return 1.0f / square_root(sum_of_squares / float(args.cols) + args.eps);
   }
 
   static CAKE_KERNEL_INLINE Real normalized(Real x, float inverse) {

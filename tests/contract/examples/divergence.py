@@ -24,6 +24,7 @@ def from_hidden(reduction):
 TEACHER = ("teacher", "teacher_hidden", "teacher_weight", "teacher_bias")
 EXAMPLES = [
     Example("divergence", from_logits, 1e-5, differentiable=True, constants=TEACHER),
+    Example("divergence", lambda t: from_logits(t) | {"reduction": "sum"}, 1e-5, True, TEACHER),
     # The logits are rounded to BF16, and the reference's are not.
     *(
         Example("linear_divergence", from_hidden(each), 2**-8, True, TEACHER)
