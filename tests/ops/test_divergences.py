@@ -180,18 +180,24 @@ def test_a_reduction_writes_the_gradient_in_forward(reduction, masked, device, m
     keywords = {"kind": "jsd", "reduction": reduction, "mask": mask}
     exact = reference.divergence(student.requires_grad_(), teacher, **keywords)
     (exact_grad,) = torch.autograd.grad(exact, student)
-    for upstream in 1, -0.3:
-        with monkeypatch.context() as patch:
-            patch.delattr(from_logits, "FORWARD")
-            patch.delattr(from_logits, "BACKWARD")
-            loss = divergence(student, teacher, **keywords)
-            (first,) = torch.autograd.grad(loss * upstream, student, retain_graph=True)
-        (second,) = torch.autograd.grad(loss * 2, student)
-        assert relative_error(loss, exact) <= 1e-5
-        assert relative_error(first, exact_grad * upstream) <= 1e-5
-        assert relative_error(second, exact_grad * 2) <= 1e-5
     with torch.no_grad():
         assert relative_error(divergence(student, teacher, **keywords), exact) <= 1e-5
+    monkeypatch.delattr(from_logits, "FORWARD")
+    monkeypatch.delattr(from_logits, "BACKWARD")
+    loss = divergence(student, teacher, **keywords)
+    assert relative_error(loss, exact) <= 1e-5
+    upstreams = [-0.3, 1, 2]
+    grads = [torch.autograd.grad(loss * x, student, retain_graph=x != 2)[0] for x in upstreams]
+    for grad, upstream in zip(grads, upstreams, strict=True):
+        assert relative_error(grad, exact_grad * upstream) <= 1e-5
+
+
+def test_the_gradient_that_forward_wrote_is_not_copied(device):
+    student, teacher = normals((4, 70), (4, 70), device=device)
+    loss = divergence(student.requires_grad_(), teacher, reduction="mean")
+    written = loss.grad_fn.saved_tensors[0].data_ptr()
+    (loss * 3).backward()
+    assert student.grad.data_ptr() == written
 
 
 def test_a_mean_in_fp16_waits_for_its_loss_scale(device):

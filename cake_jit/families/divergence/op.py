@@ -1,5 +1,6 @@
 """Divergences between a student and a teacher: of logits, or of their last projections' inputs."""
 
+import torch
 from torch import Tensor
 
 from cake_jit.errors import unknown
@@ -61,8 +62,9 @@ def divergence(
     mask = checked_mask(mask, student)
     _expect_reduction(reduction)
     inputs = (student, teacher.detach(), mask)
-    if reduction != "none" and reduced.can_fuse(*inputs):
-        result, entropy = reduced.Fused.apply(*inputs, settings, reduction)  # type: ignore[no-untyped-call]
+    # An FP16 gradient would underflow before a loss scale could reach it.
+    if reduction != "none" and any_requires_grad(student) and student.dtype != torch.float16:
+        result, entropy, _ = reduced.WITH_GRADIENT(*inputs, reduction, settings)
     else:
         by_token, entropy, _ = from_logits.FORWARD(*inputs, settings)
         result = reduced.reduce(by_token, mask, reduction)
